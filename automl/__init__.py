@@ -1,0 +1,1 @@
+"""Automatic compression of PyTorch models."""

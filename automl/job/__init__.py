@@ -1,0 +1,1 @@
+"""The job: its settings, and reading them from a file."""

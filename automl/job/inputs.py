@@ -1,0 +1,24 @@
+"""The sections that say where the model and the data come from."""
+
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from automl.job.section import Section
+
+IN_MEMORY = "<in memory>"
+"""The source recorded for a model or data passed from Python."""
+
+
+class ModelSettings(Section):
+    source: str
+    args: dict[str, Any] = Field(default_factory=dict)
+    weights: str | None = None
+
+
+class DataSettings(Section):
+    source: str
+    args: dict[str, Any] = Field(default_factory=dict)
+    mean: list[float] | None = None
+    std: list[PositiveFloat] | None = None
+    seed: NonNegativeInt = 0

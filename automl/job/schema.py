@@ -1,0 +1,118 @@
+"""Every setting of a job, with its default."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from automl.job.budget import Budget
+from automl.job.inputs import DataSettings, ModelSettings
+from automl.job.methods import ChannelSettings, MethodName
+from automl.job.section import Section
+
+Auto = Literal["auto"]
+Repair = Literal["none", "cached", "sequential"]
+ExportFormat = Literal["pt2", "onnx"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class SampleSettings(Section):
+    """Upper limits: fewer are used where the data or memory holds fewer."""
+
+    calibration: PositiveInt = 1024
+    screening: PositiveInt = 256
+    reward: PositiveInt = 4096
+    batch_size: PositiveInt = 64
+
+
+class RepairSettings(Section):
+    screening: Repair = "cached"
+    final: Repair = "sequential"
+
+
+class DdpgSettings(Section):
+    """Overrides; the agent fits what is left out to the length of the search."""
+
+    warmup_episodes: NonNegativeInt | None = None
+    noise: NonNegativeFloat | None = None
+    noise_decay: Fraction | None = None
+    actor_lr: PositiveFloat | None = None
+    critic_lr: PositiveFloat | None = None
+    updates_per_episode: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    hidden: PositiveInt | None = None
+    tau: Fraction | None = None
+    replay_episodes: PositiveInt | None = None
+
+
+class SearchSettings(Section):
+    agent: Literal["ddpg", "random"] = "ddpg"
+    episodes: PositiveInt = 200
+    seed: NonNegativeInt = 0
+    reward: Literal["accuracy", "flops", "fidelity"] = "accuracy"
+    tolerance: Fraction = 0.15
+    candidate_steps: NonNegativeInt = 0
+    prior: bool = True
+    lag: PositiveInt = 4
+    shortlist: PositiveInt = 8
+    finalists: PositiveInt = 2
+    ddpg: DdpgSettings = DdpgSettings()
+
+
+class FinetuneSettings(Section):
+    steps: NonNegativeInt = 0
+    finalist_steps: NonNegativeInt = 300
+    batch_size: PositiveInt = 64
+    optimizer: Literal["sgd", "nesterov", "adam"] = "nesterov"
+    lr: PositiveFloat | Auto = "auto"
+    momentum: Fraction = 0.9
+    weight_decay: NonNegativeFloat = 1e-4
+    warmup: Fraction = 0.05
+    distill: Fraction | Auto = "auto"
+    temperature: PositiveFloat = 4.0
+    checkpoint_every: PositiveInt = 500
+    seed: NonNegativeInt = 0
+
+
+class WorkerSettings(Section):
+    count: PositiveInt | Auto = "auto"
+    gpus_per_worker: NonNegativeFloat | Auto = "auto"
+    threads: PositiveInt = 1
+    resources: dict[str, PositiveFloat] = Field(default_factory=dict)
+    start_timeout: PositiveFloat = 600.0
+    work_timeout: PositiveFloat = 3600.0
+    retries: NonNegativeInt = 2
+
+
+class ExportSettings(Section):
+    formats: list[ExportFormat] = ["pt2", "onnx"]
+    opset: Annotated[int, Field(ge=18)] = 18
+    batch_size: PositiveInt | None = None
+
+
+class Job(Section):
+    format: Literal[1] = 1
+    name: str | None = None
+    model: ModelSettings
+    data: DataSettings
+    compress: Annotated[list[MethodName], Field(min_length=1)] = ["channels"]
+    channels: ChannelSettings = ChannelSettings()
+    budget: Budget = Budget()
+    samples: SampleSettings = SampleSettings()
+    repair: RepairSettings = RepairSettings()
+    search: SearchSettings = SearchSettings()
+    finetune: FinetuneSettings = FinetuneSettings()
+    workers: WorkerSettings = WorkerSettings()
+    export: ExportSettings = ExportSettings()
+
+    @model_validator(mode="after")
+    def _methods_differ(self) -> Self:
+        if len(set(self.compress)) < len(self.compress):
+            raise ValueError("compress names a method twice")
+        return self

@@ -1,0 +1,1 @@
+"""The task: a model, its data, and how its outputs are scored."""
