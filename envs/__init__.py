@@ -1,0 +1,1 @@
+"""The search as a gymnasium environment: observation, budget wall and rewards."""

@@ -1,0 +1,69 @@
+"""Rewards: how one evaluated candidate becomes one number, higher being better."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What evaluating a candidate measured. The scores are None where the data has no labels."""
+
+    score: float | None
+    smooth_score: float | None
+    divergence: float
+    flops: float
+    higher_is_better: bool = True
+
+
+def _accuracy(outcome: Outcome, final: bool, tolerance: float) -> float:
+    # On a screening sample the score is too noisy to learn from; the divergence tracks it smoothly.
+    if not final or outcome.score is None:
+        return -outcome.divergence
+    return outcome.score if outcome.higher_is_better else -outcome.score
+
+
+def _fidelity(outcome: Outcome, final: bool, tolerance: float) -> float:
+    return -outcome.divergence
+
+
+def _flops(outcome: Outcome, final: bool, tolerance: float) -> float:
+    score = outcome.score if final else outcome.smooth_score
+    if score is None:
+        raise ValueError("the flops reward needs a score, so it needs labelled data")
+    error = 1.0 - score if outcome.higher_is_better else score
+    if math.isnan(error):  # max() would pass a failed candidate off as one within tolerance
+        return math.nan
+    return -max(tolerance, error) * math.log(max(outcome.flops, 1.0))
+
+
+class _Reward(NamedTuple):
+    value: Callable[[Outcome, bool, float], float]
+    needs_budget: bool
+
+
+_REWARDS: Mapping[str, _Reward] = MappingProxyType(
+    {
+        "accuracy": _Reward(_accuracy, needs_budget=True),
+        "fidelity": _Reward(_fidelity, needs_budget=True),
+        "flops": _Reward(_flops, needs_budget=False),
+    }
+)
+
+
+def reward(name: str, outcome: Outcome, *, final: bool, tolerance: float = 0.15) -> float:
+    """The named reward, on the last rung (`final`) or while screening."""
+    return _look_up(name).value(outcome, final, tolerance)
+
+
+def needs_budget(name: str) -> bool:
+    """Whether the reward, left without a budget, would simply keep the original model."""
+    return _look_up(name).needs_budget
+
+
+def _look_up(name: str) -> _Reward:
+    if name not in _REWARDS:
+        raise ValueError(f"unknown reward {name!r}; choose from {', '.join(_REWARDS)}")
+    return _REWARDS[name]
