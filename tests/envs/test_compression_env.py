@@ -1,0 +1,83 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from slot_spaces import ChainSpace
+
+from automl.envs.compression import CompressionEnv
+
+
+def make_env(**options):
+    return CompressionEnv(ChainSpace([16, 1, 32, 64]), lambda levels: lambda: -1.5, **options)
+
+
+def play(env, actions):
+    env.reset()
+    return [env.step(np.array([action])) for action in actions]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", [{}, {"prior": (7, 0, 15, 31), "deferred": True}])
+def test_passes_the_gymnasium_checks(options):
+    env = make_env(**options)
+    check_env(env, skip_render_check=True)
+    assert all(step[0] in env.observation_space for step in play(env, [0.5] * 4))
+
+
+def test_a_greedy_agent_meets_the_wall():
+    steps = play(make_env(), [1.0] * 4)
+    _, rewards, ended, _, infos = zip(*steps, strict=True)
+    assert rewards == (0, 0, 0, -1.5)
+    assert ended == (False, False, False, True)
+    assert infos[-1]["actions"] == tuple(info["action"] for info in infos)
+    assert infos[-1]["actions"][:3] == (1.0, 1.0, 15 / 32)
+    assert ChainSpace([16, 1, 32, 64]).load(infos[-1]["levels"]) <= 1
+    assert not any("suggestion" in info for info in infos)
+
+
+def test_leftover_budget_is_spent_unless_turned_off():
+    assert play(make_env(spend_leftover=False), [0.25] * 4)[-1][4]["levels"] == (3, 0, 7, 15)
+    spent = play(make_env(), [0.25] * 4)[-1][4]["levels"]
+    assert 0.99 < ChainSpace([16, 1, 32, 64]).load(spent) <= 1
+
+
+def test_following_the_suggestions_gives_the_prior():
+    env = make_env(prior=(5, 0, 20, 9), spend_leftover=False)
+    _, info = env.reset()
+    while "suggestion" in info:
+        info = env.step([info["suggestion"]])[4]
+    assert info["levels"] == (5, 0, 20, 9)
+
+
+def test_a_deferred_reward_is_started_but_not_awaited():
+    events = []
+
+    def judge(levels):
+        events.append(env.episode_actions)
+        return lambda: events.append("collected") or 0.7
+
+    env = CompressionEnv(ChainSpace([4, 4]), judge, deferred=True)
+    _, reward, _, _, info = play(env, [0.3, 0.5])[-1]
+    assert (reward, events) == (0, [(0.25, 0.5)])
+    assert info["collect_reward"]() == 0.7
+
+
+def test_recorded_episodes_override_the_agent_until_they_run_out():
+    recorded = play(make_env(), [0.9, 0.1, 0.8, 0.7])
+    env = make_env()
+    env.replay([recorded[-1][4]["actions"]])
+    env.reset()
+    np.testing.assert_equal(play(env, [0.0] * 4), recorded)
+    assert play(env, [0.0] * 4)[0][4]["action"] == 1 / 16
+
+
+def test_misuse_is_refused():
+    env = make_env()
+    with pytest.raises(ValueError, match="4 actions"):
+        env.replay([[0.5]])
+    with pytest.raises(ValueError, match="NaN"):
+        play(env, [np.nan])
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        play(env, [0.5] * 5)
+    with pytest.raises(ValueError, match="unreachable"):
+        CompressionEnv(ChainSpace([2, 2], budget=0.1), None)
