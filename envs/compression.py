@@ -22,7 +22,8 @@ class CompressionEnv(gymnasium.Env[NDArray[np.float32], ArrayLike]):
 
     Action: one number in [0, 1]. It is rounded to the slot's nearest level and clipped so that the
     budget stays reachable. `info["action"]` is the result, and is what an agent must learn from.
-    Given a prior, `info["suggestion"]` is its position for the next slot.
+    For the next slot, `info["ceiling"]` is where that clipping begins and, given a prior,
+    `info["suggestion"]` is the prior's position.
 
     Observation: the slot's place in the order, its features, its share of the cost, the prior's
     position (0 without one), the cost already removed, the cost that later slots can still
@@ -56,6 +57,7 @@ class CompressionEnv(gymnasium.Env[NDArray[np.float32], ArrayLike]):
         self._observer = Observer(space, self._suggestions)
         self._recorded: deque[tuple[float, ...]] = deque()
         self._chosen: Levels = ()
+        self._wall = wall(space, ())
         self.episode_actions: tuple[float, ...] = ()
         self.action_space = gymnasium.spaces.Box(0.0, 1.0, (1,), np.float32)
         self.observation_space = gymnasium.spaces.Box(0.0, 1.0, (self._observer.size,), np.float32)
@@ -73,7 +75,7 @@ class CompressionEnv(gymnasium.Env[NDArray[np.float32], ArrayLike]):
         super().reset(seed=seed)
         self._chosen = ()
         self.episode_actions = ()
-        return self._observer.observe((), previous_action=1.0), self._suggestion()
+        return self._observer.observe((), previous_action=1.0), self._open_next_slot()
 
     def step(
         self, action: ArrayLike
@@ -85,7 +87,7 @@ class CompressionEnv(gymnasium.Env[NDArray[np.float32], ArrayLike]):
         if math.isnan(wanted):
             raise ValueError(f"the action for slot {slot} is NaN")
         axis = self._space.positions[slot]
-        level = min(nearest_level(axis, wanted), wall(self._space, self._chosen))
+        level = min(nearest_level(axis, wanted), self._wall)
         taken = float(axis[level])
         self._chosen += (level,)
         self.episode_actions += (taken,)
@@ -93,7 +95,7 @@ class CompressionEnv(gymnasium.Env[NDArray[np.float32], ArrayLike]):
         observation = self._observer.observe(self._chosen, taken)
         info: dict[str, Any] = {"action": taken}
         if len(self._chosen) < self._slot_count:
-            return observation, 0.0, False, False, info | self._suggestion()
+            return observation, 0.0, False, False, info | self._open_next_slot()
 
         if self._recorded:
             self._recorded.popleft()
@@ -104,7 +106,10 @@ class CompressionEnv(gymnasium.Env[NDArray[np.float32], ArrayLike]):
             return observation, 0.0, True, False, info | {"collect_reward": collect_reward}
         return observation, float(collect_reward()), True, False, info
 
-    def _suggestion(self) -> dict[str, Any]:
-        if self._suggestions is None:
-            return {}
-        return {"suggestion": self._suggestions[len(self._chosen)]}
+    def _open_next_slot(self) -> dict[str, Any]:
+        slot = len(self._chosen)
+        self._wall = wall(self._space, self._chosen)
+        info = {"ceiling": float(self._space.positions[slot][self._wall])}
+        if self._suggestions is not None:
+            info["suggestion"] = self._suggestions[slot]
+        return info

@@ -31,6 +31,7 @@ def test_a_greedy_agent_meets_the_wall():
     assert ended == (False, False, False, True)
     assert infos[-1]["actions"] == tuple(info["action"] for info in infos)
     assert infos[-1]["actions"][:3] == (1.0, 1.0, 15 / 32)
+    assert infos[1]["ceiling"] == 15 / 32
     assert ChainSpace([16, 1, 32, 64]).load(infos[-1]["levels"]) <= 1
     assert not any("suggestion" in info for info in infos)
 
