@@ -1,8 +1,8 @@
 """The sections that say where the model and the data come from."""
 
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from automl.job.section import Section
 
@@ -21,4 +21,9 @@ class DataSettings(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None
+    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    resize: PositiveInt | None = None
+    channels: Literal[1, 3] | None = None
+    layout: Literal["auto", "channels_first", "channels_last"] = "auto"
+    classes: list[str] | None = None
     seed: NonNegativeInt = 0

@@ -1,0 +1,144 @@
+"""Building the model that a job names."""
+
+import importlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from automl.errors import InputError
+from automl.job.inputs import IN_MEMORY, ModelSettings
+from automl.job.source import split_callable, split_library
+from automl.job.suggestions import did_you_mean
+from automl.task.seeding import seeded
+from automl.task.user_code import blamed_on_input, call_user_code
+from automl.task.weights import load_weights
+from automl.zoo import catalog
+
+_FORMS = "file.py:callable, package.module:callable, zoo:NAME, torchvision:NAME or timm:NAME"
+_PLAIN_NAME = re.compile(r"[\w.+-]*")
+_TIMM_LOADING_ARGS = ("pretrained", "checkpoint_path", "cache_dir")
+_TIMM_CONFIG_ARGS = ("pretrained_cfg", "pretrained_cfg_overlay")
+_TIMM_SHAPE_KEYS = ("num_classes", "input_size", "fixed_input_size", "global_pool")
+
+
+def load_model(settings: ModelSettings) -> nn.Module:
+    """The model with its weights, on the CPU and in eval mode."""
+    model = _build(settings.source, settings.args)
+    if settings.weights is not None:
+        load_weights(model, Path(settings.weights))
+    return model
+
+
+def is_library_source(source: str) -> bool:
+    """Whether the model can be rebuilt with no user's code, file or download."""
+    library, name = split_library(source) or ("", "")
+    return library in ("zoo", "torchvision", "timm") and bool(_PLAIN_NAME.fullmatch(name))
+
+
+def build_architecture(source: str, args: Mapping[str, Any]) -> nn.Module:
+    """A library model without its weights. The arguments may come from an untrusted file."""
+    if not is_library_source(source):
+        raise InputError(
+            f"{source} is not a zoo:, torchvision: or timm: model, so it cannot be rebuilt "
+            "without running its code. Pass a fresh original model."
+        )
+    library = source.partition(":")[0].lower()
+    if library == "timm":
+        args = _without_timm_files(args)
+    for key, value in args.items():
+        if not _is_plain(value):
+            raise InputError(
+                f"The stored argument {key}={value!r} of {source} is not a plain number, name or "
+                "list, so it is not trusted. Pass a fresh original model."
+            )
+    if library != "torchvision":
+        return _build(source, args)
+
+    from unittest.mock import patch
+
+    # `weights` also sets the shape (classes, input size, kind of norm), so it has to stay.
+    weights_class = _import_extra("torchvision").models.WeightsEnum
+    with (
+        patch.object(weights_class, "get_state_dict", return_value={}),
+        patch.object(nn.Module, "load_state_dict"),
+    ):
+        return _build(source, args)
+
+
+def _without_timm_files(args: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in args.items() if key not in _TIMM_LOADING_ARGS}
+    for key in _TIMM_CONFIG_ARGS:
+        if isinstance(kept.get(key), Mapping):
+            kept[key] = {name: kept[key][name] for name in _TIMM_SHAPE_KEYS if name in kept[key]}
+    return kept
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _is_plain(list(value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, str):
+        return bool(_PLAIN_NAME.fullmatch(value))
+    return value is None or isinstance(value, int | float)
+
+
+def _build(source: str, args: Mapping[str, Any]) -> nn.Module:
+    if source == IN_MEMORY:
+        raise InputError(f"This job's model was passed from Python. Set model.source to {_FORMS}.")
+    if library_and_name := split_library(source):
+        advice = "Check model.args; without a network, give model.weights and download nothing."
+        with seeded(0), blamed_on_input(f"Building {source}", advice):
+            model = _from_library(*library_and_name, args)
+    elif split_callable(source):
+        model = call_user_code(source, args, "model")
+    else:
+        is_weights = source.endswith((".pt", ".pth", ".th", ".safetensors"))
+        hint = " A file of weights goes in model.weights." if is_weights else ""
+        raise InputError(f"model.source {source!r} names no model. Write {_FORMS}.{hint}")
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{source} returned a {type(model).__name__}. Return a torch.nn.Module.")
+    return unwrap(model).cpu().eval()
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside `DataParallel` or `torch.compile`."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
+def _from_library(library: str, name: str, args: Mapping[str, Any]) -> nn.Module:
+    if library == "zoo":
+        return catalog.build(name, **args)
+    if library == "torchvision":
+        models = _import_extra(library).models
+        _check_listed(library, name.lower(), models.list_models())
+        return models.get_model(name, **args)
+    if library == "timm":
+        timm = _import_extra(library)
+        if ":" not in name and not timm.is_model(name):
+            _check_listed(library, name, timm.list_models())
+        return timm.create_model(name, **args)
+    raise InputError(f"{library}: models are not supported. Build it in a file.py:callable.")
+
+
+def _check_listed(library: str, name: str, names: list[str]) -> None:
+    if name not in names:
+        hint = did_you_mean(name, names, count=3) or f" See {library}'s list_models()."
+        raise InputError(f"{library} has no model {name!r}.{hint}")
+
+
+def _import_extra(library: str) -> ModuleType:
+    try:
+        return importlib.import_module(library)
+    except ImportError as error:
+        raise InputError(
+            f"{library}: models need {library}, which cannot be imported ({error}). "
+            f"Run: pip install 'automl-compress[{library}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""Readers for each form that data comes in."""

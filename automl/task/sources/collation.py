@@ -1,0 +1,143 @@
+"""Turning a user's samples into a batch."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.data import default_collate
+
+from automl.errors import InputError
+from automl.task.batch import Batch, tensors_in
+from automl.task.seeding import reseed, seeded
+from automl.task.sources.pixels import Pixels
+from automl.task.splits import spread_rows
+from automl.task.user_code import blamed_on_input
+
+Collate = Callable[[list[Any]], Any]
+TARGET_KEYS = ("label", "labels", "target", "targets")
+_SAMPLES_HASHED = 64
+_SEED_STRIDE = 1_000_003
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetSamples:
+    """The rows of anything that can be indexed, through the user's transforms and collation."""
+
+    dataset: Any
+    rows: Sequence[Any]
+    collate: Collate | None
+    pixels: Pixels
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
+        with seeded(seed):
+            samples = [self._sample(int(index), seed) for index in indices]
+            advice = "Give samples of one shape, or a DataLoader with a collate_fn."
+            with blamed_on_input("Collating samples", advice):
+                if self.collate is None:
+                    collated = default_collate([self._decoded(each) for each in samples])
+                else:
+                    collated = self.collate(samples)
+        inputs, target = _inputs_and_target(collated, samples)
+        inputs, target = tree_map(_as_input, inputs), tree_map(_as_target, target)
+        if not tensors_in(inputs):
+            raise InputError(
+                "The data's samples hold no input tensor. Add a transform that makes one."
+            )
+        if isinstance(inputs, Tensor) and inputs.is_floating_point():
+            inputs = self.pixels.normalise(self.pixels.fit(inputs) if inputs.ndim == 4 else inputs)
+        elif self.pixels.mean or self.pixels.std:
+            raise InputError(
+                "data.mean and data.std need one input of floats. "
+                "Remove them and normalise in the Dataset."
+            )
+        return Batch(inputs, target)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(str(len(self)).encode())
+        for row in spread_rows(len(self), _SAMPLES_HASHED):
+            batch = self.batch([row])
+            for tensor in tensors_in((batch.inputs, batch.target)):
+                digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+    def _sample(self, index: int, seed: int) -> Any:
+        # Seeded one by one, so that a sample does not depend on its neighbours in the batch.
+        reseed(seed * _SEED_STRIDE + index)
+        with blamed_on_input(f"Reading sample {self.rows[index]}", "Check the Dataset."):
+            return self.dataset[self.rows[index]]
+
+    def _decoded(self, sample: Any) -> Any:
+        def decode(leaf: Any) -> Any:
+            return self.pixels.decode(leaf) if isinstance(leaf, Image.Image) else leaf
+
+        if isinstance(sample, Mapping):
+            return {key: _field(decode(value)) for key, value in sample.items()}
+        if isinstance(sample, tuple | list):
+            return tuple(_field(decode(value)) for value in sample)
+        return decode(sample)
+
+
+def _field(value: Any) -> Any:
+    """A list of numbers, such as token ids, is one tensor; torch would collate it by position."""
+    is_numbers = isinstance(value, list) and all(isinstance(each, int | float) for each in value)
+    return torch.tensor(value) if is_numbers else value
+
+
+def _inputs_and_target(collated: Any, samples: list[Any]) -> tuple[Any, Any]:
+    if isinstance(collated, Batch):
+        return collated.inputs, collated.target
+    if isinstance(collated, Mapping):
+        key = next((key for key in TARGET_KEYS if key in collated), None)
+        return _keywords(collated, without=key), None if key is None else collated[key]
+    if not isinstance(collated, tuple | list):
+        return collated, None
+    if len(collated) > 2:
+        return tuple(collated[:-1]), collated[-1]
+    inputs, target = collated[0], collated[1] if len(collated) == 2 else None
+    if isinstance(inputs, Mapping):
+        return _keywords(inputs), target
+    if isinstance(inputs, tuple | list):
+        # A detector's collation passes the images on as they are: one argument, a list.
+        unstacked = isinstance(samples[0], tuple | list) and inputs[0] is samples[0][0]
+        return list(inputs) if unstacked else tuple(inputs), target
+    return inputs, target
+
+
+def _keywords(fields: Mapping[str, Any], without: str | None = None) -> dict[str, Any]:
+    """Text, such as a file's name, describes a sample and is no input."""
+    return {
+        key: value
+        for key, value in fields.items()
+        if key != without
+        and not (isinstance(value, list | tuple) and value and isinstance(value[0], str))
+    }
+
+
+def _on_cpu(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "buif":
+        leaf = torch.tensor(leaf)
+    if not isinstance(leaf, Tensor):
+        return leaf
+    leaf = leaf.detach().as_subclass(Tensor).cpu()
+    return (leaf.float() if leaf.is_floating_point() else leaf).contiguous()
+
+
+def _as_input(leaf: Any) -> Any:
+    leaf = _on_cpu(leaf)
+    is_bytes = isinstance(leaf, Tensor) and leaf.dtype == torch.uint8 and leaf.ndim >= 3
+    return leaf.float() / 255 if is_bytes else leaf
+
+
+def _as_target(leaf: Any) -> Any:
+    leaf = _on_cpu(leaf)
+    narrow = (torch.uint8, torch.int8, torch.int16, torch.int32)
+    return leaf.long() if isinstance(leaf, Tensor) and leaf.dtype in narrow else leaf

@@ -1,0 +1,165 @@
+"""Folders of images: SPLIT/CLASS/image, where either level may be missing."""
+
+import hashlib
+import logging
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageOps
+
+from automl.errors import InputError
+from automl.job.inputs import DataSettings
+from automl.task.batch import Batch
+from automl.task.sources.parts import parts_among
+from automl.task.sources.pixels import Pixels, is_grey
+from automl.task.splits import Samples, Source, spread_rows
+
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
+    *(".tif", ".tiff", ".ppm", ".pgm"),
+)
+MIXED_SIZE = (224, 224)
+_FILES_PROBED = 32
+_FILES_HASHED = 64
+_FILES_MEASURED = 20_000
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"The image {path} cannot be read ({error}). Replace or remove it."
+        ) from error
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """The names are kept compressed, so that sending a million to a worker is cheap."""
+
+    folder: Path
+    packed_names: bytes
+    labels: dict[str, int] | None
+    pixels: Pixels
+
+    @cached_property
+    def names(self) -> list[str]:
+        return os.fsdecode(zlib.decompress(self.packed_names)).split("\0")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "names"}
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
+        names = [self.names[index] for index in indices]
+        images = []
+        for name in names:
+            with _opened(self.folder / name) as image:
+                images.append(self.pixels.decode(image))
+        inputs = self.pixels.normalise(torch.stack(images).float().div_(255))
+        if self.labels is None:
+            return Batch(inputs)
+        return Batch(inputs, torch.tensor([self.labels[name.split("/")[0]] for name in names]))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(zlib.decompress(self.packed_names))
+        try:
+            for row in spread_rows(len(self), _FILES_MEASURED):
+                digest.update(b"%d," % os.stat(f"{self.folder}/{self.names[row]}").st_size)  # noqa: PTH116
+            for row in spread_rows(len(self), _FILES_HASHED):
+                digest.update((self.folder / self.names[row]).read_bytes())
+        except OSError as error:
+            raise InputError(f"An image cannot be read ({error}). Replace or remove it.") from error
+        return digest.hexdigest()
+
+
+def is_stray(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+
+
+def open_image_folder(root: Path, settings: DataSettings) -> Source:
+    subfolders = [entry.name for entry in os.scandir(root) if entry.is_dir()]
+    folders = {part: root / name for part, name in parts_among(subfolders, str(root)).items()}
+    listed = {folder: sorted(_images_under(folder)) for folder in folders.values() or [root]}
+    folders = {part: each for part, each in (folders or {"train": root}).items() if listed[each]}
+    if not folders:
+        raise InputError(
+            f"{root} holds no images, .npz, CIFAR or IDX files. "
+            "Lay images out as train/CLASS/image.jpg and test/CLASS/image.jpg."
+        )
+    # Beside class folders, a loose image is a stray, such as a preview.
+    labelled = {each: [name for name in names if "/" in name] for each, names in listed.items()}
+    classes = None
+    if any(labelled.values()):
+        for part, folder in list(folders.items()):
+            if not labelled[folder]:
+                logging.getLogger(__name__).warning("%s has no class folders: not used.", folder)
+                del folders[part]
+        listed = labelled
+        classes = _classes({each: listed[each] for each in folders.values()}, settings.classes)
+    first = next(iter(folders.values()))
+    probes = [first / listed[first][row] for row in spread_rows(len(listed[first]), _FILES_PROBED)]
+    pixels, shape = _fitted(Pixels.of(settings), probes)
+    labels = {name: label for label, name in enumerate(classes)} if classes else None
+    parts: dict[str, Samples] = {
+        part: ImageFiles(
+            each, zlib.compress(os.fsencode("\0".join(listed[each])), 1), labels, pixels
+        )
+        for part, each in folders.items()
+    }
+    return Source(parts, pixels.describe(shape, classes))
+
+
+def _images_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
+    real = folder.resolve()
+    if real in above:  # A link back to a parent.
+        return
+    for entry in list(os.scandir(folder)):
+        if is_stray(entry.name):
+            continue
+        if entry.is_dir():
+            yield from _images_under(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
+        elif entry.name.lower().endswith(EXTENSIONS):
+            yield prefix + entry.name
+
+
+def _classes(listed: dict[Path, list[str]], ordered: list[str] | None) -> list[str]:
+    found = {each: {name.split("/")[0] for name in names} for each, names in listed.items()}
+    classes = ordered or sorted(next(iter(found.values())))
+    if len(set(classes)) < len(classes):
+        raise InputError("data.classes names a class twice. List each once, in label order.")
+    for folder, names in found.items():
+        if unknown := sorted(names - set(classes)):
+            reference = "data.classes" if ordered else next(iter(found))
+            raise InputError(
+                f"{folder} has classes that {reference} lacks: {', '.join(unknown[:5])}. "
+                "Rename the folders, or list every class in label order in data.classes."
+            )
+    return classes
+
+
+def _fitted(pixels: Pixels, probes: list[Path]) -> tuple[Pixels, tuple[int, ...]]:
+    """Takes the size and channels that the job leaves open from a few images."""
+    sizes: Counter[tuple[int, int]] = Counter()
+    grey = len(pixels.mean or ()) != 3
+    for path in probes:
+        with _opened(path) as image:
+            sizes[ImageOps.exif_transpose(image).size] += 1
+            grey = grey and is_grey(image)
+    (width, height), count = sizes.most_common(1)[0]
+    size = pixels.size or ((height, width) if 2 * count > len(probes) else MIXED_SIZE)
+    channels = pixels.channels or (1 if grey else 3)
+    pixels.normalise(torch.zeros(1, channels))
+    return replace(pixels, size=size, channels=channels), (channels, *size)

@@ -1,0 +1,111 @@
+"""Datasets, DataLoaders and lists given from Python."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from automl.errors import InputError
+from automl.job.inputs import DataSettings
+from automl.job.schema import SampleSettings
+from automl.task.batch import tensors_in
+from automl.task.seeding import seeded
+from automl.task.sources.collation import Collate, DatasetSamples
+from automl.task.sources.parts import part_named, parts_among
+from automl.task.sources.pixels import Pixels
+from automl.task.sources.streams import STREAM_FACTOR, owned, reservoir, samples_in
+from automl.task.splits import Samples, Source
+from automl.task.user_code import blamed_on_input
+
+_FORMS = "a Dataset, a DataLoader or a list of batches, or a dict of train, val and test to those"
+
+
+def open_objects(data: Any, settings: DataSettings, samples: SampleSettings) -> Source:
+    given = _by_part(data)
+    pixels = Pixels.of(settings)
+    # Enough for calibration and rewards when a stream has to supply every split.
+    capacity = 2 * (samples.calibration + samples.reward)
+    parts: dict[str, Samples] = {}
+    for part, each in given.items():
+        with seeded(settings.seed), blamed_on_input(f"Reading the {part} data", "Check it."):
+            parts[part] = DatasetSamples(*_indexed(each, capacity, settings.seed), pixels)
+        if len(parts[part]) == 0:
+            raise InputError(f"The data's {part} split is empty. Fill it or leave it out.")
+    example = next(iter(parts.values())).batch([0])
+    shape = tuple(tensors_in(example.inputs)[0].shape[1:])
+    classes = settings.classes or _class_names(next(iter(given.values())))
+    return Source(parts, pixels.describe(shape, classes))
+
+
+def _by_part(data: Any) -> dict[str, Any]:
+    if isinstance(data, tuple | list) and data and all(map(_is_torch_data, data)):
+        raise InputError(
+            "The data is a sequence of Datasets or DataLoaders, which does not say which is "
+            "which. Name them: {'train': ..., 'val': ..., 'test': ...}."
+        )
+    if not isinstance(data, Mapping):
+        return {"train": data}
+    for key in data:
+        if part_named(str(key)) is None:
+            raise InputError(f"The data has a split {key!r}. Name them train, val and test.")
+    names = parts_among((key for key in data if data[key] is not None), "The data")
+    if not names:
+        raise InputError(f"The data has no split. Give {_FORMS}.")
+    return {part: data[name] for part, name in names.items()}
+
+
+def _is_torch_data(value: Any) -> bool:
+    return isinstance(value, torch_data.Dataset | torch_data.DataLoader)
+
+
+def _is_indexed(data: Any) -> bool:
+    has_methods = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return has_methods and not isinstance(data, torch_data.IterableDataset)
+
+
+def _indexed(data: Any, capacity: int, seed: int) -> tuple[Any, Sequence[Any], Collate | None]:
+    """Something to index, the rows that may be used, and the user's collation."""
+    collate = None
+    if isinstance(data, torch_data.DataLoader) and data.batch_sampler is not None:
+        collate = None if data.collate_fn is torch_data.default_collate else data.collate_fn
+        if _is_indexed(data.dataset):
+            return data.dataset, _sampled_rows(data), collate
+        # The loader batches them, so these are samples whatever their shape.
+        data = reservoir(iter(data.dataset), capacity, seed)
+    elif isinstance(data, str | bytes | os.PathLike) or not (
+        _is_indexed(data) or isinstance(data, Iterable)
+    ):
+        raise InputError(f"The data is a {type(data).__name__}. Give {_FORMS}.")
+    elif isinstance(data, tuple) and data and all(isinstance(x, Tensor | np.ndarray) for x in data):
+        if len({len(each) for each in data}) > 1:
+            raise InputError("The data's inputs and labels differ in length. Make them agree.")
+        data = [owned(sample) for sample in zip(*data, strict=True)]
+    elif isinstance(data, list | tuple):
+        data = [owned(sample) for sample in samples_in(data)]
+    elif not _is_indexed(data):
+        data = reservoir(samples_in(data), capacity, seed)
+    return data, range(len(data)), collate
+
+
+def _sampled_rows(loader: Any) -> Sequence[Any]:
+    """The rows that a loader may draw, each once, whatever its order and weights."""
+    batcher = loader.batch_sampler
+    sampler = batcher.sampler if type(batcher) is torch_data.BatchSampler else None
+    if type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler):
+        return range(len(sampler.data_source))  # type: ignore[union-attr]
+    if isinstance(sampler, torch_data.WeightedRandomSampler):
+        return sampler.weights.nonzero().flatten().tolist()
+    drawn = itertools.chain.from_iterable(batcher) if sampler is None else sampler
+    rows = itertools.islice(drawn, STREAM_FACTOR * len(loader.dataset))
+    return sorted({row.item() if isinstance(row, Tensor | np.generic) else row for row in rows})
+
+
+def _class_names(data: Any) -> list[str] | None:
+    while isinstance(data, torch_data.DataLoader | torch_data.Subset):
+        data = data.dataset
+    names = getattr(data, "classes", None)
+    return [str(name) for name in names] if isinstance(names, list | tuple) else None

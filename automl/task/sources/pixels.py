@@ -1,0 +1,108 @@
+"""Bringing images to the model's size, channels and range."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional
+
+from automl.errors import InputError
+from automl.job.inputs import DataSettings
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+def is_grey(image: Image.Image) -> bool:
+    return image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """What is None is left as it comes."""
+
+    mean: list[float] | None
+    std: list[float] | None
+    size: tuple[int, int] | None
+    resize: int | None
+    channels: int | None
+
+    @classmethod
+    def of(cls, settings: DataSettings) -> "Pixels":
+        size = (settings.size,) * 2 if isinstance(settings.size, int) else settings.size
+        if settings.resize and not (size and settings.resize >= min(size)):
+            raise InputError(
+                "data.resize is the shorter side before the centre crop to data.size. "
+                "Set data.size too, and no larger."
+            )
+        return cls(settings.mean, settings.std, size, settings.resize, settings.channels)
+
+    def describe(self, shape: tuple[int, ...], classes: list[str] | None) -> dict[str, Any]:
+        """`shape` is that of one finished sample."""
+        is_image = len(shape) == 3
+        return {
+            "mean": self.mean,
+            "std": self.std,
+            "size": list(shape[1:]) if is_image else None,
+            "resize": self.resize,
+            "channels": shape[0] if is_image else None,
+            "classes": classes,
+        }
+
+    def decode(self, image: Image.Image) -> Tensor:
+        """An upright image of the right size, as bytes with channels first."""
+        image = ImageOps.exif_transpose(image)
+        channels = self.channels or (1 if is_grey(image) else 3)
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit values, not scale them.
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) // 257).astype(np.uint8))
+        elif image.mode == "P":
+            image = image.convert("RGBA")
+        image = image.convert("L" if channels == 1 else "RGB")
+        height, width = self._scaled(image.height, image.width)
+        if (width, height) != image.size:
+            image = image.resize((width, height), Image.Resampling.BILINEAR)
+        return self._cropped(torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1))
+
+    def fit(self, images: Tensor) -> Tensor:
+        """Does for a batch of floats what `decode` does for one image."""
+        if self.channels == 3 and images.shape[1] == 1:
+            images = images.expand(-1, 3, -1, -1)
+        elif self.channels and images.shape[1] in (3, 4):
+            images = images[:, :3]
+            if self.channels == 1:
+                images = (images * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+        scaled = self._scaled(images.shape[2], images.shape[3])
+        if scaled != images.shape[2:]:
+            images = functional.interpolate(images, scaled, mode="bilinear", antialias=True)
+        return self._cropped(images)
+
+    def normalise(self, inputs: Tensor) -> Tensor:
+        for name, values, apply in (("mean", self.mean, torch.sub), ("std", self.std, torch.div)):
+            if values is None:
+                continue
+            channels = inputs.shape[1] if inputs.ndim > 1 else 1
+            if len(values) not in (1, channels):
+                raise InputError(
+                    f"data.{name} has {len(values)} values but the samples have {channels} "
+                    "channel(s). Give one value for each, or set data.channels."
+                )
+            inputs = apply(inputs, torch.tensor(values).view(-1, *[1] * (inputs.ndim - 2)))
+        return inputs.contiguous()
+
+    def _scaled(self, height: int, width: int) -> tuple[int, int]:
+        if self.size is None:
+            return height, width
+        scale = max(self.size[0] / height, self.size[1] / width)
+        if self.resize:
+            scale = max(scale, self.resize / min(height, width))
+        # Rounded down, as torchvision's Resize does.
+        return int(height * scale + 1e-6), int(width * scale + 1e-6)
+
+    def _cropped(self, images: Tensor) -> Tensor:
+        if self.size is None:
+            return images
+        height, width = self.size
+        top, left = round((images.shape[-2] - height) / 2), round((images.shape[-1] - width) / 2)
+        return images[..., top : top + height, left : left + width]

@@ -1,0 +1,60 @@
+"""Splits: samples in a fixed random order, decoded a batch at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from automl.task.batch import Batch
+
+
+class Split(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
+        """These samples, ready for the model, on the CPU. `seed` drives random transforms."""
+        ...
+
+
+class Samples(Split, Protocol):
+    """One part of a data source, in its stored order."""
+
+    def fingerprint(self) -> str:
+        """Changes with the content, but not with where it is kept."""
+        ...
+
+
+@dataclass(frozen=True)
+class Source:
+    """The parts that a data source has, of train, val and test."""
+
+    parts: dict[str, Samples]
+    preprocessing: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Subset:
+    samples: Split
+    rows: NDArray[np.integer]
+
+    @classmethod
+    def shuffled(cls, samples: Split, seed: Sequence[int]) -> "Subset":
+        rows = np.random.default_rng(seed).permutation(len(samples))
+        return cls(samples, rows.astype(np.min_scalar_type(len(samples))))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
+        return self.samples.batch(self.rows[np.asarray(indices)].tolist(), seed)
+
+    def cut(self, count: int) -> tuple["Subset", "Subset"]:
+        """The first `count` samples, and the rest."""
+        return Subset(self.samples, self.rows[:count]), Subset(self.samples, self.rows[count:])
+
+
+def spread_rows(length: int, count: int) -> list[int]:
+    """At most `count` rows drawn at random, the same ones every time."""
+    return sorted(np.random.default_rng(0).choice(length, min(length, count), False).tolist())

@@ -1,0 +1,1 @@
+"""A few small networks in plain torch, and the demo's files."""
