@@ -11,18 +11,22 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class ShareBounds(Section):
+    """What is left out comes from the method's own `min` and `max`."""
+
+    min: Share | None = None
+    max: Share | None = None
+
+
+class ChannelSettings(Section):
+    selector: Literal["greedy", "magnitude"] = "greedy"
     min: Share = 0.0
     max: Share = 1.0
+    multiple: PositiveInt = 1
+    bounds: dict[str, ShareBounds] = Field(default_factory=dict)
+    pins: dict[str, Share] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.min > self.max:
             raise ValueError(f"min ({self.min}) is above max ({self.max})")
         return self
-
-
-class ChannelSettings(ShareBounds):
-    selector: Literal["greedy", "magnitude"] = "greedy"
-    multiple: PositiveInt = 1
-    bounds: dict[str, ShareBounds] = Field(default_factory=dict)
-    pins: dict[str, Share] = Field(default_factory=dict)

@@ -1,0 +1,129 @@
+"""One call of a layer, seen as a matrix product of weight rows and input patches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from automl.analysis.layers import LAYER_OPERATIONS, Layer, operation_name
+
+_ARGUMENT_NAMES = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    layer: Layer
+    operation: Callable[..., Tensor]
+    arguments: dict[str, Any]
+
+    def run(self) -> Tensor:
+        return self.operation(**self.arguments)
+
+    @property
+    def groups(self) -> int:
+        return int(self.arguments.get("groups", 1))
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        source, weight = self.arguments["input"], self.arguments["weight"]
+        if self.layer.kind == "linear":
+            return (*source.shape[:-1], len(weight))
+        strides, paddings = self._per_axis("stride", 1), self._paddings()
+        axes = zip(source.shape[2:], paddings, self._spans(), strides, strict=True)
+        extent = [(size + sum(pad) - span) // stride + 1 for size, pad, span, stride in axes]
+        return (len(source), len(weight), *extent)
+
+    @property
+    def position_count(self) -> int:
+        return math.prod(self.output_shape) // len(self.arguments["weight"])
+
+    def patches(self, positions: Tensor) -> Tensor:
+        """The inputs behind these output positions, as [group, position, weight column]."""
+        source = self.arguments["input"]
+        if self.layer.kind == "linear":
+            return source.reshape(-1, source.shape[-1]).index_select(0, positions).unsqueeze(0)
+        cells, inside = self._cells(positions)
+        taps = source.movedim(1, -1).reshape(-1, source.shape[1]).index_select(0, cells.flatten())
+        taps = taps.index_fill_(0, (~inside).flatten().nonzero().flatten(), 0)
+        by_channel = taps.view(*cells.shape, -1).transpose(1, 2)
+        return by_channel.reshape(len(positions), self.groups, -1).transpose(0, 1)
+
+    def _cells(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """For each position and kernel tap, the input cell it reads and whether that exists."""
+        source, kernel = self.arguments["input"], self.arguments["weight"].shape[2:]
+        sample, *places = torch.unravel_index(positions, (len(source), *self.output_shape[2:]))
+        taps = torch.unravel_index(torch.arange(math.prod(kernel), device=source.device), kernel)
+        cells, inside = sample.unsqueeze(1), torch.ones((), dtype=torch.bool, device=source.device)
+        strides, dilations = self._per_axis("stride", 1), self._per_axis("dilation", 1)
+        for axis, (before, _) in enumerate(self._paddings()):
+            size = source.shape[2 + axis]
+            cell = places[axis].unsqueeze(1) * strides[axis] + taps[axis] * dilations[axis] - before
+            inside = inside & (cell >= 0) & (cell < size)
+            cells = cells * size + cell.clamp(0, size - 1)
+        return cells, inside
+
+    def _per_axis(self, name: str, default: int) -> Sequence[int]:
+        value, axes = self.arguments.get(name, default), self.arguments["weight"].ndim - 2
+        values = [value] if isinstance(value, int) else list(value)
+        return values * axes if len(values) == 1 else values
+
+    def _spans(self) -> list[int]:
+        sizes = zip(self.arguments["weight"].shape[2:], self._per_axis("dilation", 1), strict=True)
+        return [(size - 1) * dilation + 1 for size, dilation in sizes]
+
+    def _paddings(self) -> list[tuple[int, int]]:
+        padding = self.arguments.get("padding")
+        if isinstance(padding, str):
+            totals = [span - 1 if padding == "same" else 0 for span in self._spans()]
+            return [(total // 2, total - total // 2) for total in totals]
+        return [(amount, amount) for amount in self._per_axis("padding", 0)]
+
+
+def output_rows(layer: Layer, output: Tensor, positions: Tensor | None = None) -> Tensor:
+    """A tensor shaped like the layer's output, as [position, channel]."""
+    by_position = output if layer.kind == "linear" else output.movedim(1, -1)
+    rows = by_position.reshape(-1, by_position.shape[-1])
+    return rows if positions is None else functional.embedding(positions, rows)
+
+
+def sample_positions(call: LayerCall, wanted: int, seed: int) -> Tensor:
+    """Random output positions, the same on every device."""
+    generator = torch.Generator().manual_seed(seed)
+    chosen = torch.randperm(call.position_count, generator=generator)[:wanted]
+    return chosen.sort().values.to(call.arguments["input"].device)
+
+
+class LayerInterceptor(TorchFunctionMode):
+    """Hands each call of a refittable layer to `on_layer`.
+
+    Unlike a module hook, it sees the input after any padding that the module adds, and
+    weights that a parent module uses directly.
+    """
+
+    def __init__(self, model: nn.Module, layers: Sequence[Layer]) -> None:
+        super().__init__()
+        self._layers = {
+            id(model.get_submodule(layer.name).weight): layer
+            for layer in layers
+            if layer.refittable
+        }
+
+    def on_layer(self, call: LayerCall) -> Tensor:
+        raise NotImplementedError
+
+    def on_other(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if operation_name(func) in LAYER_OPERATIONS:
+            arguments = {**dict(zip(_ARGUMENT_NAMES, args, strict=False)), **(kwargs or {})}
+            if layer := self._layers.get(id(arguments["weight"])):
+                return self.on_layer(LayerCall(layer, func, arguments))
+        return self.on_other(func, args, kwargs or {})

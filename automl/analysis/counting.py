@@ -1,0 +1,44 @@
+"""Counts taken from a model as it runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from automl.task.batch import Batch, run_model, tensors_in
+
+
+class _LargestResult(TorchFunctionMode):
+    nbytes = 1
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.nbytes = max([self.nbytes, *(tensor.nbytes for tensor in tensors_in(result))])
+        return result
+
+
+@torch.no_grad()
+def count_flops(model: nn.Module, example: Batch) -> int:
+    """Multiply-accumulates of convolutions and matrix products, for one input."""
+    # The counter has no formula for fused attention; any function mode turns off the fused layers.
+    with sdpa_kernel(SDPBackend.MATH), _LargestResult(), FlopCounterMode(display=False) as counter:
+        run_model(model, example.inputs)
+    return int(counter.get_total_flops()) // (2 * len(example))
+
+
+def count_params(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+@torch.no_grad()
+def largest_activation(model: nn.Module, example: Batch) -> int:
+    """The bytes of the largest intermediate result, for one input."""
+    with _LargestResult() as largest:
+        run_model(model, example.inputs)
+    return max(largest.nbytes // len(example), 1)

@@ -1,0 +1,40 @@
+"""Gives a module tensors of other shapes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from automl.task.cloning import named_tensors
+
+
+def replace_tensors(model: nn.Module, replacements: Mapping[str, Tensor]) -> None:
+    """Swaps parameters and buffers in place. Ties are kept, and size attributes follow."""
+    tensors = named_tensors(model)
+    new: dict[int, Tensor] = {}
+    for name, value in replacements.items():
+        old = tensors[name]
+        is_parameter = isinstance(old, nn.Parameter)
+        new[id(old)] = nn.Parameter(value, old.requires_grad) if is_parameter else value
+    for module in model.modules():
+        owned = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        changed = [(name, tensor) for name, tensor in owned if id(tensor) in new]
+        for name, tensor in changed:
+            setattr(module, name, new[id(tensor)])
+        if changed:
+            _refresh_sizes(module, changed[0][1], new[id(changed[0][1])])
+
+
+def _refresh_sizes(module: Any, old: Tensor, new: Tensor) -> None:
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = module.weight.shape
+    elif isinstance(module, nn.modules.conv._ConvNd):
+        if module.groups == module.in_channels > 1:
+            module.groups = module.groups * len(new) // len(old)
+        first, second = len(module.weight), module.weight.shape[1] * module.groups
+        sizes = (first, second) if module.transposed else (second, first)
+        module.in_channels, module.out_channels = sizes
+    elif isinstance(module, nn.modules.batchnorm._NormBase):
+        module.num_features = len(new)
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = len(new)

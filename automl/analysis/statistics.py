@@ -1,0 +1,175 @@
+"""One look at the data: each layer's input moments, and how much its outputs matter."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from automl.analysis.calls import LayerCall, LayerInterceptor, output_rows, sample_positions
+from automl.analysis.layers import Layer
+from automl.task.batch import Batch, run_model
+from automl.task.cloning import clone_model
+from automl.task.devices import seeded
+from automl.task.objective import Objective, main_output
+
+BLOCK_COLUMNS = 4608
+"""Inputs wider than this (512 channels of a 3x3 kernel) keep block-diagonal moments."""
+
+_IMPORTANCE_SAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Moments:
+    mean: Tensor
+    """[group, column]"""
+    covariances: tuple[Tensor, ...]
+    """[group, column, column] for each block of consecutive columns."""
+
+    def blocks(self, centred: bool) -> list[tuple[slice, Tensor]]:
+        """Each block's columns and second moments, about the mean or about zero."""
+        blocks, start = [], 0
+        for covariance in self.covariances:
+            columns = slice(start, start + covariance.shape[-1])
+            mean = self.mean[:, columns]
+            second = covariance if centred else covariance + mean.unsqueeze(2) * mean.unsqueeze(1)
+            blocks.append((columns, second))
+            start = columns.stop
+        return blocks
+
+
+@dataclass(frozen=True)
+class LayerStatistics:
+    moments: Moments
+    importance: Tensor
+    """For each output, the divergence that a unit of squared error in it causes."""
+
+
+Statistics = Mapping[str, LayerStatistics]
+
+
+def column_blocks(columns: int, kernel: int) -> list[slice]:
+    """Nearly equal blocks of whole channels."""
+    channels, count = columns // kernel, math.ceil(columns / BLOCK_COLUMNS)
+    step = math.ceil(channels / count) * kernel
+    return [slice(start, min(start + step, columns)) for start in range(0, columns, step)]
+
+
+def rows_wanted(layer: Layer) -> int:
+    """Enough patches to fit the layer's weights; more cost time and change nothing."""
+    if layer.kind == "depthwise":
+        return 2048
+    return min(max(48 * math.prod(layer.weight_shape[1:]), 8192), 32768)
+
+
+class _MomentSums:
+    def __init__(self, first: Tensor, kernel: int) -> None:
+        # Sums are taken about the first batch's mean, which keeps them exact enough in float32.
+        self._origin = first.mean(1, keepdim=True)
+        self._blocks = column_blocks(first.shape[-1], kernel)
+        widths = [block.stop - block.start for block in self._blocks]
+        self._products = [first.new_zeros(len(first), width, width) for width in widths]
+        self._total = torch.zeros_like(self._origin[:, 0])
+        self._count = 0
+
+    def add(self, patches: Tensor) -> None:
+        shifted = patches - self._origin
+        self._count += shifted.shape[1]
+        self._total += shifted.sum(1)
+        for block, product in zip(self._blocks, self._products, strict=True):
+            product.baddbmm_(shifted[..., block].mT, shifted[..., block])
+
+    def moments(self) -> Moments:
+        drift = self._total / self._count
+        covariances = tuple(
+            product / self._count - drift[:, block, None] * drift[:, None, block]
+            for block, product in zip(self._blocks, self._products, strict=True)
+        )
+        return Moments(self._origin[:, 0] + drift, covariances)
+
+
+class _MomentCollector(LayerInterceptor):
+    def __init__(self, model: nn.Module, layers: Sequence[Layer], batches: int) -> None:
+        super().__init__(model, layers)
+        self.sums: dict[str, _MomentSums] = {}
+        self._batches, self._calls = batches, 0
+
+    def on_layer(self, call: LayerCall) -> Tensor:
+        self._calls += 1
+        wanted = math.ceil(rows_wanted(call.layer) / self._batches)
+        patches = call.patches(sample_positions(call, wanted, seed=self._calls))
+        if call.layer.name not in self.sums:
+            self.sums[call.layer.name] = _MomentSums(patches, call.layer.kernel)
+        self.sums[call.layer.name].add(patches)
+        return call.run()
+
+
+class _GradientCollector(LayerInterceptor):
+    def __init__(self, model: nn.Module, layers: Sequence[Layer]) -> None:
+        super().__init__(model, layers)
+        self.squares: dict[str, Tensor] = {}
+
+    def on_layer(self, call: LayerCall) -> Tensor:
+        output, layer = call.run(), call.layer
+
+        def record(gradient: Tensor) -> None:
+            squares = output_rows(layer, gradient).square().sum(0)
+            self.squares[layer.name] = self.squares.get(layer.name, 0) + squares
+
+        if torch.is_grad_enabled():
+            output.requires_grad_().register_hook(record)
+        return output.clone()  # A later operation may work in place.
+
+
+def collect_statistics(
+    model: nn.Module, layers: Sequence[Layer], objective: Objective, batches: Sequence[Batch]
+) -> Statistics:
+    with torch.no_grad(), _MomentCollector(model, layers, len(batches)) as collector:
+        for batch in batches:
+            run_model(model, batch.inputs)
+    importance = _importance(model, layers, objective, batches)
+    statistics = {}
+    for name, sums in collector.sums.items():
+        weight = model.get_submodule(name).get_parameter("weight")
+        unreached = weight.new_ones(len(weight))
+        statistics[name] = LayerStatistics(sums.moments(), importance.get(name, unreached))
+    return statistics
+
+
+def _importance(
+    model: nn.Module, layers: Sequence[Layer], objective: Objective, batches: Sequence[Batch]
+) -> dict[str, Tensor]:
+    frozen = clone_model(model).requires_grad_(False)
+    # Small batches, as the backward pass holds every activation.
+    pieces = [piece for batch in batches for piece in batch.chunks(16)][: _IMPORTANCE_SAMPLES // 16]
+    collector = _GradientCollector(frozen, layers)
+    with torch.enable_grad(), seeded(0, next(frozen.parameters()).device):
+        for piece in pieces:
+            with collector:
+                outputs = run_model(frozen, piece.inputs)
+            prediction = main_output(outputs)
+            if prediction.requires_grad:
+                prediction.backward(objective.noisy_gradient(outputs))
+    samples = sum(len(piece) for piece in pieces)
+    return {name: squares / samples for name, squares in collector.squares.items()}
+
+
+def pack_statistics(statistics: Statistics) -> dict[str, Tensor]:
+    tensors = {}
+    for name, layer in statistics.items():
+        tensors[f"{name}/mean"], tensors[f"{name}/importance"] = layer.moments.mean, layer.importance
+        for index, covariance in enumerate(layer.moments.covariances):
+            tensors[f"{name}/covariance{index}"] = covariance
+    return tensors
+
+
+def unpack_statistics(tensors: Mapping[str, Tensor]) -> Statistics:
+    statistics = {}
+    for name in [key.removesuffix("/mean") for key in tensors if key.endswith("/mean")]:
+        covariances: list[Tensor] = []
+        while (key := f"{name}/covariance{len(covariances)}") in tensors:
+            covariances.append(tensors[key])
+        moments = Moments(tensors[f"{name}/mean"], tuple(covariances))
+        statistics[name] = LayerStatistics(moments, tensors[f"{name}/importance"])
+    return statistics

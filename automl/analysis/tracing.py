@@ -1,0 +1,62 @@
+"""torch.export, kept quiet, with its failures explained."""
+
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+
+from automl.errors import InputError
+from automl.task.batch import Batch, call_arguments, tensors_in
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Exporters print partial graphs and warnings that a user can do nothing about."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def trace(model: nn.Module, example: Batch, *, any_batch_size: bool = False) -> ExportedProgram:
+    args, kwargs = call_arguments(example.inputs)
+    shapes = None
+    if any_batch_size:
+        shapes = ShapesCollection()
+        for tensor in tensors_in(example.inputs):
+            shapes[tensor] = {0: Dim.DYNAMIC}
+    try:
+        with quietly():
+            return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise InputError(
+            f"torch.export cannot trace the model{_place(error)}: {cause} Rewrite that step so "
+            "that it depends neither on tensor values nor on the batch size."
+        ) from error
+
+
+def _place(error: Exception) -> str:
+    """The innermost line of the model's own code."""
+    library = Path(torch.__file__).parent
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)[1:]
+        if Path(frame.filename).is_file() and library not in Path(frame.filename).parents
+    ]
+    frames = [frame for frame in frames if Path(frame.filename).name != "contextlib.py"]
+    return f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""

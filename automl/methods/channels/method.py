@@ -1,0 +1,107 @@
+"""Channel pruning as a method: a slot is a group, and its value the number of units kept."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from automl.analysis.layers import Layer
+from automl.analysis.statistics import Statistics
+from automl.errors import InputError
+from automl.job.schema import Job
+from automl.methods.channels.cutting import cut_channels
+from automl.methods.channels.groups import find_groups
+from automl.methods.channels.proof import Prover, prove_groups
+from automl.methods.channels.selectors import rank_channels
+from automl.methods.channels.widths import allowed_widths, width_at
+from automl.space.method import Draft, Findings
+from automl.space.plan import Plan
+from automl.space.slots import Choice, Slot
+from automl.task.task import Task
+
+
+class Channels:
+    name = "channels"
+    unit = "channels"
+
+    def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
+        found = find_groups(task.model, layers, task.example)
+        groups = prove_groups(Prover(task.model, task.example), found)
+        self._groups = {group.name: group for group in groups}
+        self._layers, self._selector = layers, job.channels.selector
+        rows = {layer.weight_name: row for row, layer in enumerate(layers)}
+        parameters = dict(task.model.named_parameters())
+        # What each unit of each group adds to the weights' dimensions, and to other parameters.
+        self._sizes = np.zeros((len(layers), 2, len(groups)))
+        self._other_params = np.zeros(len(groups))
+        producers: dict[str, list[str]] = {group.name: [] for group in groups}
+        for column, group in enumerate(groups):
+            for member in group.members:
+                if member.tensor in rows:
+                    self._sizes[rows[member.tensor], member.dim, column] = member.indices.shape[1]
+                    producers[group.name] += [] if member.consumes else [member.module]
+                elif member.tensor in parameters:
+                    self._other_params[column] += member.indices.shape[1]
+        self._sizes = self._sizes.reshape(2 * len(layers), len(groups))
+        self._full = np.array([group.width for group in groups], dtype=float)
+        self.slots = [
+            Slot(self.name, g.name, tuple(producers[g.name]), g.width, w, w / g.width, g.frozen)
+            for g, w in zip(groups, allowed_widths(job.channels, groups, producers), strict=True)
+        ]
+
+    def write(self, values: NDArray[np.int64], plan: Plan) -> None:
+        removed = self._full - values
+        plan.sizes -= (self._sizes @ removed).reshape(-1, 2)
+        plan.other_params -= self._other_params @ removed
+
+    def study(self, model: nn.Module, statistics: Statistics) -> Findings:
+        findings = {}
+        for name, group in self._groups.items():
+            if not group.frozen:
+                ranking = rank_channels(self._selector, group, model, self._layers, statistics)
+                findings[f"{name}/order"] = ranking.order
+                findings[f"{name}/errors"] = ranking.errors
+        return findings
+
+    def errors(self, slot: Slot, findings: Findings) -> NDArray[np.float64]:
+        return np.asarray(findings[f"{slot.name}/errors"].cpu(), dtype=float)[slot.values - 1]
+
+    def apply(self, choices: Sequence[Choice], draft: Draft, findings: Findings) -> list[Choice]:
+        settled = [self._with_kept(choice, findings) for choice in choices]
+        cuts = [(self._groups[choice.slot], choice.kept) for choice in settled if choice.kept]
+        draft.kept |= cut_channels(draft.model, cuts)
+        return settled
+
+    def _with_kept(self, choice: Choice, findings: Findings) -> Choice:
+        if choice.kept is not None or choice.value == choice.full:
+            return choice
+        kept = findings[f"{choice.slot}/order"][: choice.value].sort().values
+        return choice.model_copy(update={"kept": tuple(kept.tolist())})
+
+    def check(self, choice: Choice) -> None:
+        group = self._groups[choice.slot]
+        if not 1 <= choice.value <= group.width:
+            raise InputError(f"{group.name} keeps 1 to {group.width} channels, not {choice.value}.")
+        if group.frozen and choice.value < group.width:
+            raise InputError(f"{group.name} cannot be cut, as {group.frozen}. Keep all of it (1).")
+        kept = choice.kept
+        if kept is not None and not (
+            len(set(kept) & set(range(group.width))) == len(kept) == choice.value
+        ):
+            raise InputError(
+                f"{group.name} must list {choice.value} different indices below {group.width} "
+                'as "kept". Remove that list to have them chosen anew.'
+            )
+
+    def to_ratio(self, choice: Choice) -> str:
+        digits = max(len(str(choice.full)) + 1, 4)
+        return f"{choice.value / choice.full:.{digits}f}".rstrip("0").rstrip(".")
+
+    def from_ratio(self, slot: Slot, ratio: float) -> int:
+        if not 0 < ratio <= 1:
+            raise InputError(
+                f"The ratio of {slot.name} is {ratio:g}. Give the share of its channels to keep: "
+                "above 0 and at most 1, or a percentage such as 50%."
+            )
+        return width_at(ratio, slot.full)

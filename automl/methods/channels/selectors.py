@@ -1,0 +1,122 @@
+"""In which order a group loses its channels, and the error at every width."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from automl.analysis.layers import Layer
+from automl.analysis.statistics import Statistics
+from automl.methods.channels.groups import Group, Member
+from automl.space.least_squares import cholesky, has_intercept
+from automl.task.cloning import named_tensors
+
+_ROUNDS = 64
+"""Wider groups lose several channels between updates, which bounds the time taken."""
+
+
+class _Consumer:
+    """One block of a layer's inputs, kept at its least-squares optimum as columns go."""
+
+    def __init__(self, weight: Tensor, second_moments: Tensor, owners: Tensor) -> None:
+        self._weight = weight.double()
+        self._inverse = torch.cholesky_inverse(cholesky(second_moments))
+        self._owners = owners
+        columns = (owners >= 0).nonzero().flatten()
+        columns = columns[owners[columns].argsort(stable=True)]
+        units, counts = owners[columns].unique_consecutive(return_counts=True)
+        # A unit that straddles two blocks has fewer columns here than the others.
+        self._buckets = [
+            (units[counts == n], columns[(counts == n).repeat_interleave(counts)].view(-1, n))
+            for n in counts.unique().tolist()
+        ]
+
+    def add_costs(self, costs: Tensor, alive: Tensor) -> None:
+        """Adds to each living unit the error that its removal would cause."""
+        for all_units, all_columns in self._buckets:
+            units, columns = all_units[alive[all_units]], all_columns[alive[all_units]]
+            inverse = self._inverse[:, columns.unsqueeze(2), columns.unsqueeze(1)]
+            weight = self._weight[:, :, columns].movedim(1, -1)
+            costs.index_add_(0, units, (torch.linalg.solve(inverse, weight) * weight).sum((0, 2, 3)))
+
+    def remove(self, units: Tensor) -> Tensor:
+        """Refits the other columns and returns the error that is left."""
+        columns = torch.isin(self._owners, units).nonzero().flatten()
+        rows, weight = self._inverse[:, columns], self._weight[:, :, columns]
+        update = torch.linalg.solve(rows[:, :, columns], torch.cat([rows, weight.mT], 2))
+        update, pull = update.split([rows.shape[2], weight.shape[1]], 2)
+        self._weight.baddbmm_(weight, update, alpha=-1)
+        self._inverse.baddbmm_(rows.mT, update, alpha=-1)
+        return (pull * weight.mT).sum()
+
+
+@dataclass(frozen=True)
+class Ranking:
+    order: Tensor
+    """Units from the last to go to the first: any width keeps a prefix."""
+    errors: Tensor
+    """The estimated error at widths 1 to all."""
+
+
+def rank_channels(
+    selector: str, group: Group, model: nn.Module, layers: Sequence[Layer], statistics: Statistics
+) -> Ranking:
+    magnitudes = _magnitudes(group, model, layers)
+    by_weight = {layer.weight_name: layer for layer in layers if layer.name in statistics}
+    readers = [member for member in group.members if member.consumes]
+    if not readers or any(member.tensor not in by_weight for member in readers):
+        order = magnitudes.argsort(descending=True, stable=True)
+        return _ranking(order.flip(0), magnitudes[order].flip(0).square())
+    consumers = [
+        consumer
+        for member in readers
+        for consumer in _consumers(member, by_weight[member.tensor], model, statistics)
+    ]
+    alive = torch.ones(group.width, dtype=torch.bool, device=magnitudes.device)
+    removed, added = [], []
+    while (left := int(alive.sum())) > 0:
+        costs = magnitudes.clone() if selector == "magnitude" else torch.zeros_like(magnitudes)
+        for consumer in consumers if selector == "greedy" else ():
+            consumer.add_costs(costs, alive)
+        count = min(math.ceil(group.width / _ROUNDS), left)
+        units = costs.masked_fill(~alive, torch.inf).argsort(stable=True)[:count]
+        alive[units] = False
+        error = torch.stack([consumer.remove(units) for consumer in consumers]).sum()
+        removed.append(units)
+        added.append((error.clamp_min(0) / count).expand(count))
+    return _ranking(torch.cat(removed), torch.cat(added))
+
+
+def _ranking(removed: Tensor, added_errors: Tensor) -> Ranking:
+    totals = torch.cat([added_errors.new_zeros(1), added_errors.cumsum(0)[:-1]])
+    return Ranking(removed.flip(0), totals.flip(0))
+
+
+def _magnitudes(group: Group, model: nn.Module, layers: Sequence[Layer]) -> Tensor:
+    """The L1 norm of the filters that compute each unit."""
+    tensors, weights = named_tensors(model), {layer.weight_name for layer in layers}
+    norms = []
+    for member in group.members:
+        if member.tensor in weights and not member.consumes:
+            filters = tensors[member.tensor].detach().movedim(member.dim, 0).flatten(1)
+            norms.append(filters.double().abs().sum(1)[torch.from_numpy(member.indices)].sum(1))
+    return torch.stack(norms).sum(0)
+
+
+def _consumers(
+    member: Member, layer: Layer, model: nn.Module, statistics: Statistics
+) -> list[_Consumer]:
+    measured = statistics[layer.name]
+    weight = model.get_parameter(layer.weight_name).detach().flatten(1)
+    weight = (weight * measured.importance.sqrt().unsqueeze(1)).unflatten(0, (layer.groups, -1))
+    channel_owners = np.full(layer.weight_shape[1], -1)
+    channel_owners[member.indices] = np.arange(len(member.indices))[:, None]
+    owners = torch.from_numpy(channel_owners.repeat(layer.kernel)).to(weight.device)
+    return [
+        _Consumer(weight[:, :, columns], second_moments, owners[columns])
+        for columns, second_moments in measured.moments.blocks(has_intercept(model, layer))
+        if (owners[columns] >= 0).any()
+    ]

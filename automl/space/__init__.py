@@ -1,0 +1,1 @@
+"""What every method shares: slots, policies, their cost, and building a candidate."""

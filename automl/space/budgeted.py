@@ -1,0 +1,83 @@
+"""A space seen under a budget, in the form that the environment works on."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from automl.envs.budget import fit, spend
+from automl.envs.protocol import Levels
+from automl.errors import BudgetError
+from automl.job.budget import Budget
+from automl.space.space import Space
+from automl.units import with_unit
+
+
+class BudgetedSpace:
+    """Only slots that offer a choice are steps of an episode; a level indexes a slot's values."""
+
+    def __init__(
+        self,
+        space: Space,
+        limits: Mapping[str, float],
+        sensitivities: Sequence[float] | None = None,
+    ) -> None:
+        self.space, self.limits = space, dict(limits)
+        self.open = [index for index, slot in enumerate(space.slots) if len(slot.values) > 1]
+        self.slots = [space.slots[index] for index in self.open]
+        self.positions = [slot.positions for slot in self.slots]
+        self._sensitivities = sensitivities or [0.0] * len(self.slots)
+        self._lowest = [int(slot.values[0]) for slot in space.slots]
+        self._tables = [slot.values.tolist() for slot in self.slots]
+        self._divisors = self.limits or {"flops": space.original["flops"]}
+
+    @property
+    def features(self) -> NDArray[np.float64]:
+        layers = {layer.name: layer for layer in self.space.layers}
+        methods = [method.name for method in self.space.methods]
+        rows = []
+        for slot, sensitivity in zip(self.slots, self._sensitivities, strict=True):
+            layer = layers[slot.layers[0]]
+            outputs, inputs = layer.weight_shape[:2]
+            kind = [methods.index(slot.method), layer.kind == "linear", len(slot.layers)]
+            rows.append([*kind, inputs, outputs, layer.kernel, layer.stride, sensitivity])
+        return np.array(rows, dtype=float)
+
+    @property
+    def highest(self) -> Levels:
+        return tuple(len(table) - 1 for table in self._tables)
+
+    def values(self, levels: Sequence[int]) -> list[int]:
+        values = self._lowest.copy()
+        for index, table, level in zip(self.open, self._tables, levels, strict=True):
+            values[index] = table[level]
+        return values
+
+    def load(self, levels: Sequence[int]) -> float:
+        cost = self.space.cost(self.values(levels))
+        return max(cost[measure] / limit for measure, limit in self._divisors.items())
+
+    def uniform(self) -> Levels:
+        """The same share of every slot, as nearly as whole values and the budget allow."""
+        return spend(self, fit(self, [1.0] * len(self.slots)))
+
+
+def lowest_cost(space: Space) -> dict[str, float]:
+    return space.cost([int(slot.values[0]) for slot in space.slots])
+
+
+def reachable_limits(space: Space, budget: Budget) -> dict[str, float]:
+    """The budget's absolute limits. Raises BudgetError if the bounds cannot meet one."""
+    limits, lowest = {}, lowest_cost(space)
+    for measure, limit in budget.limits().items():
+        original = space.original[measure]
+        limits[measure] = limit.absolute(original)
+        if lowest[measure] > limits[measure]:
+            raise BudgetError(
+                f"The budget of {with_unit(measure, limits[measure])} cannot be reached: with "
+                f"every slot at its minimum the model still has "
+                f"{with_unit(measure, lowest[measure])} ({lowest[measure] / original:.1%} of the "
+                f"original). Raise budget.{measure}, or loosen the bounds and pins; "
+                "`automl inspect` shows them and what is frozen."
+            )
+    return limits

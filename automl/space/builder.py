@@ -1,0 +1,61 @@
+"""Turns a policy into a model."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from automl.analysis.statistics import (
+    Statistics,
+    pack_statistics,
+    unpack_statistics,
+)
+from automl.job.schema import Repair
+from automl.space.cached_repair import CachedRepair
+from automl.space.method import Draft, Findings
+from automl.space.sequential_repair import SequentialRepair
+from automl.space.slots import Policy
+from automl.space.space import Space
+from automl.task.batch import Batch
+from automl.task.cloning import clone_model
+
+Study = Mapping[str, Tensor]
+"""The statistics and every method's findings, in one flat mapping."""
+
+_STATISTICS = "statistics"
+
+
+def study_model(space: Space, model: nn.Module, statistics: Statistics) -> Study:
+    parts = {method.name: method.study(model, statistics) for method in space.methods}
+    return {
+        f"{owner}/{key}": tensor
+        for owner, tensors in {_STATISTICS: pack_statistics(statistics), **parts}.items()
+        for key, tensor in tensors.items()
+    }
+
+
+def findings_of(study: Study, owner: str) -> Findings:
+    prefix = f"{owner}/"
+    return {key.removeprefix(prefix): study[key] for key in study if key.startswith(prefix)}
+
+
+class Builder:
+    def __init__(self, original: nn.Module, space: Space, study: Study, samples: Batch) -> None:
+        self._original, self._space = original, space
+        self._findings = {method.name: findings_of(study, method.name) for method in space.methods}
+        statistics = unpack_statistics(findings_of(study, _STATISTICS))
+        self._cached = CachedRepair(original, space.layers, statistics)
+        self._sequential = SequentialRepair(original, space.layers, samples)
+
+    def build(self, policy: Policy, repair: Repair) -> tuple[nn.Module, Policy]:
+        """A new model, and the policy with all that the methods picked filled in."""
+        draft = Draft(clone_model(self._original))
+        settled = tuple(
+            choice
+            for method, choices in self._space.by_method(policy)
+            for choice in method.apply(choices, draft, self._findings[method.name])
+        )
+        if repair != "none":
+            self._cached.repair(draft)
+        if repair == "sequential" and draft.kept:
+            self._sequential.repair(draft)
+        return draft.model, settled

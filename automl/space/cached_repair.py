@@ -1,0 +1,70 @@
+"""Refits layers that lost inputs, from the original model's moments and no data."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor, nn
+
+from automl.analysis.layers import Layer
+from automl.analysis.statistics import Statistics
+from automl.space.least_squares import cholesky, has_intercept, shift_outputs
+from automl.space.method import Draft
+
+_CACHE_BYTES = 256 * 2**20
+
+
+class _Refit(NamedTuple):
+    """For every output of the original layer, as outputs are cut independently of inputs."""
+
+    weight: Tensor
+    offsets: Tensor
+
+
+class CachedRepair:
+    def __init__(self, original: nn.Module, layers: Sequence[Layer], statistics: Statistics):
+        self._original, self._statistics = original, statistics
+        self._layers = [layer for layer in layers if layer.name in statistics]
+        self._cache = LRUCache[tuple[str, bytes], _Refit](_CACHE_BYTES, _size_of)
+
+    @torch.no_grad()
+    def repair(self, draft: Draft) -> None:
+        for layer in self._layers:
+            inputs, outputs = draft.kept_inputs(layer), draft.kept_outputs(layer)
+            if inputs is None:
+                continue
+            weight, offsets = self._refit(layer, inputs)
+            if outputs is not None:
+                weight, offsets = weight[outputs], offsets[outputs]
+            target = draft.model.get_parameter(layer.weight_name)
+            target.copy_(weight.view(target.shape))
+            shift_outputs(draft.model, layer, offsets)
+
+    def _refit(self, layer: Layer, inputs: Tensor) -> _Refit:
+        key = (layer.name, inputs.cpu().numpy().tobytes())
+        refit = self._cache.get(key) or self._solve(layer, inputs)
+        if _size_of(refit) <= _CACHE_BYTES:
+            self._cache[key] = refit
+        return refit
+
+    def _solve(self, layer: Layer, inputs: Tensor) -> _Refit:
+        moments = self._statistics[layer.name].moments
+        original = self._original.get_parameter(layer.weight_name)
+        original = original.flatten(1).unflatten(0, (layer.groups, -1))
+        stays = torch.zeros(layer.weight_shape[1], dtype=torch.bool, device=original.device)
+        stays = stays.index_fill_(0, inputs, True).repeat_interleave(layer.kernel)
+        weight = original * stays
+        for columns, second in moments.blocks(has_intercept(self._original, layer)):
+            kept = stays[columns].nonzero().flatten()
+            if 0 < len(kept) < second.shape[-1]:
+                rows = second.index_select(1, kept)
+                lost = rows @ (original - weight)[:, :, columns].mT
+                change = torch.cholesky_solve(lost.double(), cholesky(rows.index_select(2, kept)))
+                weight.index_add_(2, kept + columns.start, change.mT.to(weight.dtype))
+        offsets = ((original - weight) * moments.mean.unsqueeze(1)).sum(2)
+        return _Refit(weight[:, :, stays].flatten(0, 1), offsets.flatten())
+
+
+def _size_of(refit: _Refit) -> int:
+    return refit.weight.nbytes + refit.offsets.nbytes

@@ -1,0 +1,44 @@
+"""Pieces common to every least-squares fit of a layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from automl.analysis.layers import Layer
+
+DAMPING = 1e-4
+
+
+def ridge(second_moments: Tensor, strength: float = DAMPING) -> Tensor:
+    """The damping for each group, relative to the inputs' scale and positive for dead ones."""
+    scale = second_moments.diagonal(dim1=-2, dim2=-1).double().mean(-1)
+    return (strength * scale.abs() + 1e-12).view(-1, 1, 1)
+
+
+def damped(second_moments: Tensor, strength: float = DAMPING) -> Tensor:
+    result = second_moments.to(torch.float64, copy=True)
+    result.diagonal(dim1=-2, dim2=-1).add_(ridge(second_moments, strength).view(-1, 1))
+    return result
+
+
+def cholesky(second_moments: Tensor, strength: float = DAMPING) -> Tensor:
+    """The factor of the damped moments; rounding in float32 can call for more damping."""
+    for factor in (1, 1e1, 1e2, 1e3):
+        lower, failures = torch.linalg.cholesky_ex(damped(second_moments, strength * factor))
+        if not failures.any():
+            return lower  # type: ignore[no-any-return]
+    raise FloatingPointError("a layer's inputs are NaN or infinite")
+
+
+def has_intercept(model: nn.Module, layer: Layer) -> bool:
+    return layer.norm is not None or model.get_submodule(layer.name).bias is not None
+
+
+def shift_outputs(model: nn.Module, layer: Layer, offsets: Tensor) -> None:
+    """Adds to the layer's outputs, through its batch norm if it has no bias."""
+    module: Any = model.get_submodule(layer.name)
+    if module.bias is not None:
+        module.bias += offsets
+    elif layer.norm is not None:
+        model.get_submodule(layer.norm).get_buffer("running_mean").sub_(offsets)

@@ -1,0 +1,75 @@
+"""A good first guess: each slot's measured sensitivity, and a knapsack over it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from automl.envs.budget import nearest_level, spend
+from automl.envs.protocol import Levels
+from automl.space.budgeted import BudgetedSpace
+from automl.space.slots import Slot
+
+Curve = NDArray[np.float64]
+
+_PROBE_POSITIONS = (0.5, 0.25)
+_COST_SAMPLES = 9
+_LINEARISATIONS = 4
+
+
+def probe_levels(slot: Slot) -> list[int]:
+    levels = {nearest_level(slot.positions, position) for position in _PROBE_POSITIONS}
+    return sorted({min(level, len(slot.values) - 2) for level in levels}, reverse=True)
+
+
+def scaled_errors(errors: Curve, levels: Sequence[int], divergences: Sequence[float]) -> Curve:
+    """A slot's estimated errors, scaled to pass through the divergences that probes measured."""
+    errors = np.maximum(errors, 1e-12)
+    probed = np.log(errors[list(levels)])
+    measured = np.log(np.maximum(np.nan_to_num(divergences, nan=1e6, posinf=1e6), 1e-9))
+    order = probed.argsort()
+    scales = np.interp(np.log(errors), probed[order], (measured - probed)[order])
+    return np.minimum.accumulate(errors * np.exp(scales))
+
+
+def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
+    """The policy with the least summed error that fits.
+
+    Costs do not add up, as a layer's inputs and outputs multiply. They are therefore linearised
+    round the latest answer, several times over.
+    """
+    best = current = space.uniform()
+    costs = _costs_around(space, current)
+    for _ in range(_LINEARISATIONS):
+        current = spend(space, _knapsack(space, curves, costs))
+        best = min(best, current, key=lambda levels: _total(curves, levels))
+        fresh = _costs_around(space, current)
+        costs = [(old + new) / 2 for old, new in zip(costs, fresh, strict=True)]
+    return best
+
+
+def _total(curves: Sequence[Curve], levels: Levels) -> float:
+    return sum(float(curve[level]) for curve, level in zip(curves, levels, strict=True))
+
+
+def _costs_around(space: BudgetedSpace, levels: Levels) -> list[Curve]:
+    costs = []
+    for index, positions in enumerate(space.positions):
+        tried = np.unique(np.linspace(0, len(positions) - 1, _COST_SAMPLES).round().astype(int))
+        loads = [space.load((*levels[:index], level, *levels[index + 1 :])) for level in tried]
+        costs.append(np.interp(positions, positions[tried], loads))
+    return costs
+
+
+def _knapsack(space: BudgetedSpace, curves: Sequence[Curve], costs: Sequence[Curve]) -> Levels:
+    """Bisects for the lowest price of cost at which the slots' own best choices fit."""
+    low, high, fitting = -40.0, 40.0, (0,) * len(curves)
+    for _ in range(50):
+        price = (low + high) / 2
+        totals = (curve + np.exp(price) * cost for curve, cost in zip(curves, costs, strict=True))
+        levels = tuple(int(total.argmin()) for total in totals)
+        if space.load(levels) <= 1:
+            high, fitting = price, levels
+        else:
+            low = price
+    return fitting

@@ -1,0 +1,28 @@
+"""Copies of a model that leave the original untouched."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def clone_model(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model, _detached_caches(model))
+
+
+def _detached_caches(model: nn.Module) -> dict[int, Any]:
+    # deepcopy refuses tensors that carry a graph, such as outputs a module kept from training.
+    return {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and value.grad_fn is not None
+    }
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers; one that is shared appears under each of its names."""
+    return {
+        **dict(model.named_parameters(remove_duplicate=False)),
+        **dict(model.named_buffers(remove_duplicate=False)),
+    }

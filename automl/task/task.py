@@ -1,0 +1,90 @@
+"""A model and its data, checked against each other."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from automl.errors import AutomlError, InputError
+from automl.task.batch import Batch, run_model, tensors_in
+from automl.task.data import Data
+from automl.task.devices import channels_last
+from automl.task.objective import (
+    Classification,
+    Objective,
+    check_labels,
+    choose_objective,
+    main_output,
+)
+from automl.task.splits import Split
+
+_TRIAL_SAMPLES = 8
+_SAMPLE_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class Task:
+    model: nn.Module
+    data: Data
+    objective: Objective
+    example: Batch
+    accepts_channels_last: bool
+    output_width: int
+
+    def draw(self, split: Split, wanted: int) -> Batch:
+        """Up to `wanted` random samples, decoded; fewer where they would fill the memory."""
+        affordable = max(_SAMPLE_BYTES * len(self.example) // self.example.nbytes, 2)
+        batch = split.batch(range(min(wanted, len(split), affordable)))
+        _require_finite(batch)
+        if isinstance(self.objective, Classification) and batch.target is not None:
+            check_labels(batch.target, self.output_width)
+        return batch
+
+
+@torch.no_grad()
+def make_task(model: nn.Module, data: Data) -> Task:
+    """Tries one batch, so that a model and data that do not fit fail now and not on a worker."""
+    count = len(data.calibration)
+    trial = data.calibration.batch([index % count for index in range(_TRIAL_SAMPLES)])
+    _require_finite(trial)
+    try:
+        outputs = run_model(model, trial.inputs)
+    except AutomlError:
+        raise
+    except Exception as error:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(trial.inputs))
+        raise InputError(
+            f"The model fails on a batch of the data (shape {shapes}): {error}. "
+            "Check the inputs' size, channel order and type against what the model expects."
+        ) from error
+    objective = choose_objective(outputs, trial.target)
+    prediction = main_output(outputs)
+    if not prediction.isfinite().all():
+        raise InputError(
+            "The model's outputs on this data are NaN or infinite, so its loss would be NaN. "
+            "Check the weights, and data.mean and data.std."
+        )
+    return Task(
+        model,
+        data,
+        objective,
+        example=trial.slice(0, 2).map(torch.clone),
+        accepts_channels_last=_accepts_channels_last(model, trial, prediction),
+        output_width=prediction.shape[1] if prediction.ndim > 1 else 1,
+    )
+
+
+def _require_finite(batch: Batch) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors_in((batch.inputs, batch.target))):
+        raise InputError(
+            "The data holds NaN or infinite values, so the loss would be NaN. "
+            "Remove or fill in those samples."
+        )
+
+
+def _accepts_channels_last(model: nn.Module, trial: Batch, expected: torch.Tensor) -> bool:
+    try:
+        actual = main_output(run_model(model, trial.map(channels_last).inputs))
+    except RuntimeError:  # Typically a .view() that needs the usual layout.
+        return False
+    return bool((actual - expected).abs().max() <= 1e-3 * expected.abs().max())
