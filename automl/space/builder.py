@@ -13,7 +13,7 @@ from automl.job.schema import Repair
 from automl.space.cached_repair import CachedRepair
 from automl.space.method import Draft, Findings
 from automl.space.sequential_repair import SequentialRepair
-from automl.space.slots import Policy
+from automl.records.policy import Policy
 from automl.space.space import Space
 from automl.task.batch import Batch
 from automl.task.cloning import clone_model

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
 from automl.space.plan import Plan
-from automl.space.slots import Choice, Slot
+from automl.records.policy import Choice
+from automl.space.slots import Slot
 
 Findings = Mapping[str, Tensor]
 """What a method learnt from the statistics, in a form that can be stored and sent to workers."""

@@ -8,7 +8,7 @@ import numpy as np
 from automl.analysis.layers import Layer
 from automl.space.method import Method
 from automl.space.plan import Cost, CostModel
-from automl.space.slots import Choice, Policy
+from automl.records.policy import Choice, Policy
 
 
 class Space:

@@ -17,7 +17,8 @@ from automl.methods.channels.selectors import rank_channels
 from automl.methods.channels.widths import allowed_widths, width_at
 from automl.space.method import Draft, Findings
 from automl.space.plan import Plan
-from automl.space.slots import Choice, Slot
+from automl.records.policy import Choice
+from automl.space.slots import Slot
 from automl.task.task import Task
 
 

@@ -1,0 +1,1 @@
+"""The stored formats. Nothing here needs torch, so reading a run is quick."""

@@ -1,0 +1,40 @@
+"""policy.json: the choice for every slot, and which model it was made for."""
+
+import json
+
+from automl.records.record import Part, Record
+
+POLICY_FILE = "policy.json"
+RATIOS_FILE = "ratios.txt"
+
+
+class Choice(Part):
+    """One slot's part of a policy."""
+
+    method: str
+    slot: str
+    value: int
+    full: int
+    """The value that would leave the slot's layers as they are."""
+    layers: tuple[str, ...] = ()
+    kept: tuple[int, ...] | None = None
+    """The indices that stay, once a method has picked them."""
+
+
+Policy = tuple[Choice, ...]
+
+
+def values_of(policy: Policy) -> tuple[int, ...]:
+    return tuple(choice.value for choice in policy)
+
+
+class PolicyFile(Record):
+    architecture: str
+    weights: str
+    slots: Policy
+
+    def dump(self) -> bytes:
+        """A line for each slot; indented JSON would give a line to each index."""
+        head = self.model_dump_json(indent=2, exclude={"slots"}).removesuffix("\n}")
+        slots = ",".join(f"\n    {json.dumps(choice.model_dump())}" for choice in self.slots)
+        return f'{head},\n  "slots": [{slots}\n  ]\n}}\n'.encode()

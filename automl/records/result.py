@@ -1,0 +1,99 @@
+"""result.json: every figure that a report shows."""
+
+from typing import Literal
+
+from automl.records.record import Part, Record
+
+RESULT_FILE = "result.json"
+REPORT_FILE = "report.html"
+JOB_FILE = "job.yaml"
+MODEL_FOLDER = "model"
+
+Origin = Literal["agent", "prior", "uniform", "policy", "training"]
+
+
+class Metric(Part):
+    name: str
+    higher_is_better: bool
+    is_share: bool
+    """Whether scores lie in 0..1 and read best as percentages."""
+
+
+class Figures(Part):
+    """One model. `score` is on the test split and `reward` on the last rung's samples."""
+
+    score: float | None
+    flops: int
+    params: int
+    bytes: int
+    score_before_finetuning: float | None = None
+    """None if it was not fine-tuned."""
+    finetune_steps: int = 0
+    reward: float | None = None
+    reward_score: float | None = None
+    """The score on the reward samples."""
+    values: tuple[int, ...] = ()
+    """A value for each of the result's slots."""
+
+
+class SlotSummary(Part):
+    method: str
+    name: str
+    unit: str
+    full: int
+    frozen: str | None = None
+
+
+class ExportedFile(Part):
+    file: str
+    bytes: int
+    score: float | None
+    """Of the file as loaded again, on the test split."""
+
+
+class Latency(Part):
+    """Median times of the exported files, measured in turn on one CPU thread."""
+
+    format: str
+    batch_size: int
+    original_ms: float
+    best_ms: float
+
+
+class SearchSummary(Part):
+    agent: str
+    reward: str
+    episodes: int
+    failed_episodes: int
+    seed: int
+    prior: bool
+    candidate_steps: int
+    workers: int
+    screening_rewards: dict[str, float | None]
+    """Of the uniform and prior policies, comparable with the episodes' rewards."""
+
+
+class RunResult(Record):
+    command: Literal["search", "apply", "train"]
+    name: str
+    metric: Metric
+    original: Figures
+    uniform: Figures | None = None
+    prior: Figures | None = None
+    agent: Figures | None = None
+    """The agent's own best, whether or not it was delivered."""
+    best: Figures
+    best_from: Origin
+    budget: dict[str, float] = {}
+    """Absolute limits by measure, and score_drop in the score's units."""
+    slots: tuple[SlotSummary, ...] = ()
+    exports: dict[str, ExportedFile] = {}
+    latency: tuple[Latency, ...] = ()
+    search: SearchSummary | None = None
+    samples: dict[str, int] = {}
+    """How many calibration, screening, reward and test samples were used."""
+    device: str = "cpu"
+    seconds: float = 0.0
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    apply_command: str | None = None
