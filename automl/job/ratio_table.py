@@ -1,0 +1,113 @@
+"""Finding the values, and any names, in rows of cells."""
+
+import math
+import re
+
+from automl.errors import InputError
+from automl.job.cells import Row, number_in
+
+_VALUE_HEADING = re.compile(r"ratio|share|keep|kept|preserve|bits|value", re.IGNORECASE)
+_FORMS = "Give one row or one column of numbers, or a name and a number on each line."
+
+
+def read_table(rows: list[Row], wrapped: bool) -> tuple[list[float], list[str] | None]:
+    """`wrapped` says that the rows are one list, broken over lines."""
+    start = next((index for index, row in enumerate(rows) if not _is_title(row, rows[-1])), None)
+    if start is None:
+        raise InputError(f"it holds no numbers. {_FORMS}")
+    header, body = rows[start - 1] if start else None, rows[start:]
+    if len(body) == 2 and len(body[0].cells) > 2 and _counts(body[0].cells) and not wrapped:
+        header, body = None, body[1:]  # pandas numbers the columns.
+    if (
+        len(body) == 1
+        and (body[0].is_numbers or len(body[0].cells) > 2)
+        and not _is_entry(body[0], header)
+    ):
+        return _read_row(body[0], header)
+    if wrapped or all(len(row.cells) == 1 for row in body) or len(body[0].cells) == 1:
+        if not wrapped and (wide := next((row for row in body if len(row.cells) > 1), None)):
+            raise InputError(f"line {wide.line} has several cells, unlike the first. {_FORMS}")
+        return [_value(cell, row) for row in body for cell in row.cells], None
+    return _read_columns(body, header)
+
+
+def _is_title(row: Row, last: Row) -> bool:
+    numbers = sum(number_in(cell) is not None for cell in row.cells)
+    if numbers == 0:
+        return not re.fullmatch(r"[-\d.,%\s]*\d[-\d.,%\s]*", row.cells[0])
+    if number_in(row.cells[0]) is not None or row is last:
+        return False
+    # Such as "ResNet 20" above plain numbers, or a sentence above a table.
+    is_sentence = row.spaced and len(row.cells) > len(last.cells)
+    return (last.is_numbers or is_sentence) and 2 * numbers <= len(row.cells)
+
+
+def _is_entry(row: Row, header: Row | None) -> bool:
+    """Whether a lone row belongs to a table of names."""
+    return (
+        header is not None
+        and not row.is_numbers
+        and len(header.cells) == len(row.cells)
+        and len(_value_columns(header)) == 1
+        and 0 not in _value_columns(header)
+    )
+
+
+def _counts(cells: list[str]) -> bool:
+    return any(cells == [str(first + each) for each in range(len(cells))] for first in (0, 1))
+
+
+def _read_row(row: Row, header: Row | None) -> tuple[list[float], list[str] | None]:
+    labelled = number_in(row.cells[0]) is None and not re.search(r"\d[.,]|[.,]\d", row.cells[0])
+    values = [_value(cell, row) for cell in row.cells[labelled:]]
+    if (
+        header is None
+        or header.spaced
+        or not 1 < len(values) <= len(header.cells) <= len(row.cells)
+    ):
+        return values, None
+    return values, header.cells[-len(values) :]
+
+
+def _value_columns(header: Row | None) -> list[int]:
+    cells = header.cells if header else []
+    return [index for index, cell in enumerate(cells) if _VALUE_HEADING.search(cell)]
+
+
+def _read_columns(body: list[Row], header: Row | None) -> tuple[list[float], list[str] | None]:
+    width = len(body[0].cells)
+    if uneven := next((row for row in body if len(row.cells) != width), None):
+        raise InputError(
+            f"line {uneven.line} has {len(uneven.cells)} cell(s) and line {body[0].line} has "
+            f"{width}. {_FORMS}"
+        )
+    columns = [[row.cells[index] for row in body] for index in range(width)]
+    texts = [i for i, cells in enumerate(columns) if all(number_in(c) is None for c in cells)]
+    others = [index for index in range(width) if index not in texts]
+    if len(others) > 1 and others[0] == 0 and _counts(columns[0]):
+        others = others[1:]
+    elif len(others) > 1 and header:
+        # A header may lack the cell above an index.
+        headed = [index + width - len(header.cells) for index in _value_columns(header)]
+        if width == 2 and headed == [1]:
+            texts = [0]  # The layers of a Sequential have numbers for names.
+        others = [index for index in others if index in headed]
+    elif width == 2 and any(number_in(cell) is None for cell in columns[0]) and not texts:
+        texts, others = [0], [1]
+    if len(others) != 1:
+        raise InputError(
+            f"from line {body[0].line} it is not clear which column holds the values, or whether "
+            f"commas are decimal marks. {_FORMS}"
+        )
+    values = [_value(row.cells[others[0]], row) for row in body]
+    return values, columns[texts[0]] if texts else None
+
+
+def _value(cell: str, row: Row) -> float:
+    value = number_in(cell)
+    if value is None:
+        problem = f"{cell[:40]!r} is not a number" if cell else "a cell is empty"
+        raise InputError(f"line {row.line}: {problem}. Write a value such as 0.5 or 50%.")
+    if not math.isfinite(value) or value < 0:
+        raise InputError(f"line {row.line}: {cell} is not allowed. Write a number from 0 up.")
+    return value

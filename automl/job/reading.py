@@ -1,0 +1,80 @@
+"""Reading a job from a file or a mapping, and writing it back."""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.representer import RepresenterError
+
+from automl.errors import InputError
+from automl.job import shapes
+from automl.job.messages import describe
+from automl.job.overrides import parse_override, with_value
+from automl.job.paths import absolute, local_paths, with_paths
+from automl.job.schema import Job
+from automl.job.text import read_text
+from automl.job.tidying import plain, tidy
+from automl.job.yaml_text import parse_yaml
+
+
+def read_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
+    path = Path(path).expanduser()
+    mapping = parse_yaml(read_text(path), str(path))
+    if not isinstance(mapping, Mapping):
+        raise InputError(
+            f"{path} is not a job. A job is YAML with at least `model: {{source: ...}}` and "
+            "`data: {source: ...}`."
+        )
+    try:
+        return job_from_mapping(mapping, path.parent, overrides)
+    except InputError as error:
+        origin = f"{path} with its overrides" if overrides else path
+        raise InputError(f"{origin}: {error}") from error
+
+
+def job_from_mapping(mapping: Mapping[str, Any], base: Path, overrides: Sequence[str] = ()) -> Job:
+    """Paths in the mapping start at `base`, and those in overrides at the working folder."""
+    overridden = []
+    for keys, value in map(parse_override, overrides):
+        mapping = with_value(mapping, keys, value)
+        overridden.append(".".join(keys))
+    _check_format(plain(mapping.get("format")))
+    try:
+        job = Job.model_validate(tidy(mapping, Job))
+    except ValidationError as error:
+        raise InputError(describe(error)) from error
+
+    def start_of(key: str) -> Path:
+        return Path.cwd() if key in overridden or key.partition(".")[0] in overridden else base
+
+    paths = {key: absolute(path, start_of(key)) for key, path in local_paths(job).items()}
+    return with_paths(job, paths)
+
+
+def dump_job(job: Job) -> str:
+    """YAML with every default filled in, which reads back as an equal job."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.width = 2**20
+    yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
+    try:
+        yaml.dump(plain(job.model_dump(by_alias=True)), text)
+    except RepresenterError as error:
+        raise InputError(
+            f"The job cannot be saved: {error}. Keep to numbers, text, lists and dicts in args."
+        ) from error
+    return text.getvalue()
+
+
+def _check_format(written: Any) -> None:
+    """Comes first, as a newer job would otherwise be blamed for its unknown keys."""
+    newest = max(shapes.choices_of(Job.model_fields["format"].annotation))
+    if isinstance(written, int | float) and written > newest:
+        raise InputError(
+            f"This job has format {written}, and this version reads up to format {newest}. "
+            "Upgrade with: pip install --upgrade automl-compress"
+        )
