@@ -1,0 +1,1 @@
+"""Agents that propose actions: DDPG as an RLlib algorithm, and random search."""

@@ -1,0 +1,87 @@
+"""The update rule.
+
+Textbook DDPG passes a final reward back one step at a time, and a search ends long before it
+arrives. But an episode's reward is the policy's value plus the advantages of the actions taken, so
+the critic is fitted to whole episodes: their steps' advantages must add up to the reward. Each step
+is then credited only with what the others do not explain.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from torch import Tensor
+
+from .columns import CEILING, NOISE
+from .module import CURVATURE, SLOPE, TARGET_ACTIONS, TARGET_SLOPE, Batch, noise_scale
+
+if TYPE_CHECKING:
+    from .config import DDPGConfig
+
+# There are about as many slopes as rewards to fit them to, so the critic needs a ridge penalty.
+_RIDGE = 0.3
+# Rounding to a coarse level can move an action far beyond the noise; it must not swamp the fit.
+_LARGEST_DEVIATION = 4.0
+
+
+class DDPGLearner(TorchLearner):
+    """Learns from batches in which each row is an episode: [episodes, steps, ...]."""
+
+    def build(self) -> None:
+        super().build()
+        for module in self.module.values():
+            module.make_target_networks()
+
+    def configure_optimizers_for_module(self, module_id: str, config: "DDPGConfig") -> None:
+        module = self.module[module_id]
+        # Plain gradient ascent lets the actor rest where the critic sees no slope; Adam would not.
+        for name, network, optimizer, rate in (
+            ("actor", module.actor, torch.optim.SGD, config.actor_lr),
+            ("critic", module.critic, torch.optim.Adam, config.critic_lr),
+        ):
+            parameters = self.get_parameters(network)
+            self.register_optimizer(
+                module_id=module_id,
+                optimizer_name=name,
+                optimizer=optimizer(parameters, lr=rate),
+                params=parameters,
+            )
+
+    def compute_loss_for_module(
+        self, *, module_id: str, config: "DDPGConfig", batch: Batch, fwd_out: Batch
+    ) -> Tensor:
+        played = batch[Columns.LOSS_MASK].unsqueeze(-1)
+
+        def per_episode(values: Tensor) -> Tensor:
+            return (values * played).sum(dim=(1, 2))
+
+        # How far each action lay from the target actor's, in units of the noise. An action pushed
+        # down by the ceiling was no choice, so its harm falls to the steps that used up the budget.
+        expected = fwd_out[TARGET_ACTIONS].clamp(min=0.0).minimum(batch[CEILING])
+        noise = batch[NOISE].view(-1, 1, 1) * noise_scale(expected)
+        deviation = (batch[Columns.ACTIONS] - expected) / noise
+        deviation = deviation.clamp(-_LARGEST_DEVIATION, _LARGEST_DEVIATION)
+
+        # Critic: advantages add up to the reward. The batch's mean stands in for the value.
+        slope, curvature = fwd_out[SLOPE], fwd_out[CURVATURE]
+        advantage = per_episode(slope * deviation - curvature * deviation**2)
+        error = batch[Columns.REWARDS] - advantage
+        critic_loss = error.var(correction=0) + _RIDGE * per_episode(slope**2).mean()
+
+        # Actor: the deterministic policy gradient, scaled so that steps shrink with the noise. The
+        # penalty brings back an action that has left the range, where it would get no gradient.
+        actions = fwd_out[Columns.ACTIONS]
+        outside = actions - actions.detach().clamp(0.0, 1.0)
+        actor_loss = per_episode(outside**2 - noise * fwd_out[TARGET_SLOPE] * actions).mean()
+
+        self.metrics.log_value((module_id, "critic_loss"), critic_loss.item(), window=1)
+        return critic_loss + actor_loss
+
+    def apply_gradients(self, gradients_dict: dict[Any, Tensor]) -> None:
+        super().apply_gradients(gradients_dict)
+        with torch.no_grad():
+            for module in self.module.values():
+                for trained, target in module.get_target_network_pairs():
+                    for new, old in zip(trained.parameters(), target.parameters(), strict=True):
+                        old.lerp_(new, self.config.tau)
