@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable, Collection
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -23,6 +22,7 @@ from ray.rllib.utils.metrics import (
     LEARNER_RESULTS,
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
 )
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from ..rollout import Episode, Rollouts, Situation
 from .columns import NOISE, encode
@@ -42,6 +42,8 @@ class DDPG(Algorithm):
     """
 
     config: DDPGConfig
+    metrics: MetricsLogger
+    _logdir: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         with without_rllib_notices(), without_address_probe():
@@ -51,7 +53,7 @@ class DDPG(Algorithm):
     def get_default_config(cls) -> DDPGConfig:
         return DDPGConfig()
 
-    def setup(self, config: DDPGConfig) -> None:
+    def setup(self, config: Any) -> None:
         self._seed = config.seed or 0
         self._env = self.env_creator(EnvContext(config.env_config, worker_index=0))
         if self._env is None:
@@ -161,7 +163,7 @@ class DDPG(Algorithm):
     @staticmethod
     def _get_env_id_and_creator(
         env_specifier: Any, config: Any
-    ) -> tuple[Any, Callable[[EnvContext], gymnasium.Env[Any, Any]]]:
+    ) -> tuple[Any, Callable[[EnvContext], Any]]:
         # A function can hand over a live environment: copying the config does not copy it.
         if callable(env_specifier) and not isinstance(env_specifier, type):
             return None, env_specifier

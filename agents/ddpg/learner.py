@@ -6,15 +6,16 @@ the critic is fitted to whole episodes: their steps' advantages must add up to t
 is then credited only with what the others do not explain.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from torch import Tensor
 
 from .columns import CEILING, NOISE
-from .module import CURVATURE, SLOPE, TARGET_ACTIONS, TARGET_SLOPE, Batch, noise_scale
+from .module import CURVATURE, SLOPE, TARGET_ACTIONS, TARGET_SLOPE, Batch, DDPGModule, noise_scale
 
 if TYPE_CHECKING:
     from .config import DDPGConfig
@@ -28,17 +29,21 @@ _LARGEST_DEVIATION = 4.0
 class DDPGLearner(TorchLearner):
     """Learns from batches in which each row is an episode: [episodes, steps, ...]."""
 
+    config: "DDPGConfig"
+
+    @property
+    def _networks(self) -> DDPGModule:
+        return cast(DDPGModule, self.module[DEFAULT_MODULE_ID])
+
     def build(self) -> None:
         super().build()
-        for module in self.module.values():
-            module.make_target_networks()
+        self._networks.make_target_networks()
 
-    def configure_optimizers_for_module(self, module_id: str, config: "DDPGConfig") -> None:
-        module = self.module[module_id]
+    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         # Plain gradient ascent lets the actor rest where the critic sees no slope; Adam would not.
         for name, network, optimizer, rate in (
-            ("actor", module.actor, torch.optim.SGD, config.actor_lr),
-            ("critic", module.critic, torch.optim.Adam, config.critic_lr),
+            ("actor", self._networks.actor, torch.optim.SGD, self.config.actor_lr),
+            ("critic", self._networks.critic, torch.optim.Adam, self.config.critic_lr),
         ):
             parameters = self.get_parameters(network)
             self.register_optimizer(
@@ -49,7 +54,7 @@ class DDPGLearner(TorchLearner):
             )
 
     def compute_loss_for_module(
-        self, *, module_id: str, config: "DDPGConfig", batch: Batch, fwd_out: Batch
+        self, *, module_id: str, config: Any, batch: Batch, fwd_out: Batch
     ) -> Tensor:
         played = batch[Columns.LOSS_MASK].unsqueeze(-1)
 
@@ -81,7 +86,6 @@ class DDPGLearner(TorchLearner):
     def apply_gradients(self, gradients_dict: dict[Any, Tensor]) -> None:
         super().apply_gradients(gradients_dict)
         with torch.no_grad():
-            for module in self.module.values():
-                for trained, target in module.get_target_network_pairs():
-                    for new, old in zip(trained.parameters(), target.parameters(), strict=True):
-                        old.lerp_(new, self.config.tau)
+            for trained, target in self._networks.get_target_network_pairs():
+                for new, old in zip(trained.parameters(), target.parameters(), strict=True):
+                    old.lerp_(new, self.config.tau)

@@ -29,6 +29,8 @@ class DDPGModule(TorchRLModule, TargetNetworkAPI):
     more, and the slope is all that the actor needs. Actions lie in [0, 1].
     """
 
+    model_config: dict[str, int]
+
     def setup(self) -> None:
         inputs = gymnasium.spaces.flatdim(self.observation_space)
         actions = gymnasium.spaces.flatdim(self.action_space)
