@@ -1,0 +1,95 @@
+"""Score against cost. Screening and test scores are different quantities, so each has a chart."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from automl.records.episode import Episode
+from automl.records.result import RunResult
+from automl.reporting import drawing
+from automl.reporting import formatting as fmt
+from automl.reporting.models import COST_LABELS, models_of
+from automl.reporting.ranges import readable_range
+
+_NARROWEST_COST_RANGE = 0.02
+
+
+def cost_charts(result: RunResult, episodes: Sequence[Episode]) -> list[drawing.Chart]:
+    measure = next((name for name in result.budget if name in COST_LABELS), "flops")
+    if result.search is None or not getattr(result.original, measure):
+        return []
+    charts = (_episodes_chart(result, episodes, measure), _finalists_chart(result, measure))
+    return [chart for chart in charts if chart is not None]
+
+
+def _episodes_chart(
+    result: RunResult, episodes: Sequence[Episode], measure: str
+) -> drawing.Chart | None:
+    points = [
+        (episode.cost[measure] / getattr(result.original, measure), episode.score)
+        for episode in episodes
+        if fmt.known(episode.score) and measure in episode.cost
+    ]
+    if not points:
+        return None
+    low, high = readable_range(
+        [score for _, score in points], higher_is_better=result.metric.higher_is_better
+    )
+    shown = [(cost, score) for cost, score in points if low <= score <= high]
+    axes = _new_axes(result, measure)
+    axes.plot(*zip(*shown, strict=True), "o", ms=3, color=drawing.MUTED, alpha=0.5, label="episode")
+    axes.set_ylim(low, high)
+    left, right = axes.get_xlim()
+    widening = max(0.0, _NARROWEST_COST_RANGE - (right - left)) / 2
+    axes.set_xlim(left - widening, right + widening)
+
+    sentences = ["A quick estimate on few samples, not comparable with test scores."]
+    costs = [cost for cost, _ in points]
+    if measure in result.budget and max(costs) - min(costs) < _NARROWEST_COST_RANGE:
+        sentences.append("The budget holds all episodes to nearly the same cost.")
+    if hidden := len(points) - len(shown):
+        sentences.append(f"Off the chart: {fmt.count(hidden, 'far worse episode')}.")
+    return drawing.Chart(
+        title="Episodes: score against cost",
+        quantity=f"Screening {fmt.metric_name(result.metric)}",
+        caption=" ".join(sentences),
+        svg=drawing.to_svg(axes, "episodes"),
+    )
+
+
+def _finalists_chart(result: RunResult, measure: str) -> drawing.Chart | None:
+    models = {name: model for name, model in models_of(result).items() if fmt.known(model.score)}
+    if not models:
+        return None
+    axes = _new_axes(result, measure)
+    for name, model in models.items():
+        assert model.score is not None
+        cost = getattr(model, measure) / getattr(result.original, measure)
+        colour, marker = drawing.COLOURS.get(name, drawing.INK), drawing.MARKERS.get(name, "P")
+        # The best often coincides with another finalist, which must show on top of it.
+        size, layer = (10, 3) if model is result.best else (6, 4)
+        axes.plot(cost, model.score, marker, ms=size, color=colour, zorder=layer, label=name)
+        if fmt.known(before := model.score_before_finetuning):
+            axes.plot(cost, before, marker, ms=size, color=colour, fillstyle="none")
+    axes.margins(x=0.1, y=0.1)
+    tuned = any(fmt.known(model.score_before_finetuning) for model in models.values())
+    return drawing.Chart(
+        title="Finalists: score against cost",
+        quantity=f"Test {fmt.metric_name(result.metric)}",
+        caption="Hollow marks are before fine-tuning, filled ones after." if tuned else "",
+        svg=drawing.to_svg(axes, "finalists"),
+    )
+
+
+def _new_axes(result: RunResult, measure: str) -> Axes:
+    axes = drawing.new_axes(drawing.HALF_WIDTH, f"{COST_LABELS[measure]}, share of the original")
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(PercentFormatter(xmax=1))
+    if result.metric.is_share:
+        axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+    if measure in result.budget:
+        limit = result.budget[measure] / getattr(result.original, measure)
+        axes.axvline(limit, color=drawing.MUTED, linestyle=":", linewidth=1, label="budget")
+    return axes

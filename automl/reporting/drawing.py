@@ -1,0 +1,82 @@
+"""The charts' common look, and their conversion to inline SVG.
+
+Styles are set on each artist, which leaves the caller's matplotlib settings alone. Names from a
+run are never drawn: they go in the page's own text, where no glyph is missing and `$` is plain.
+"""
+
+import io
+import re
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+INK = "#1c2128"
+MUTED = "#59636e"
+FAINT = "#9aa4af"
+_GRID = "#e6e9ed"
+_FONT_SIZE = 9
+
+# Okabe and Ito's colours, each with a shape of its own for printing in grey.
+COLOURS = {"uniform": "#d55e00", "prior": "#009e73", "agent": "#cc79a7", "best": "#0072b2"}
+MARKERS = {"uniform": "s", "prior": "^", "agent": "D", "best": "o"}
+
+HALF_WIDTH = (4.4, 3.3)
+FULL_WIDTH = (9.4, 3.2)
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    quantity: str
+    """What the vertical axis shows."""
+    caption: str
+    svg: str
+    wide_svg: str = ""
+    """For a chart that spans the page, and would be unreadable if merely shrunk for a phone."""
+
+
+def new_axes(inches: tuple[float, float], x_label: str) -> Axes:
+    axes = Figure(figsize=inches, layout="constrained").add_subplot()
+    axes.set_xlabel(x_label, color=MUTED, fontsize=_FONT_SIZE, parse_math=False)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(FAINT)
+    axes.tick_params(color=FAINT, labelcolor=MUTED, labelsize=_FONT_SIZE, left=False)
+    axes.ticklabel_format(useOffset=False)
+    axes.grid(visible=False, axis="x")
+    axes.grid(axis="y", color=_GRID, linewidth=0.8)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def to_svg(axes: Axes, name: str, legend_columns: int = 3) -> str:
+    """`name` must be unique in the page, where all charts share one space of ids."""
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    figure.legend(
+        loc="outside lower center",
+        ncols=legend_columns,
+        frameon=False,
+        fontsize=_FONT_SIZE,
+        labelcolor=INK,
+        columnspacing=1.2,
+        handletextpad=0.5,
+    )
+    buffer = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
+    return _inline(buffer.getvalue(), name)
+
+
+def _inline(document: str, name: str) -> str:
+    svg = document[document.index("<svg") :]
+    # Matplotlib's style sheet would apply to the whole page.
+    svg = re.sub(r'<style.*?</style>| xmlns(:\w+)?="[^"]*"', "", svg, flags=re.DOTALL)
+    # Its ids are salted at random; numbering them makes the output repeatable.
+    numbers: dict[str, int] = {}
+
+    def renumber(match: re.Match[str]) -> str:
+        return f"{match[1]}{name}-{numbers.setdefault(match[2], len(numbers))}"
+
+    svg = re.sub(r'( id="|href="#|url\(#)([^")]+)', renumber, svg)
+    return re.sub(r"\s+", " ", svg)

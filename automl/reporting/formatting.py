@@ -1,0 +1,78 @@
+"""How every report writes a figure. All ASCII, so that any terminal or log can take it."""
+
+import math
+from typing import TypeGuard
+
+from automl.records.result import Metric
+from automl.units import short, with_unit
+
+MISSING = "-"
+
+
+def known(value: float | None) -> TypeGuard[float]:
+    return value is not None and math.isfinite(value)
+
+
+def number(value: float | None) -> str:
+    if not known(value):
+        return MISSING
+    # Adding zero turns -0.0, the reward of an exact copy, into 0.0.
+    return f"{value + 0.0:#.4g}".removesuffix(".")
+
+
+def score(metric: Metric, value: float | None) -> str:
+    return f"{value:.2%}" if metric.is_share and known(value) else number(value)
+
+
+def score_change(metric: Metric, before: float | None, after: float | None) -> str:
+    """Empty when either score is unknown."""
+    if not (known(before) and known(after)):
+        return ""
+    change = after - before
+    return f"{100 * change:+.2f} pt" if metric.is_share else f"{change:+.3g}"
+
+
+def metric_name(metric: Metric) -> str:
+    return metric.name if metric.higher_is_better else f"{metric.name} (lower is better)"
+
+
+def share(part: float, whole: float) -> str:
+    if not whole:
+        return MISSING
+    return "<0.1%" if 0 < part / whole < 0.0005 else f"{part / whole:.1%}"
+
+
+def size(byte_count: float) -> str:
+    text = short(byte_count)
+    return f"{text[:-1]} {text[-1]}B" if text[-1].isalpha() else f"{text} B"
+
+
+def amount(measure: str, value: float) -> str:
+    return size(value) if measure == "bytes" else short(value)
+
+
+def limit(metric: Metric, measure: str, value: float) -> str:
+    """One entry of a budget."""
+    if measure == "score_drop":
+        drop = f"{100 * value:.3g} pt" if metric.is_share else f"{value:.3g}"
+        return f"{metric.name} within {drop} of the original"
+    return f"at most {size(value) if measure == 'bytes' else with_unit(measure, value)}"
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:,.0f} ms" if value >= 100 else f"{value:#.3g}".removesuffix(".") + " ms"
+
+
+def speedup(factor: float | None) -> str:
+    return f"{factor:.2f}x" if known(factor) else MISSING
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def count(number_of: int, noun: str) -> str:
+    return f"{number_of:,} {noun}{'' if number_of == 1 else 's'}"

@@ -1,0 +1,42 @@
+"""report.html: one file that needs no network and no JavaScript."""
+
+from collections.abc import Sequence
+
+import jinja2
+
+from automl.records.episode import Episode
+from automl.records.result import RunResult
+from automl.reporting import formatting
+from automl.reporting.cost_charts import cost_charts
+from automl.reporting.delivery import delivery_tables, run_facts
+from automl.reporting.drawing import COLOURS
+from automl.reporting.headline import highlights, origin_sentence
+from automl.reporting.models import side_by_side
+from automl.reporting.reward_chart import reward_chart
+from automl.reporting.slots import frozen_by_reason, slot_tables
+
+
+def render_report(result: RunResult, episodes: Sequence[Episode]) -> str:
+    """The same input always gives the same text. Write it out as UTF-8."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("automl.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals["fmt"] = formatting
+    charts = (reward_chart(result, episodes), *cost_charts(result, episodes))
+    return environment.get_template("report.html.jinja").render(
+        result=result,
+        colours=COLOURS,
+        origin=origin_sentence(result),
+        highlights=highlights(result),
+        side_by_side=side_by_side(result),
+        charts=[chart for chart in charts if chart is not None],
+        slot_tables=slot_tables(result),
+        frozen=frozen_by_reason(result),
+        delivery_tables=delivery_tables(result),
+        facts=run_facts(result),
+    )

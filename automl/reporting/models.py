@@ -1,0 +1,98 @@
+"""The original and the compressed models, side by side."""
+
+from collections.abc import Iterator
+
+from automl.records.result import Figures, RunResult
+from automl.reporting import formatting as fmt
+from automl.reporting.table import Cell, Row, Table
+
+COST_LABELS = {"flops": "FLOPs", "params": "Parameters", "bytes": "Size"}
+_DELIVERED_NAMES = {"search": "best", "apply": "applied", "train": "trained"}
+
+
+def delivered_name(result: RunResult) -> str:
+    return _DELIVERED_NAMES[result.command]
+
+
+def models_of(result: RunResult) -> dict[str, Figures]:
+    """The original comes first and the delivered model last."""
+    named = {
+        "original": result.original,
+        "uniform": result.uniform,
+        "prior": result.prior,
+        "agent": result.agent,
+        delivered_name(result): result.best,
+    }
+    return {name: figures for name, figures in named.items() if figures is not None}
+
+
+def side_by_side(result: RunResult) -> Table:
+    models = models_of(result)
+    columns = list(models.values())
+    rows = (
+        *_test_rows(result, columns),
+        *_reward_rows(result, columns),
+        *_cost_rows(result, columns),
+    )
+    caption = _caption(result, columns)
+    return Table("Side by side", ("", *models), rows, caption, stressed_column=len(models))
+
+
+def _test_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
+    metric = result.metric
+    changes = [fmt.score_change(metric, result.original.score, model.score) for model in columns]
+    changes[0] = ""
+    yield (
+        Cell(f"Test {fmt.metric_name(metric)}"),
+        *(
+            Cell(fmt.score(metric, model.score), change)
+            for model, change in zip(columns, changes, strict=True)
+        ),
+    )
+    training = "training" if result.command == "train" else "fine-tuning"
+    before = [model.score_before_finetuning for model in columns]
+    if any(map(fmt.known, before)):
+        yield (Cell(f"Before {training}"), *(Cell(fmt.score(metric, score)) for score in before))
+    steps = [model.finetune_steps for model in columns]
+    if any(steps):
+        yield (
+            Cell(f"{training.capitalize()} steps"),
+            Cell(fmt.MISSING),
+            *(Cell(f"{count:,}") for count in steps[1:]),
+        )
+
+
+def _reward_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
+    scores = [model.reward_score for model in columns]
+    if any(map(fmt.known, scores)):
+        yield (
+            Cell("On reward samples"),
+            *(Cell(fmt.score(result.metric, score)) for score in scores),
+        )
+    rewards = [model.reward for model in columns]
+    if any(map(fmt.known, rewards)):
+        label = f"Reward ({result.search.reward})" if result.search else "Reward"
+        yield (Cell(label), *(Cell(fmt.number(reward)) for reward in rewards))
+
+
+def _cost_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
+    for measure, label in COST_LABELS.items():
+        whole, *parts = (getattr(model, measure) for model in columns)
+        limit = result.budget.get(measure)
+        yield (
+            Cell(label, "" if limit is None else f"budget {fmt.amount(measure, limit)}"),
+            Cell(fmt.amount(measure, whole)),
+            *(Cell(fmt.amount(measure, part), fmt.share(part, whole)) for part in parts),
+        )
+
+
+def _caption(result: RunResult, columns: list[Figures]) -> str:
+    sentences = ["Changes and shares are against the original."]
+    if len({model.finetune_steps for model in columns[1:]}) > 1:
+        sentences.append(
+            "Fine-tuning steps differ by column, so compare test scores only at equal steps "
+            "or before fine-tuning."
+        )
+    if result.search:
+        sentences.append("The reward samples chose the best; the test split chose nothing.")
+    return " ".join(sentences)
