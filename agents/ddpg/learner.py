@@ -45,7 +45,7 @@ class DDPGLearner(TorchLearner):
             ("actor", self._networks.actor, torch.optim.SGD, self.config.actor_lr),
             ("critic", self._networks.critic, torch.optim.Adam, self.config.critic_lr),
         ):
-            parameters = self.get_parameters(network)
+            parameters = list(network.parameters())
             self.register_optimizer(
                 module_id=module_id,
                 optimizer_name=name,

@@ -29,6 +29,8 @@ class DDPGModule(TorchRLModule, TargetNetworkAPI):
     more, and the slope is all that the actor needs. Actions lie in [0, 1].
     """
 
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
     model_config: dict[str, int]
 
     def setup(self) -> None:

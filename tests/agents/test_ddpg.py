@@ -35,10 +35,10 @@ def test_starts_at_the_suggestion_and_corrects_it():
 
 
 def test_a_reward_first_matters_one_lag_later():
-    usual = search("ddpg", 20, lag=3).history
-    changed = search("ddpg", 20, lag=3, distort=lambda k, r: 9.0 if k == 12 else r).history
-    assert changed[:15] == usual[:15]
-    assert changed[15] != usual[15]
+    worst = search("ddpg", 20, lag=3, distort=lambda k, r: -9.0 if k == 12 else r).history
+    best = search("ddpg", 20, lag=3, distort=lambda k, r: 9.0 if k == 12 else r).history
+    assert best[:15] == worst[:15]
+    assert best[15] != worst[15]
 
 
 def test_the_scale_of_rewards_makes_no_difference():
