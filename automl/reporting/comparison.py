@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from automl.records.result import Figures, RunResult
 from automl.reporting import formatting as fmt
 from automl.reporting.headline import speedup_range
-from automl.reporting.models import COST_LABELS
+from automl.reporting.models import COST_LABELS, cost_cell
 from automl.reporting.table import Cell, Row, Table
 
 
@@ -53,7 +53,7 @@ def _row(label: str, result: RunResult, *, name_metric: bool) -> Row:
         Cell(label, ", ".join(asides)),
         Cell(fmt.score(metric, best.score), fmt.score_change(metric, original.score, best.score)),
         *(
-            Cell(fmt.amount(measure, part), fmt.share(part, whole))
+            cost_cell(measure, part, whole)
             for measure, part, whole in zip(
                 COST_LABELS, _costs(best), _costs(original), strict=True
             )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from automl.records.episode import Episode
 from automl.records.result import RunResult
@@ -49,7 +49,7 @@ def _episodes_chart(
     if measure in result.budget and max(costs) - min(costs) < _NARROWEST_COST_RANGE:
         sentences.append("The budget holds all episodes to nearly the same cost.")
     if hidden := len(points) - len(shown):
-        sentences.append(f"Off the chart: {fmt.count(hidden, 'far worse episode')}.")
+        sentences.append(f"Off the chart: {fmt.count(hidden, 'worse episode')}.")
     return drawing.Chart(
         title="Episodes: score against cost",
         quantity=f"Screening {fmt.metric_name(result.metric)}",
@@ -82,13 +82,17 @@ def _finalists_chart(result: RunResult, measure: str) -> drawing.Chart | None:
     )
 
 
+def _percent(share: float, _position: float) -> str:
+    return f"{round(100 * share, 6):g}%"
+
+
 def _new_axes(result: RunResult, measure: str) -> Axes:
     axes = drawing.new_axes(drawing.HALF_WIDTH, f"{COST_LABELS[measure]}, share of the original")
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(PercentFormatter(xmax=1))
+    axes.xaxis.set_major_formatter(_percent)
     if result.metric.is_share:
         axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+        axes.yaxis.set_major_formatter(_percent)
     if measure in result.budget:
         limit = result.budget[measure] / getattr(result.original, measure)
         axes.axvline(limit, color=drawing.MUTED, linestyle=":", linewidth=1, label="budget")

@@ -38,6 +38,10 @@ def side_by_side(result: RunResult) -> Table:
     return Table("Side by side", ("", *models), rows, caption, stressed_column=len(models))
 
 
+def cost_cell(measure: str, part: int, whole: int) -> Cell:
+    return Cell(fmt.amount(measure, part), "" if part == whole else fmt.share(part, whole))
+
+
 def _test_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
     metric = result.metric
     changes = [fmt.score_change(metric, result.original.score, model.score) for model in columns]
@@ -80,9 +84,9 @@ def _cost_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
         whole, *parts = (getattr(model, measure) for model in columns)
         limit = result.budget.get(measure)
         yield (
-            Cell(label, "" if limit is None else f"budget {fmt.amount(measure, limit)}"),
+            Cell(label, "" if limit is None else f"(budget {fmt.amount(measure, limit)})"),
             Cell(fmt.amount(measure, whole)),
-            *(Cell(fmt.amount(measure, part), fmt.share(part, whole)) for part in parts),
+            *(cost_cell(measure, part, whole) for part in parts),
         )
 
 

@@ -1,5 +1,6 @@
 """Results in the terminal."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import rich.box
@@ -16,6 +17,7 @@ from automl.reporting.models import side_by_side
 from automl.reporting.slots import SlotRow, SlotTable, frozen_by_reason, slot_tables
 from automl.reporting.table import Cell, Row, Table
 
+_CONTROL_CODES = r"[\x00-\x09\x0b-\x1f\x7f-\x9f]"
 _MOST_SLOTS_IN_FULL = 24
 _SLOTS_IN_EXCERPT = 12
 _MOST_FROZEN_REASONS = 8
@@ -47,8 +49,7 @@ def print_comparison(console: Console, results: Sequence[tuple[str, RunResult]])
 
 def _text(content: str, style: str = "") -> Text:
     """Names come from files, so neither markup nor escape codes in them may take effect."""
-    shown = (char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in content)
-    return Text("".join(shown), style=style)
+    return Text(re.sub(_CONTROL_CODES, lambda code: ascii(code[0])[1:-1], content), style=style)
 
 
 def _print_title(console: Console, title: str) -> None:
