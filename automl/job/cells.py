@@ -34,7 +34,7 @@ def split_cells(line: str, separator: str) -> list[str]:
             cells.append(line[start : match.start()].strip())
             start = match.end()
     cells.append(line[start:].strip())
-    while cells and not cells[-1]:
+    while cells and cells[-1] in ("", '""'):
         cells.pop()
     return [cell[1:-1].replace('""', '"') if re.fullmatch(QUOTED, cell) else cell for cell in cells]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from automl.errors import InputError
-from automl.job.cells import check_commas, number_in, split_cells, split_rows
+from automl.job.cells import QUOTED, check_commas, number_in, split_cells, split_rows
 from automl.job.ratio_table import read_table
 from automl.job.text import read_text
 
@@ -123,19 +123,17 @@ def _strip_brackets(lines: dict[int, str]) -> bool:
 def _slot_names(line: str, count: int) -> list[str]:
     """A spreadsheet may have changed the separator, or quoted the line in parts or whole."""
     readings = []
-    for separator in _SEPARATORS:
-        if not line.startswith('"'):
-            readings.append(split_cells(_HEADING.sub("", line, count=1), separator))
-        cells = [cell for cell in split_cells(line, separator) if cell]
+    if first_cell := re.match(rf"{QUOTED}([,;\t]?)", line):
+        cells = [cell for cell in split_cells(line, first_cell[1] or ",") if cell]
         cells[0] = _HEADING.sub("", cells[0], count=1)
         readings += [split_cells(",".join(cells), ","), cells]
-    # A reading that leaves padding in its last name has used the wrong separator.
-    fitting = [names for names in readings if len(names) == count]
-    if not fitting:
-        raise InputError(
-            f"its `# slots` line names {max(map(len, readings))} slots but it has {count} values. "
-            "Give each slot one value."
-        )
-    names = next((each for each in fitting if not each[-1].endswith((";", "\t"))), fitting[0])
-    names = fitting[0] if line.rstrip().endswith('"') and not line.startswith('"') else names
-    return [name.removeprefix("'") for name in names]
+    else:
+        listed = _HEADING.sub("", line, count=1).rstrip(" \t,;")
+        readings += [split_cells(listed, separator) for separator in _SEPARATORS]
+    for names in readings:
+        if len(names) == count:
+            return [name.removeprefix("'") for name in names]
+    raise InputError(
+        f"its `# slots` line names {max(map(len, readings))} slots but it has {count} values. "
+        "Give each slot one value."
+    )

@@ -44,7 +44,7 @@ def test_values_as_people_write_them(read):
 
 
 def test_an_override_leaves_the_other_end_of_an_alias_alone(read):
-    text = MINIMAL + "channels:\n  bounds:\n    a: &low {min: 0.2}\n    b: *low\n"
+    text = MINIMAL + "channels:\n  bounds:\n    a: &low {min: 0.2, max: 1}\n    b: *low\n"
     job = read(text + "    c: {<<: *low, max: 0.9}\n", "channels.bounds.a.min=0.4")
     bounds = {name: (each.min, each.max) for name, each in job.channels.bounds.items()}
     assert bounds == {"a": (0.4, 1), "b": (0.2, 1), "c": (0.2, 0.9)}
