@@ -84,7 +84,7 @@ def _separate_headings(text: str) -> tuple[dict[str, str], dict[int, str]]:
             if match[1].lower() in headings:
                 raise InputError(f"line {number} repeats `# {match[1]}`. Keep one list in a file.")
             headings[match[1].lower()] = "\n".join(pieces)
-        elif not line.startswith(("#", '"#')):
+        elif not line.startswith(("#", '"#', "```")):
             line = line.replace("\xa0", " ").replace("\u202f", " ").replace("\u2212", "-")
             line = re.sub(r" {2,}", " ", line).partition(" # ")[0].strip()
             if line:

@@ -7,6 +7,7 @@ from automl.errors import InputError
 from automl.job.cells import Row, number_in
 
 _VALUE_HEADING = re.compile(r"ratio|share|keep|kept|preserve|bits|value", re.IGNORECASE)
+_NO_VALUE = re.compile(r"n/?a|none|null|[-?]|#.*", re.IGNORECASE)
 _FORMS = "Give one row or one column of numbers, or a name and a number on each line."
 
 
@@ -15,6 +16,8 @@ def read_table(rows: list[Row], wrapped: bool) -> tuple[list[float], list[str] |
     start = next((index for index, row in enumerate(rows) if not _is_title(row, rows[-1])), None)
     if start is None:
         raise InputError(f"it holds no numbers. {_FORMS}")
+    # A row under the header is data, even if its value is unreadable.
+    start = next((i + 1 for i, row in enumerate(rows[:start]) if _heads(row, rows[-1])), start)
     header, body = rows[start - 1] if start else None, rows[start:]
     if len(body) == 2 and len(body[0].cells) > 2 and _counts(body[0].cells) and not wrapped:
         header, body = None, body[1:]  # pandas numbers the columns.
@@ -31,8 +34,15 @@ def read_table(rows: list[Row], wrapped: bool) -> tuple[list[float], list[str] |
     return _read_columns(body, header)
 
 
+def _heads(row: Row, last: Row) -> bool:
+    is_table = len(row.cells) == len(last.cells) > 1 and not (row.spaced or last.is_numbers)
+    return is_table and bool(_value_columns(row))
+
+
 def _is_title(row: Row, last: Row) -> bool:
     numbers = sum(number_in(cell) is not None for cell in row.cells)
+    if _NO_VALUE.fullmatch(row.cells[-1]) and len(row.cells) == len(last.cells):
+        return False
     if numbers == 0:
         return not re.fullmatch(r"[-\d.,%\s]*\d[-\d.,%\s]*", row.cells[0])
     if number_in(row.cells[0]) is not None or row is last:
@@ -59,6 +69,7 @@ def _counts(cells: list[str]) -> bool:
 
 def _read_row(row: Row, header: Row | None) -> tuple[list[float], list[str] | None]:
     labelled = number_in(row.cells[0]) is None and not re.search(r"\d[.,]|[.,]\d", row.cells[0])
+    labelled = labelled and not _NO_VALUE.fullmatch(row.cells[0])
     values = [_value(cell, row) for cell in row.cells[labelled:]]
     if (
         header is None
