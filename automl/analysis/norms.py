@@ -36,7 +36,7 @@ def fold_norms(model: nn.Module, layers: Sequence[Layer]) -> None:
             weight = module.weight * scale.view(-1, *[1] * (module.weight.ndim - 1))
             bias = shift if module.bias is None else module.bias * scale + shift
             module.weight, module.bias = nn.Parameter(weight), nn.Parameter(bias)
-            norm.forward = _unchanged  # type: ignore[method-assign]
+            norm.forward = _unchanged
 
 
 def _unchanged(value: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from automl.analysis.calls import LayerCall, LayerInterceptor, output_rows, samp
 from automl.analysis.layers import Layer
 from automl.task.batch import Batch, run_model
 from automl.task.cloning import clone_model
-from automl.task.devices import seeded
 from automl.task.objective import Objective, main_output
+from automl.task.seeding import seeded
 
 BLOCK_COLUMNS = 4608
 """Inputs wider than this (512 channels of a 3x3 kernel) keep block-diagonal moments."""
@@ -56,11 +56,11 @@ def column_blocks(columns: int, kernel: int) -> list[slice]:
     return [slice(start, min(start + step, columns)) for start in range(0, columns, step)]
 
 
-def rows_wanted(layer: Layer) -> int:
+def rows_wanted(layer: Layer, per_column: int = 48) -> int:
     """Enough patches to fit the layer's weights; more cost time and change nothing."""
     if layer.kind == "depthwise":
-        return 2048
-    return min(max(48 * math.prod(layer.weight_shape[1:]), 8192), 32768)
+        return per_column * 40
+    return per_column * min(max(math.prod(layer.weight_shape[1:]), 160), 680)
 
 
 class _MomentSums:
@@ -158,7 +158,10 @@ def _importance(
 def pack_statistics(statistics: Statistics) -> dict[str, Tensor]:
     tensors = {}
     for name, layer in statistics.items():
-        tensors[f"{name}/mean"], tensors[f"{name}/importance"] = layer.moments.mean, layer.importance
+        tensors[f"{name}/mean"], tensors[f"{name}/importance"] = (
+            layer.moments.mean,
+            layer.importance,
+        )
         for index, covariance in enumerate(layer.moments.covariances):
             tensors[f"{name}/covariance{index}"] = covariance
     return tensors

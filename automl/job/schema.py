@@ -17,7 +17,7 @@ from automl.job.methods import ChannelSettings, MethodName
 from automl.job.section import Section
 
 Auto = Literal["auto"]
-Repair = Literal["none", "cached", "sequential"]
+Repair = Literal["none", "cached", "quick", "sequential"]
 ExportFormat = Literal["pt2", "onnx"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -28,11 +28,12 @@ class SampleSettings(Section):
     calibration: PositiveInt = 1024
     screening: PositiveInt = 256
     reward: PositiveInt = 4096
+    test: PositiveInt | None = None
     batch_size: PositiveInt = 64
 
 
 class RepairSettings(Section):
-    screening: Repair = "cached"
+    screening: Repair = "quick"
     final: Repair = "sequential"
 
 
@@ -59,7 +60,7 @@ class SearchSettings(Section):
     tolerance: Fraction = 0.15
     candidate_steps: NonNegativeInt = 0
     prior: bool = True
-    lag: PositiveInt = 4
+    lag: PositiveInt = 8
     shortlist: PositiveInt = 8
     finalists: PositiveInt = 2
     ddpg: DdpgSettings = DdpgSettings()
@@ -110,6 +111,11 @@ class Job(Section):
     finetune: FinetuneSettings = FinetuneSettings()
     workers: WorkerSettings = WorkerSettings()
     export: ExportSettings = ExportSettings()
+
+    @property
+    def delivery_steps(self) -> int:
+        """The delivered model is fine-tuned at least as long as the candidates that were ranked."""
+        return max(self.finetune.steps, self.search.candidate_steps)
 
     @model_validator(mode="after")
     def _methods_differ(self) -> Self:

@@ -29,7 +29,7 @@ class BudgetedSpace:
         self._sensitivities = sensitivities or [0.0] * len(self.slots)
         self._lowest = [int(slot.values[0]) for slot in space.slots]
         self._tables = [slot.values.tolist() for slot in self.slots]
-        self._divisors = self.limits or {"flops": space.original["flops"]}
+        self._divisors = self.limits or {space.measure: space.original[space.measure]}
 
     @property
     def features(self) -> NDArray[np.float64]:
@@ -52,6 +52,9 @@ class BudgetedSpace:
         for index, table, level in zip(self.open, self._tables, levels, strict=True):
             values[index] = table[level]
         return values
+
+    def levels(self, values: Sequence[int]) -> Levels:
+        return tuple(t.index(values[i]) for i, t in zip(self.open, self._tables, strict=True))
 
     def load(self, levels: Sequence[int]) -> float:
         cost = self.space.cost(self.values(levels))

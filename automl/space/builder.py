@@ -10,10 +10,10 @@ from automl.analysis.statistics import (
     unpack_statistics,
 )
 from automl.job.schema import Repair
+from automl.records.policy import Policy
 from automl.space.cached_repair import CachedRepair
 from automl.space.method import Draft, Findings
-from automl.space.sequential_repair import SequentialRepair
-from automl.records.policy import Policy
+from automl.space.sequential_repair import QUICK, THOROUGH, SequentialRepair
 from automl.space.space import Space
 from automl.task.batch import Batch
 from automl.task.cloning import clone_model
@@ -22,6 +22,7 @@ Study = Mapping[str, Tensor]
 """The statistics and every method's findings, in one flat mapping."""
 
 _STATISTICS = "statistics"
+QUICK_SAMPLES = 128
 
 
 def study_model(space: Space, model: nn.Module, statistics: Statistics) -> Study:
@@ -44,7 +45,11 @@ class Builder:
         self._findings = {method.name: findings_of(study, method.name) for method in space.methods}
         statistics = unpack_statistics(findings_of(study, _STATISTICS))
         self._cached = CachedRepair(original, space.layers, statistics)
-        self._sequential = SequentialRepair(original, space.layers, samples)
+        few = samples.slice(0, QUICK_SAMPLES)
+        self._sequential = {
+            "quick": SequentialRepair(original, space.layers, few, QUICK),
+            "sequential": SequentialRepair(original, space.layers, samples, THOROUGH),
+        }
 
     def build(self, policy: Policy, repair: Repair) -> tuple[nn.Module, Policy]:
         """A new model, and the policy with all that the methods picked filled in."""
@@ -56,6 +61,6 @@ class Builder:
         )
         if repair != "none":
             self._cached.repair(draft)
-        if repair == "sequential" and draft.kept:
-            self._sequential.repair(draft)
+        if repair in self._sequential and draft.kept:
+            self._sequential[repair].repair(draft)
         return draft.model, settled

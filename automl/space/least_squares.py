@@ -8,6 +8,17 @@ from torch import Tensor, nn
 from automl.analysis.layers import Layer
 
 DAMPING = 1e-4
+_PANEL = 96
+
+
+def gram(patches: Tensor) -> Tensor:
+    """The lower triangle of the patches' products, which is all that `cholesky` reads."""
+    groups, _, columns = patches.shape
+    result = patches.new_zeros(groups, columns, columns)
+    for start in range(0, columns, _PANEL):
+        stop = start + _PANEL
+        result[:, start:stop, :stop] = patches[..., start:stop].mT @ patches[..., :stop]
+    return result
 
 
 def ridge(second_moments: Tensor, strength: float = DAMPING) -> Tensor:
@@ -27,7 +38,7 @@ def cholesky(second_moments: Tensor, strength: float = DAMPING) -> Tensor:
     for factor in (1, 1e1, 1e2, 1e3):
         lower, failures = torch.linalg.cholesky_ex(damped(second_moments, strength * factor))
         if not failures.any():
-            return lower  # type: ignore[no-any-return]
+            return lower
     raise FloatingPointError("a layer's inputs are NaN or infinite")
 
 

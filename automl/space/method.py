@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
-from automl.space.plan import Plan
 from automl.records.policy import Choice
+from automl.space.plan import Plan
 from automl.space.slots import Slot
 
 Findings = Mapping[str, Tensor]
@@ -40,6 +40,10 @@ class Method(Protocol):
     @property
     def unit(self) -> str:
         """What a slot's value counts, for reports."""
+
+    @property
+    def measure(self) -> str:
+        """The cost that the method is meant to lower."""
 
     @property
     def slots(self) -> Sequence[Slot]: ...

@@ -13,6 +13,7 @@ from automl.space.slots import Slot
 Curve = NDArray[np.float64]
 
 _PROBE_POSITIONS = (0.5, 0.25)
+_FAILED_PROBE = 1e6
 _COST_SAMPLES = 9
 _LINEARISATIONS = 4
 
@@ -22,11 +23,13 @@ def probe_levels(slot: Slot) -> list[int]:
     return sorted({min(level, len(slot.values) - 2) for level in levels}, reverse=True)
 
 
-def scaled_errors(errors: Curve, levels: Sequence[int], divergences: Sequence[float]) -> Curve:
+def scaled_errors(
+    errors: Curve, levels: Sequence[int], divergences: Sequence[float | None]
+) -> Curve:
     """A slot's estimated errors, scaled to pass through the divergences that probes measured."""
     errors = np.maximum(errors, 1e-12)
     probed = np.log(errors[list(levels)])
-    measured = np.log(np.maximum(np.nan_to_num(divergences, nan=1e6, posinf=1e6), 1e-9))
+    measured = np.log([_FAILED_PROBE if d is None else max(d, 1e-9) for d in divergences])
     order = probed.argsort()
     scales = np.interp(np.log(errors), probed[order], (measured - probed)[order])
     return np.minimum.accumulate(errors * np.exp(scales))

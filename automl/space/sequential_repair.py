@@ -11,15 +11,24 @@ from automl.analysis.calls import LayerCall, output_rows, sample_positions
 from automl.analysis.layers import Layer
 from automl.analysis.norms import norm_affine
 from automl.analysis.statistics import column_blocks, rows_wanted
-from automl.space.least_squares import DAMPING, cholesky, has_intercept, ridge, shift_outputs
+from automl.space.least_squares import DAMPING, cholesky, gram, has_intercept, ridge, shift_outputs
 from automl.space.method import Draft
 from automl.space.walk import LayerWalk
 from automl.task.batch import Batch, run_model
 
-_RECTIFIED_ROUNDS = 4
 _MOMENTUM = 0.6
-_SCARCITY_DAMPING = 0.05
+_SCARCITY_DAMPING = 0.3
 """Extra pull towards the starting weights for each column per row, against overfitting."""
+
+
+class Thoroughness(NamedTuple):
+    rows_per_column: int
+    rounds: int
+    """Of the fit before a ReLU, or over blocks of columns."""
+
+
+QUICK = Thoroughness(rows_per_column=12, rounds=1)
+THOROUGH = Thoroughness(rows_per_column=48, rounds=4)
 
 
 class _Target(NamedTuple):
@@ -31,15 +40,18 @@ class _Target(NamedTuple):
 class SequentialRepair:
     """The whole calibration set goes through as one batch, so a repair is one forward pass."""
 
-    def __init__(self, original: nn.Module, layers: Sequence[Layer], samples: Batch) -> None:
-        self._original, self._layers, self._samples = original, layers, samples
+    def __init__(
+        self, original: nn.Module, layers: Sequence[Layer], samples: Batch, care: Thoroughness
+    ) -> None:
+        self._original, self._layers, self._samples, self._care = original, layers, samples, care
 
     @cached_property
     def _targets(self) -> dict[str, _Target]:
         targets: dict[str, _Target] = {}
 
         def record(call: LayerCall, shortcut: Tensor | None) -> None:
-            positions = sample_positions(call, rows_wanted(call.layer), seed=len(targets))
+            wanted = rows_wanted(call.layer, self._care.rows_per_column)
+            positions = sample_positions(call, wanted, seed=len(targets))
             values = _outputs(self._original, call, call.patches(positions), positions, shortcut)
             targets[call.layer.name] = _Target(positions, values)
 
@@ -58,7 +70,7 @@ class SequentialRepair:
                 positions, values = targets[call.layer.name]
                 outputs = draft.kept_outputs(call.layer)
                 wanted = values if outputs is None else values.index_select(1, outputs)
-                _refit(draft.model, call, _Target(positions, wanted), shortcut)
+                _refit(draft.model, call, _Target(positions, wanted), shortcut, self._care.rounds)
 
         with LayerWalk(draft.model, self._layers, refit):
             run_model(draft.model, self._samples.inputs)
@@ -77,12 +89,16 @@ def _outputs(
     return values if shortcut is None else values + output_rows(layer, shortcut, positions)
 
 
-def _refit(model: nn.Module, call: LayerCall, target: _Target, shortcut: Tensor | None) -> None:
+def _refit(
+    model: nn.Module, call: LayerCall, target: _Target, shortcut: Tensor | None, rounds: int
+) -> None:
     layer, weight = call.layer, call.arguments["weight"]
     patches = call.patches(target.positions)
     actual = _outputs(model, call, patches, target.positions, shortcut)
     by_group = [v.unflatten(1, (call.groups, -1)).transpose(0, 1) for v in (actual, target.values)]
-    change, offsets = _solve(layer, patches, *by_group, intercept=has_intercept(model, layer))
+    change, offsets = _solve(
+        layer, patches, *by_group, intercept=has_intercept(model, layer), rounds=rounds
+    )
     scale = weight.new_ones(len(weight))
     if layer.norm is not None:
         scale, _ = norm_affine(model.get_submodule(layer.norm))
@@ -93,7 +109,7 @@ def _refit(model: nn.Module, call: LayerCall, target: _Target, shortcut: Tensor 
 
 
 def _solve(
-    layer: Layer, patches: Tensor, actual: Tensor, wanted: Tensor, *, intercept: bool
+    layer: Layer, patches: Tensor, actual: Tensor, wanted: Tensor, *, intercept: bool, rounds: int
 ) -> tuple[Tensor, Tensor]:
     """The change of weights [group, output, column] and of offsets that best turns the actual
     outputs into the wanted ones. Before a ReLU, any negative value will do for a negative one.
@@ -104,13 +120,13 @@ def _solve(
     strength = DAMPING + _SCARCITY_DAMPING * columns / rows
     blocks = []
     for block in column_blocks(columns, layer.kernel):
-        second = patches[..., block].mT @ patches[..., block]
+        second = gram(patches[..., block])
         blocks.append((block, cholesky(second, strength), ridge(second, strength)))
     change = patches.new_zeros(groups, columns, wanted.shape[-1])
     offsets = torch.zeros_like(wanted[:, :1])
     previous = (change, offsets, actual)
     free = (wanted <= 0) if layer.rectified else None
-    for _ in range(_RECTIFIED_ROUNDS if layer.rectified or len(blocks) > 1 else 1):
+    for _ in range(rounds if layer.rectified or len(blocks) > 1 else 1):
         current = (change, offsets, actual)
         change, offsets, actual = (
             old.lerp(new, 1 + _MOMENTUM) for old, new in zip(previous, current, strict=True)

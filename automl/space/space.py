@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from automl.analysis.layers import Layer
+from automl.records.policy import Choice, Policy
 from automl.space.method import Method
 from automl.space.plan import Cost, CostModel
-from automl.records.policy import Choice, Policy
 
 
 class Space:
@@ -19,6 +19,11 @@ class Space:
         self._spans = [slice(start, stop) for start, stop in pairwise(ends)]
         self._costs = costs
         self.original = costs.cost(costs.untouched())
+
+    @property
+    def measure(self) -> str:
+        """The cost by which one model counts as smaller than another."""
+        return self.methods[-1].measure
 
     @property
     def full_values(self) -> list[int]:

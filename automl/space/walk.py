@@ -28,7 +28,9 @@ class LayerWalk(LayerInterceptor):
             self._visit(call, None)
             return call.run()
         source, shape = call.arguments["input"], call.output_shape
-        is_channels_last = source.ndim == 4 and call.layer.kind != "linear" and source.stride(1) == 1
+        is_channels_last = (
+            source.ndim == 4 and call.layer.kind != "linear" and source.stride(1) == 1
+        )
         layout = torch.channels_last if is_channels_last else torch.contiguous_format
         placeholder = torch.empty(
             shape, dtype=source.dtype, device=source.device, memory_format=layout

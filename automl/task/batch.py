@@ -33,6 +33,10 @@ class Batch:
     def slice(self, start: int, stop: int) -> "Batch":
         return self.map(lambda tensor: tensor[start:stop])
 
+    def resized(self, size: int) -> "Batch":
+        """Exactly `size` samples, repeating these as needed."""
+        return self.map(lambda tensor: tensor[torch.arange(size) % len(tensor)])
+
     def chunks(self, size: int) -> list["Batch"]:
         return [self.slice(start, start + size) for start in range(0, len(self), size)]
 

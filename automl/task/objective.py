@@ -19,6 +19,10 @@ class Objective(Protocol):
     @property
     def higher_is_better(self) -> bool: ...
 
+    @property
+    def is_share(self) -> bool:
+        """Whether the score lies between 0 and 1."""
+
     def stand_in_target(self, reference: Any) -> Any:
         """What takes the place of a label in unlabelled data."""
 
@@ -45,7 +49,7 @@ def main_output(outputs: Any) -> Tensor:
 class Classification:
     """Logits with the classes on the second axis."""
 
-    higher_is_better = True
+    higher_is_better = is_share = True
     _MARGIN_SCALE = 0.5
 
     def __init__(self, labelled: bool) -> None:
@@ -81,7 +85,7 @@ class Regression:
     """Real-valued outputs, scored by their mean squared error."""
 
     metric = "mse"
-    higher_is_better = False
+    higher_is_better = is_share = False
 
     def stand_in_target(self, reference: Any) -> Tensor:
         return main_output(reference)

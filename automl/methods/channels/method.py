@@ -15,9 +15,9 @@ from automl.methods.channels.groups import find_groups
 from automl.methods.channels.proof import Prover, prove_groups
 from automl.methods.channels.selectors import rank_channels
 from automl.methods.channels.widths import allowed_widths, width_at
+from automl.records.policy import Choice
 from automl.space.method import Draft, Findings
 from automl.space.plan import Plan
-from automl.records.policy import Choice
 from automl.space.slots import Slot
 from automl.task.task import Task
 
@@ -25,6 +25,7 @@ from automl.task.task import Task
 class Channels:
     name = "channels"
     unit = "channels"
+    measure = "flops"
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         found = find_groups(task.model, layers, task.example)
@@ -34,17 +35,17 @@ class Channels:
         rows = {layer.weight_name: row for row, layer in enumerate(layers)}
         parameters = dict(task.model.named_parameters())
         # What each unit of each group adds to the weights' dimensions, and to other parameters.
-        self._sizes = np.zeros((len(layers), 2, len(groups)))
+        sizes = np.zeros((len(layers), 2, len(groups)))
         self._other_params = np.zeros(len(groups))
         producers: dict[str, list[str]] = {group.name: [] for group in groups}
         for column, group in enumerate(groups):
             for member in group.members:
                 if member.tensor in rows:
-                    self._sizes[rows[member.tensor], member.dim, column] = member.indices.shape[1]
+                    sizes[rows[member.tensor], member.dim, column] = member.indices.shape[1]
                     producers[group.name] += [] if member.consumes else [member.module]
                 elif member.tensor in parameters:
                     self._other_params[column] += member.indices.shape[1]
-        self._sizes = self._sizes.reshape(2 * len(layers), len(groups))
+        self._sizes = sizes.reshape(2 * len(layers), len(groups))
         self._full = np.array([group.width for group in groups], dtype=float)
         self.slots = [
             Slot(self.name, g.name, tuple(producers[g.name]), g.width, w, w / g.width, g.frozen)

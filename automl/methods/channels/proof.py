@@ -12,7 +12,7 @@ from automl.methods.channels.cutting import Cut, cut_channels, removed_indices
 from automl.methods.channels.groups import Group
 from automl.task.batch import Batch, run_model, tensors_in
 from automl.task.cloning import clone_model, named_tensors
-from automl.task.devices import seeded
+from automl.task.seeding import seeded
 
 _TOLERANCE = 1e-4
 

@@ -40,7 +40,9 @@ class _Consumer:
             units, columns = all_units[alive[all_units]], all_columns[alive[all_units]]
             inverse = self._inverse[:, columns.unsqueeze(2), columns.unsqueeze(1)]
             weight = self._weight[:, :, columns].movedim(1, -1)
-            costs.index_add_(0, units, (torch.linalg.solve(inverse, weight) * weight).sum((0, 2, 3)))
+            costs.index_add_(
+                0, units, (torch.linalg.solve(inverse, weight) * weight).sum((0, 2, 3))
+            )
 
     def remove(self, units: Tensor) -> Tensor:
         """Refits the other columns and returns the error that is left."""

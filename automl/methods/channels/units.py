@@ -38,7 +38,9 @@ class Units:
     def join(self, first: Tensor, second: Tensor, fixed_reason: str) -> None:
         """Makes elements at the same place one unit; one that meets a fixed element is frozen."""
         first, second = torch.broadcast_tensors(first, second)
-        for one, other in set(zip(first.flatten().tolist(), second.flatten().tolist(), strict=True)):
+        for one, other in set(
+            zip(first.flatten().tolist(), second.flatten().tolist(), strict=True)
+        ):
             if FIXED in (one, other):
                 self._reasons.setdefault(self.root(one + other), fixed_reason)
                 continue

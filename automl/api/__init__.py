@@ -1,0 +1,1 @@
+"""The functions that `automl` exports, and what they return."""

@@ -1,0 +1,64 @@
+"""From the arguments of a Python call to a job."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from automl.errors import InputError
+from automl.job.inputs import IN_MEMORY
+from automl.job.reading import job_from_mapping, read_job
+from automl.workflows.inputs import Inputs
+
+ModelArgument = nn.Module | str | os.PathLike[str] | Mapping[str, Any]
+
+
+def gather_inputs(
+    model: ModelArgument, data: Any, sections: Mapping[str, Any], overrides: Sequence[str]
+) -> Inputs:
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    is_path = isinstance(model, str | os.PathLike)
+    if not is_path and not isinstance(model, nn.Module | Mapping):
+        raise InputError(
+            f"The model is a {type(model).__name__}. Give an nn.Module, a source or a job file."
+        )
+    is_job_file = is_path and (
+        data is None or str(model).lower().endswith((".yaml", ".yml", ".json"))
+    )
+    mapping: dict[str, Any] = {}
+    if is_job_file:
+        if data is None and all(value is None for value in sections.values()):
+            return Inputs(read_job(str(model), overrides))
+        mapping = read_job(str(model)).model_dump()
+    elif data is None:
+        raise InputError("Give `data` too: a DataLoader, a Dataset, a dict of them, or a path.")
+    else:
+        mapping["model"] = _section(model)
+    if data is not None:
+        mapping["data"] = _section(data)
+    for name, value in sections.items():
+        if value is not None:
+            mapping[name] = _merged(mapping.get(name), value)
+    job = job_from_mapping(mapping, Path.cwd(), overrides)
+    return Inputs(
+        job,
+        model=model if isinstance(model, nn.Module) else None,
+        data=data if job.data.source == IN_MEMORY else None,
+    )
+
+
+def _section(given: Any) -> Mapping[str, Any]:
+    if isinstance(given, str | os.PathLike):
+        return {"source": os.fspath(given)}
+    if isinstance(given, Mapping) and "source" in given:
+        return given
+    return {"source": IN_MEMORY}
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not isinstance(base, Mapping) or not isinstance(changes, Mapping):
+        return changes
+    return {**base, **{key: _merged(base.get(key), value) for key, value in changes.items()}}

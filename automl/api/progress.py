@@ -1,0 +1,52 @@
+"""A run's progress on stderr: a bar on a terminal or in a notebook, and lines in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from automl.records.status import Status
+from automl.reporting.status import describe_progress, describe_stage
+from automl.searching.tracker import Tracker
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class _Lines:
+    def __init__(self, console: Console) -> None:
+        self._console, self._stage, self._printed = console, "", 0.0
+
+    def __call__(self, status: Status) -> None:
+        now = time.monotonic()
+        if status.stage != self._stage or now - self._printed > _SECONDS_BETWEEN_LINES:
+            self._stage, self._printed = status.stage, now
+            line = f"{describe_stage(status)}  {describe_progress(status)}"
+            self._console.print(line.rstrip(), markup=False, highlight=False, soft_wrap=True)
+
+
+@contextmanager
+def tracking(shown: bool) -> Iterator[Tracker]:
+    console = Console(stderr=True)
+    if not shown or not (console.is_interactive or console.is_jupyter):
+        yield Tracker([_Lines(console)] if shown else [])
+        return
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description:<22}"),
+        BarColumn(bar_width=None),
+        TextColumn("{task.fields[details]}"),
+    )
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task(describe_stage(Status()), total=1, details="")
+
+        def show(status: Status) -> None:
+            bar.update(
+                task,
+                description=describe_stage(status),
+                completed=status.fraction,
+                details=describe_progress(status),
+            )
+
+        yield Tracker([show])

@@ -1,0 +1,1 @@
+"""The `automl` command."""

@@ -1,0 +1,109 @@
+"""The commands that run on this machine."""
+
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import automl
+from automl.cli.options import ClusterAddress, JobFile, Json, Out, Overrides
+from automl.cli.output import command_output
+
+
+def demo(
+    overrides: Overrides = None,
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="Default: a new folder called automl-demo.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a whole search on the packaged model and data."""
+    names = ("automl-demo" if number == 1 else f"automl-demo-{number}" for number in count(1))
+    out = out or next(name for name in names if not Path(name).exists())
+    with command_output(as_json) as output:
+        automl.demo(out, overrides=overrides or ())
+        output.run(out)
+
+
+def inspect(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Check a job, and list its slots, what is frozen, and the lowest reachable cost."""
+    from automl.reporting.facts import print_inspection
+
+    with command_output(as_json) as output:
+        facts = automl.inspect(job, overrides=overrides or ())
+        if as_json:
+            output.json(facts)
+        else:
+            print_inspection(output.console, facts)
+    if facts["unreachable"]:
+        with command_output(as_json=False):
+            raise automl.BudgetError(facts["unreachable"])
+
+
+def search(
+    job: JobFile,
+    out: Out,
+    overrides: Overrides = None,
+    address: ClusterAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Search for the best policy, then fine-tune, export and report its model."""
+    with command_output(as_json) as output:
+        automl.search(job, out=out, address=address, overrides=overrides or ())
+        output.run(out)
+
+
+def report(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Finished runs.")],
+    as_json: Json = False,
+) -> None:
+    """Print a run's best policy, or compare several runs."""
+    from automl.reporting.terminal import print_comparison
+    from automl.storage.locations import open_store
+    from automl.storage.runs import read_result
+
+    with command_output(as_json) as output:
+        if len(runs) == 1:
+            output.run(runs[0])
+            return
+        results = [(run, read_result(open_store(run))) for run in runs]
+        if as_json:
+            rows = [{**result.model_dump(mode="json"), "location": run} for run, result in results]
+            output.json({"runs": rows})
+        else:
+            print_comparison(output.console, results)
+
+
+def apply(
+    job: JobFile,
+    policy: Annotated[
+        str, Argument(metavar="POLICY", help="A policy.json, a ratio list, a run, or `uniform`.")
+    ],
+    out: Out,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Turn a policy into a model. Needs no Ray."""
+    with command_output(as_json) as output:
+        automl.apply(job, policy, out=out, overrides=overrides or ())
+        output.run(out)
+
+
+def train(job: JobFile, out: Out, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Train or fine-tune the job's model, by its finetune section."""
+    with command_output(as_json) as output:
+        automl.train(job, out=out, overrides=overrides or ())
+        output.run(out)
+
+
+def evaluate(job: JobFile, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Score the job's model on the test split."""
+    from automl.reporting.facts import print_evaluation
+
+    with command_output(as_json) as output:
+        facts = automl.evaluate(job, overrides=overrides or ())
+        if as_json:
+            output.json(facts)
+        else:
+            print_evaluation(output.console, facts)

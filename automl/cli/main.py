@@ -1,0 +1,55 @@
+"""Puts the commands together."""
+
+from typing import Annotated
+
+import typer
+
+from automl.cli import commands
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("automl-compress"))
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Make a trained PyTorch model smaller and faster.
+
+    Exit status: 0 done, 1 failed, 2 bad input, 3 budget unreachable.
+    """
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for command in (
+        commands.demo,
+        commands.inspect,
+        commands.search,
+        commands.report,
+        commands.apply,
+        commands.train,
+        commands.evaluate,
+    ):
+        app.command()(command)
+    return app
+
+
+def main() -> None:
+    make_app()(prog_name="automl")

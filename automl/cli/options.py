@@ -1,0 +1,21 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+JobFile = Annotated[str, Argument(metavar="JOB", help="The job file.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the job.", show_default=False),
+]
+Out = Annotated[str, Option("--out", metavar="DIR", help="A new folder for the results.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
+ClusterAddress = Annotated[
+    str | None,
+    Option(
+        "--address",
+        metavar="ADDRESS",
+        help="On a node of a Ray cluster: `auto` or host:port. Default: an embedded Ray.",
+    ),
+]

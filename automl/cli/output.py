@@ -1,0 +1,59 @@
+"""What goes to stdout: one JSON object, or text for people. All else goes to stderr."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import typer
+from rich.console import Console
+
+from automl.errors import AutomlError
+
+_INTERRUPTED = 130
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self._stdout = sys.stdout
+        self.console = Console(file=self._stdout, highlight=False)
+
+    def json(self, content: Any) -> None:
+        print(json.dumps(content, indent=2), file=self._stdout)
+
+    def line(self, text: str) -> None:
+        self.console.print(text, markup=False, emoji=False, soft_wrap=True)
+
+    def run(self, location: str) -> None:
+        from automl.records.result import REPORT_FILE
+        from automl.reporting.terminal import print_result
+        from automl.storage.locations import open_store
+        from automl.storage.runs import read_result
+
+        store = open_store(location)
+        result = read_result(store)
+        if self.as_json:
+            self.json({**result.model_dump(mode="json"), "location": store.location})
+        else:
+            print_result(self.console, result)
+            self.line(f"\nFull report: {store.location}/{REPORT_FILE}")
+
+
+@contextmanager
+def command_output(as_json: bool) -> Iterator[Output]:
+    """Whatever the user's own code prints is sent to stderr; an error becomes one message."""
+    output = Output(as_json)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield output
+    except (AutomlError, KeyboardInterrupt) as error:
+        failed = isinstance(error, AutomlError)
+        message = " ".join(
+            [str(error) if failed else "Interrupted.", *getattr(error, "__notes__", [])]
+        )
+        print(f"Error: {message}" if failed else message, file=sys.stderr)
+        if as_json:
+            output.json({"error": message})
+        raise typer.Exit(getattr(error, "exit_status", _INTERRUPTED)) from None

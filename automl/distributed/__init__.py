@@ -1,0 +1,1 @@
+"""Ray: starting it, and running work on its actors."""

@@ -1,0 +1,74 @@
+"""The processes that a job runs on Ray: workers, and the reader that feeds them."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ray
+import torch
+from cachetools import LRUCache
+
+from automl.distributed.shipping import unpack
+from automl.evaluation.bench import Bench
+from automl.evaluation.evaluator import Evaluator
+from automl.evaluation.work import P, Work
+from automl.task.batch import Batch
+from automl.training.shards import Shard, read_shard
+
+_READER_CACHE_BYTES = 192 * 2**20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Reader:
+    """Runs beside the driver, the only place that can open the data."""
+
+    def __init__(self, data: bytes) -> None:
+        torch.set_num_threads(1)
+        self._data = unpack(data, "data")
+        self._recent = LRUCache[Shard, list[Batch]](_READER_CACHE_BYTES, _size_of)
+
+    def read(self, shard: Shard) -> list[Batch]:
+        batches = self._recent.get(shard) or read_shard(self._data, shard)
+        if _size_of(batches) <= _READER_CACHE_BYTES:
+            self._recent[shard] = batches
+        return batches
+
+
+def _size_of(batches: list[Batch]) -> int:
+    return sum(batch.nbytes for batch in batches)
+
+
+class Worker:
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def prepare(self, packed_bench: bytes, reader: Any) -> str:
+        """Tries the imports and one batch, and returns the device's type."""
+        _keep_freed_memory()
+        bench: Bench = unpack(packed_bench, "model")
+        torch.set_num_threads(bench.job.workers.threads)
+        has_gpu = bool(ray.get_gpu_ids()) and torch.cuda.is_available()
+        device = torch.device("cuda", 0) if has_gpu else torch.device("cpu")
+        self._evaluator = Evaluator(bench, partial(_request, reader), device)
+        self._evaluator.reward_scores(self._evaluator.original, 2)
+        return device.type
+
+    def adopt(self, study: bytes) -> None:
+        self._evaluator.adopt(study)
+
+    def run(self, work: Work[P]) -> P:
+        return work.run(self._evaluator)
+
+
+def _request(reader: Any, shard: Shard) -> Callable[[], list[Batch]]:
+    return partial(ray.get, reader.read.remote(shard))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands activations back to the kernel after each layer, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)

@@ -1,0 +1,69 @@
+"""How many workers a job takes, and what each of them holds."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from automl.errors import InputError
+from automl.job.schema import Job
+
+Node = Mapping[str, float]
+"""A machine's resources, under Ray's names."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    most: int
+    resources: Mapping[str, float]
+    """Of each worker."""
+    elastic: bool
+    """Whether to take only as many as the nodes can hold, and not to ask for more nodes."""
+
+    def count(self, nodes: Sequence[Node]) -> int:
+        return min(self.most, max(self.capacity(nodes), 1)) if self.elastic else self.most
+
+    def capacity(self, nodes: Sequence[Node]) -> int:
+        return sum(
+            min(int(node.get(name, 0) / amount + 1e-6) for name, amount in self.resources.items())
+            for node in nodes
+        )
+
+    def describe(self) -> str:
+        return ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
+
+
+def worker_demand(job: Job, nodes: Sequence[Node]) -> Demand:
+    workers = job.workers
+    # No more than `lag` episodes are ever in flight.
+    most = job.search.lag if workers.count == "auto" else workers.count
+    gpus, share = sum(node.get("GPU", 0) for node in nodes), workers.gpus_per_worker
+    if share == "auto":
+        sharers = 1 if workers.count == "auto" else math.ceil(most / max(gpus, 1))
+        share = math.floor(1e4 / sharers) / 1e4 if gpus else 0
+    resources = {"CPU": workers.threads, **({"GPU": share} if share else {}), **workers.resources}
+    return Demand(most, resources, elastic=workers.count == "auto")
+
+
+def this_machine() -> Node:
+    from ray._private.utils import get_num_cpus
+
+    cpus = get_num_cpus(override_docker_cpu_warning=True)  # It knows a container's limit.
+    if hasattr(os, "sched_getaffinity"):
+        cpus = min(cpus, len(os.sched_getaffinity(0)))
+    return {"CPU": max(cpus, 1), "GPU": torch.cuda.device_count()}
+
+
+def local_demand(job: Job, machine: Node) -> Demand:
+    """No node will ever join an embedded Ray, so workers that do not fit are not asked for."""
+    demand = worker_demand(job, [machine])
+    for name, amount in demand.resources.items():
+        if machine.get(name, 0) < amount:
+            key = {"CPU": "threads", "GPU": "gpus_per_worker"}.get(name, "resources")
+            raise InputError(
+                f"A worker needs {amount:g} {name} but this machine has "
+                f"{machine.get(name, 0):g}. Lower workers.{key}, or run on a cluster."
+            )
+    return Demand(demand.most, demand.resources, elastic=True)

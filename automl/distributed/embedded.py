@@ -1,0 +1,89 @@
+"""A Ray of our own on this machine: loopback only, quiet, and gone when we are."""
+
+import logging
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from unittest.mock import patch
+
+import psutil
+
+_ENVIRONMENT = {
+    # Without this, Ray takes the outward address and listens on every interface.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",
+    # Ray's own helpers would each start a thread for every core.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+@contextmanager
+def embedded_ray(cpus: int, gpus: int) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    before = set(psutil.Process().children(recursive=True))
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        with (
+            patch.dict(os.environ, _ENVIRONMENT),
+            # Ray reads that variable on import, which the caller may have done already.
+            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # That process asks cloud metadata addresses who it is even with the dashboard off.
+            patch.object(Node, "start_api_server"),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.CRITICAL,
+            )
+        yield
+    finally:
+        with _uninterrupted():
+            started = [each for each in _descendants_since(before) if _is_rays(each)]
+            ray.shutdown()
+            _end(started)
+        if on_terminate is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)
+
+
+def _descendants_since(before: set[psutil.Process]) -> list[psutil.Process]:
+    return [each for each in psutil.Process().children(recursive=True) if each not in before]
+
+
+def _is_rays(process: psutil.Process) -> bool:
+    """The caller's other threads may have started processes meanwhile; those are not ours."""
+    with suppress(psutil.Error):
+        command = " ".join(process.cmdline())
+        return command.startswith("ray::") or f"{os.sep}ray{os.sep}" in command
+    return False
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes, timeout=2)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A second Ctrl-C must not cut the cleaning up short."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,138 @@
+"""A thread that keeps one worker alive and busy."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+
+from automl.distributed.actors import Worker
+from automl.distributed.tickets import Ticket, TicketQueue
+from automl.errors import AutomlError
+from automl.job.schema import WorkerSettings
+
+_POLL_SECONDS = 0.5
+
+
+@dataclass
+class Supplies:
+    """References into the object store, so that each thing travels to a node once."""
+
+    bench: Any
+    reader: Any
+    study: Any = None
+
+
+class _Closed(Exception):
+    pass
+
+
+class Minder(threading.Thread):
+    def __init__(
+        self,
+        queue: TicketQueue,
+        supplies: Supplies,
+        options: Mapping[str, Any],
+        settings: WorkerSettings,
+    ) -> None:
+        super().__init__(daemon=True)
+        self._queue, self._supplies = queue, supplies
+        self._options, self._settings = options, settings
+        self._node: str | None = None
+        self._failed_starts = 0
+        self.device: str | None = None
+        """Known once the worker has been ready."""
+        self.ready = False
+
+    def run(self) -> None:
+        try:
+            while not self._queue.closed:
+                actor: Any = ray.remote(Worker).options(**self._options).remote()
+                try:
+                    if self._prepare(actor):
+                        self._serve(actor)
+                finally:
+                    self.ready = False
+                    ray.kill(actor)
+        except _Closed:
+            pass
+        except Exception as error:  # Nobody would otherwise hear of it, and the run would hang.
+            self._queue.close(error)
+
+    def _prepare(self, actor: Any) -> bool:
+        self._node = None
+        try:
+            self._node = self._wait(actor.node.remote(), None)
+            supplies = self._supplies
+            self.device = self._call(actor.prepare.remote, supplies.bench, supplies.reader)
+        except (RayError, TimeoutError) as error:
+            if isinstance(cause := _root(error), AutomlError):
+                raise cause from None
+            self._failed_starts += not self._node_is_lost()
+            if self._failed_starts > self._settings.retries:
+                raise AutomlError(f"A worker cannot start: {self._describe(error)}.") from error
+            return False
+        self._failed_starts, self.ready = 0, True
+        return True
+
+    def _serve(self, actor: Any) -> None:
+        """Returns when the worker has to be replaced."""
+        adopted = None
+        while (ticket := self._queue.take()) is not None:
+            try:
+                if (study := self._supplies.study) is not adopted:
+                    self._call(actor.adopt.remote, study)
+                    adopted = study
+                product = self._call(actor.run.remote, ticket.work)
+            except (RayError, TimeoutError) as error:
+                self._settle_failure(ticket, error)
+                # After a CUDA error the process is of no more use.
+                if not isinstance(error, RayTaskError) or "CUDA" in str(error):
+                    return
+            except BaseException:
+                self._queue.put_back(ticket)
+                raise
+            else:
+                ticket.future.set_result(product)
+
+    def _settle_failure(self, ticket: Ticket, error: Exception) -> None:
+        if isinstance(cause := _root(error), AutomlError):
+            ticket.future.set_exception(cause)
+        elif not isinstance(error, RayTaskError) and self._node_is_lost():
+            self._queue.put_back(ticket)
+        else:
+            self._queue.count_failure(ticket, self._describe(error))
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return self._wait(method(*arguments), self._settings.work_timeout)
+
+    def _wait(self, reference: Any, timeout: float | None) -> Any:
+        started = time.monotonic()
+        while not ray.wait([reference], timeout=_POLL_SECONDS)[0]:
+            if self._queue.closed:
+                raise _Closed
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise TimeoutError
+        return ray.get(reference)
+
+    def _node_is_lost(self) -> bool:
+        return any(node["NodeID"] == self._node and not node["Alive"] for node in ray.nodes())
+
+    def _describe(self, error: Exception) -> str:
+        cause = _root(error)
+        if isinstance(error, TimeoutError) and not isinstance(error, RayError):
+            return f"no answer within workers.work_timeout ({self._settings.work_timeout:g} s)"
+        if isinstance(cause, OutOfMemoryError):
+            return "the worker ran out of memory"
+        if isinstance(cause, ray.exceptions.RayActorError):
+            return "the worker's process died, perhaps for lack of memory"
+        return f"{type(cause).__name__}: {cause}".strip().splitlines()[0]
+
+
+def _root(error: BaseException) -> BaseException:
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    return error

@@ -1,0 +1,91 @@
+"""A pool of Ray actors that outlives the loss of any of them."""
+
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, Self
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from automl.distributed.actors import Reader
+from automl.distributed.demand import Demand
+from automl.distributed.minder import Minder, Supplies
+from automl.distributed.session import live_nodes
+from automl.distributed.tickets import TicketQueue
+from automl.errors import AutomlError
+from automl.evaluation.work import P, Work
+from automl.job.schema import WorkerSettings
+
+_WATCH_SECONDS = 1.0
+
+
+class RayPool:
+    def __init__(self, bench: bytes, data: bytes, demand: Demand, settings: WorkerSettings) -> None:
+        """`bench` and `data` come from `shipping.pack`."""
+        self._demand, self._settings = demand, settings
+        self._queue = TicketQueue(settings.retries)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._data = ray.put(data)
+        reader = ray.remote(Reader).options(
+            num_cpus=0, scheduling_strategy=here, max_restarts=-1, max_task_retries=settings.retries
+        )
+        self._supplies = Supplies(ray.put(bench), reader.remote(self._data))
+        self._minders: list[Minder] = []
+        self._stopping = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._watcher.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopping.set()
+        self._queue.close(AutomlError("The workers have been stopped."))
+        self._watcher.join()
+        for minder in self._minders:
+            minder.join()
+        ray.kill(self._supplies.reader)
+
+    @property
+    def devices(self) -> list[str]:
+        """The device type of each worker that has started."""
+        return [minder.device for minder in self._minders if minder.device]
+
+    def submit(self, work: Work[P]) -> Future[P]:
+        return self._queue.submit(work)
+
+    def share(self, study: bytes) -> None:
+        self._supplies.study = ray.put(study)
+
+    def _watch(self) -> None:
+        """Hires workers as nodes join, and gives up when there has been none for too long."""
+        last_staffed = time.monotonic()
+        try:
+            while not self._stopping.is_set():
+                while len(self._minders) < self._demand.count(live_nodes()):
+                    self._hire()
+                if any(minder.ready for minder in self._minders):
+                    last_staffed = time.monotonic()
+                elif time.monotonic() - last_staffed > self._settings.start_timeout:
+                    raise AutomlError(self._why_no_worker())
+                self._stopping.wait(_WATCH_SECONDS)
+        except Exception as error:  # It is raised again in the stage that waits.
+            self._queue.close(error)
+
+    def _hire(self) -> None:
+        resources = dict(self._demand.resources)
+        options: dict[str, Any] = {"num_cpus": resources.pop("CPU")}
+        options |= {"num_gpus": resources.pop("GPU", 0), "resources": resources}
+        minder = Minder(self._queue, self._supplies, options, self._settings)
+        minder.start()
+        self._minders.append(minder)
+
+    def _why_no_worker(self) -> str:
+        fits = self._demand.capacity(live_nodes()) > 0
+        cause = "the nodes that could hold one are busy" if fits else "no node has that"
+        return (
+            f"No worker started within {self._settings.start_timeout:g} s: each needs "
+            f"{self._demand.describe()}, and {cause}. Change the workers section, or raise "
+            "workers.start_timeout if the cluster takes longer to scale up."
+        )

@@ -1,0 +1,66 @@
+"""Work that waits for a worker, oldest first, and what happens when a try fails."""
+
+import heapq
+import itertools
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from automl.evaluation.work import P, Work, WorkFailed
+
+
+@dataclass(order=True)
+class Ticket:
+    number: int
+    work: Work[Any] = field(compare=False)
+    future: Future[Any] = field(compare=False, default_factory=Future)
+    failures: int = field(compare=False, default=0)
+
+
+class TicketQueue:
+    def __init__(self, retries: int) -> None:
+        self._retries, self._numbers = retries, itertools.count()
+        self._waiting: list[Ticket] = []
+        self._changed = threading.Condition()
+        self._error: Exception | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self._error is not None
+
+    def submit(self, work: Work[P]) -> Future[P]:
+        ticket = Ticket(next(self._numbers), work)
+        self.put_back(ticket)
+        return ticket.future
+
+    def take(self) -> Ticket | None:
+        """Waits for work; None once the queue is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self.closed)
+            return None if self.closed else heapq.heappop(self._waiting)
+
+    def put_back(self, ticket: Ticket) -> None:
+        """For work that was lost through no fault of its own."""
+        with self._changed:
+            if self._error is None:
+                heapq.heappush(self._waiting, ticket)
+                self._changed.notify()
+                return
+        ticket.future.set_exception(self._error)
+
+    def count_failure(self, ticket: Ticket, cause: str) -> None:
+        ticket.failures += 1
+        if ticket.failures <= self._retries:
+            self.put_back(ticket)
+        else:
+            ticket.future.set_exception(WorkFailed(cause))
+
+    def close(self, error: Exception) -> None:
+        """Fails all waiting and later work with the first error given."""
+        with self._changed:
+            self._error = self._error or error
+            abandoned, self._waiting = self._waiting, []
+            self._changed.notify_all()
+        for ticket in abandoned:
+            ticket.future.set_exception(self._error)

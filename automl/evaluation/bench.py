@@ -1,0 +1,59 @@
+"""Everything that a worker needs, sent to it once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from automl.analysis.counting import largest_activation
+from automl.job.schema import Job
+from automl.space.space import Space
+from automl.task.batch import Batch
+from automl.task.objective import Objective
+from automl.task.task import Task
+from automl.training.recipe import Recipe
+
+_ACTIVATION_BYTES = 768 * 2**20
+"""Sequential repair runs its samples as one batch; this bounds that batch's largest tensor."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    job: Job
+    model: nn.Module
+    objective: Objective
+    space: Space
+    recipe: Recipe
+    example: Batch
+    calibration: Batch
+    reward: Batch
+    repair_samples: int
+    test_samples: int
+    accepts_channels_last: bool
+
+    @property
+    def sample_counts(self) -> Mapping[str, int]:
+        return {
+            "calibration": len(self.calibration),
+            "screening": min(self.job.samples.screening, len(self.reward)),
+            "reward": len(self.reward),
+            "test": self.test_samples,
+        }
+
+
+def make_bench(job: Job, task: Task, space: Space, recipe: Recipe) -> Bench:
+    calibration = task.draw(task.data.calibration, job.samples.calibration)
+    affordable = _ACTIVATION_BYTES // largest_activation(task.model, task.example)
+    return Bench(
+        job=job,
+        model=task.model,
+        objective=task.objective,
+        space=space,
+        recipe=recipe,
+        example=task.example,
+        calibration=calibration,
+        reward=task.draw(task.data.reward, job.samples.reward),
+        repair_samples=min(max(affordable, 2), len(calibration)),
+        test_samples=min(len(task.data.test), job.samples.test or len(task.data.test)),
+        accepts_channels_last=task.accepts_channels_last,
+    )

@@ -1,0 +1,139 @@
+"""A worker's state: the bench on its device, and what is worth keeping between pieces of work."""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from automl.analysis.norms import align_norms, fold_norms
+from automl.evaluation.bench import Bench
+from automl.evaluation.products import Scores
+from automl.exporting.formats import Runner
+from automl.exporting.tensors import from_bytes, restore_weights
+from automl.space.builder import Builder
+from automl.task.batch import Batch, run_model
+from automl.task.cloning import clone_model
+from automl.task.devices import autocast, channels_last
+from automl.training.lessons import Lesson, Lessons
+from automl.training.shards import Feed, Shard, batches_per_shard
+from automl.training.trainer import Trainer
+
+_ALIGNING_SAMPLES = 256
+
+
+class Evaluator:
+    builder: Builder
+
+    def __init__(self, bench: Bench, feed: Feed, device: torch.device) -> None:
+        self.bench, self.device, self._feed = bench, device, feed
+        self.original = clone_model(bench.model).to(device)
+        self.calibration = self.place(bench.calibration)
+        self._reward = self.place(bench.reward)
+        self._references: dict[tuple[int, int], Any] = {}
+
+    def place(self, batch: Batch) -> Batch:
+        """The batch on this device, in the layout that convolutions run fastest in."""
+        if self.device.type == "cuda":
+            batch = batch.map(lambda tensor: tensor.pin_memory())
+        batch = batch.to(self.device)
+        if not self.bench.accepts_channels_last:
+            return batch
+        return Batch(Batch(batch.inputs).map(channels_last).inputs, batch.target)
+
+    def adopt(self, study: bytes) -> None:
+        tensors = {name: value.to(self.device) for name, value in from_bytes(study).items()}
+        samples = self.calibration.slice(0, self.bench.repair_samples)
+        self.builder = Builder(self.original, self.bench.space, tensors, samples)
+
+    def restore(self, weights: bytes | None) -> nn.Module:
+        """A model with these weights, or a copy of the original."""
+        model = clone_model(self.original)
+        if weights is not None:
+            restore_weights(model, from_bytes(weights))
+        return model
+
+    def folded(self, model: nn.Module) -> nn.Module:
+        """Speeds the model up for scoring, in place; it can no longer be trained or saved."""
+        fold_norms(model, self.bench.space.layers)
+        return model
+
+    def align(self, model: nn.Module) -> None:
+        count = min(_ALIGNING_SAMPLES, self.bench.repair_samples)
+        align_norms(model, self.calibration.slice(0, count))
+
+    def trainer(self, model: nn.Module, steps: int) -> Trainer:
+        return Trainer(model, self.bench.objective, self.bench.recipe, steps, self.device)
+
+    @cached_property
+    def lessons(self) -> Lessons:
+        bench, settings = self.bench, self.bench.recipe.settings
+        taught = bench.recipe.distill > 0 or bench.example.target is None
+        length = batches_per_shard(bench.example, settings.batch_size)
+        teacher = self._teacher if taught else None
+        return Lessons(self._feed, settings, length, teacher, self.place, self.device)
+
+    @torch.no_grad()
+    def reward_scores(self, model: nn.Module, samples: int | None = None) -> Scores:
+        """Scores on the first reward samples, or on all of them."""
+        with autocast(self.device):
+            lessons = self._reward_lessons(samples or len(self._reward))
+            return self._scores(lambda inputs: run_model(model, inputs), lessons)
+
+    @torch.no_grad()
+    def test_score(self, runner: Runner, *, as_given: bool = False) -> float | None:
+        """In full precision. `as_given` leaves inputs as the data yields them, for a file."""
+        lessons = (
+            Lesson(batch if as_given else self.place(batch), self._stand_in_reference(batch))
+            for batch in self._test_batches()
+        )
+        return self._scores(runner, lessons).score
+
+    @cached_property
+    def _teacher(self) -> nn.Module:
+        return self.folded(clone_model(self.original))
+
+    def _stand_in_reference(self, batch: Batch) -> Any:
+        labelled = batch.target is not None
+        return None if labelled else run_model(self._teacher, self.place(batch).inputs)
+
+    def _reward_lessons(self, samples: int) -> Iterator[Lesson]:
+        size, samples = self.bench.job.samples.batch_size, min(samples, len(self._reward))
+        for start in range(0, samples, size):
+            span = (start, min(start + size, samples))
+            batch = self._reward.slice(*span)
+            if span not in self._references:
+                self._references[span] = run_model(self._teacher, batch.inputs)
+            yield Lesson(batch, self._references[span])
+
+    def _test_batches(self) -> Iterator[Batch]:
+        size, left = self.bench.job.samples.batch_size, self.bench.test_samples
+        length, count = batches_per_shard(self.bench.example, size), math.ceil(left / size)
+        coming = self._feed(Shard("test", 0, length, size))
+        for following in range(length, count + length, length):
+            arrived = coming
+            if following < count:
+                coming = self._feed(Shard("test", following, length, size))
+            for batch in arrived():
+                if left > 0:
+                    yield batch.slice(0, left)
+                left -= len(batch)
+
+    def _scores(self, runner: Runner, lessons: Iterable[Lesson]) -> Scores:
+        objective, count = self.bench.objective, 0
+        totals = torch.zeros(3, dtype=torch.float64, device=self.device)
+        for batch, reference in lessons:
+            judged = Batch(runner(batch.inputs), batch.target).to(self.device)
+            outputs, target = judged.inputs, judged.target
+            target = objective.stand_in_target(reference) if target is None else target
+            smooth = objective.smooth_score(outputs, target)
+            divergence = smooth * 0
+            if reference is not None:
+                divergence = objective.divergence(outputs, reference)
+            figures = (objective.score(outputs, target), smooth, divergence)
+            totals += torch.stack([figure.double() for figure in figures]) * len(batch)
+            count += len(batch)
+        # The only wait for the device.
+        return Scores.of(*(totals / count).tolist())

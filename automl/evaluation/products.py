@@ -1,0 +1,55 @@
+"""What pieces of work give back. All of it can be stored as JSON and plain files."""
+
+import math
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from automl.records.policy import Policy
+from automl.records.result import Latency
+
+
+class Product(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    files: dict[str, bytes] = Field(default_factory=dict, exclude=True, repr=False)
+
+
+class Scores(Product):
+    """All None if the model's outputs or its training loss were NaN."""
+
+    score: float | None = None
+    smooth_score: float | None = None
+    divergence: float | None = None
+
+    @classmethod
+    def of(cls, score: float, smooth_score: float, divergence: float) -> Self:
+        if not math.isfinite(score + smooth_score + divergence):
+            return cls()
+        return cls(score=score, smooth_score=smooth_score, divergence=divergence)
+
+
+class Built(Product):
+    """Files: weights."""
+
+    policy: Policy
+    scores: Scores
+    size: int
+
+
+class Tuned(Product):
+    """Files: weights and optimizer."""
+
+    scores: Scores
+
+
+class Exported(Product):
+    """Files: one for each format that could be written."""
+
+    flops: int | None
+    """Counted on the exported graph."""
+    failures: dict[str, str]
+
+
+class Timed(Product):
+    latency: tuple[Latency, ...]

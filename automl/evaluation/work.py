@@ -1,0 +1,55 @@
+"""A piece of work, and the pools that run it."""
+
+import hashlib
+from concurrent.futures import Future
+from dataclasses import dataclass, fields
+from typing import ClassVar, Generic, Protocol, TypeVar
+
+from automl.errors import AutomlError
+from automl.evaluation.evaluator import Evaluator
+from automl.evaluation.products import Product
+
+P = TypeVar("P", bound=Product)
+
+
+class WorkFailed(AutomlError):
+    """One piece of work failed every time it was tried. Other work may still succeed."""
+
+
+@dataclass(frozen=True)
+class Work(Generic[P]):
+    """Its product depends only on its fields and the job, so it may be repeated or remembered."""
+
+    product: ClassVar[type[Product]]
+
+    def run(self, evaluator: Evaluator) -> P:
+        raise NotImplementedError
+
+    def key(self) -> str:
+        digest = hashlib.sha256()
+        for field in fields(self):
+            value = getattr(self, field.name)
+            digest.update(value if isinstance(value, bytes) else repr(value).encode())
+        return f"{type(self).__name__.lower()}-{digest.hexdigest()[:20]}"
+
+
+class Pool(Protocol):
+    def submit(self, work: Work[P]) -> Future[P]: ...
+
+    def share(self, study: bytes) -> None:
+        """Gives every worker the study, before any work submitted later."""
+
+
+class LocalPool:
+    """Runs each piece of work at once, in this process."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+
+    def submit(self, work: Work[P]) -> Future[P]:
+        future: Future[P] = Future()
+        future.set_result(work.run(self._evaluator))
+        return future
+
+    def share(self, study: bytes) -> None:
+        self._evaluator.adopt(study)

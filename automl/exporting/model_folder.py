@@ -1,0 +1,51 @@
+"""Loads a model folder as a trainable module."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from torch import nn
+
+from automl.errors import InputError
+from automl.exporting.tensors import from_bytes, restore_weights
+from automl.job.inputs import IN_MEMORY, ModelSettings
+from automl.records.model_card import CARD_FILE, WEIGHTS_FILE, ModelCard
+from automl.records.result import MODEL_FOLDER
+from automl.task.cloning import clone_model
+from automl.task.models import build_architecture, is_library_source, load_model, unwrap
+
+
+def find_model_folder(folder: Path) -> Path:
+    """The folder itself, or the model folder of the run that it holds."""
+    for candidate in (folder, folder / MODEL_FOLDER):
+        if (candidate / CARD_FILE).is_file():
+            return candidate
+    raise InputError(f"{folder} has no {CARD_FILE}. Give a finished run or its model folder.")
+
+
+def read_card(folder: Path) -> ModelCard:
+    path = find_model_folder(folder) / CARD_FILE
+    return ModelCard.parse(path.read_bytes(), str(path))
+
+
+def load_model_folder(folder: Path, original: nn.Module | None, trust_code: bool) -> nn.Module:
+    card, path = read_card(folder), find_model_folder(folder) / WEIGHTS_FILE
+    try:
+        weights = from_bytes(path.read_bytes())
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Copy the folder again.") from error
+    model = _rebuild(card, trust_code) if original is None else clone_model(unwrap(original))
+    restore_weights(model, weights)
+    return model.eval()
+
+
+def _rebuild(card: ModelCard, trust_code: bool) -> nn.Module:
+    if is_library_source(card.source):
+        return build_architecture(card.source, card.args)
+    if card.source == IN_MEMORY:
+        raise InputError("This model was passed from Python. Pass a fresh original as `model`.")
+    if not trust_code:
+        raise InputError(
+            f"Rebuilding this model would run {card.source}. Pass a fresh original as `model`, "
+            "or allow it with trust_code=True (in a job: model.args.trust_code)."
+        )
+    return load_model(ModelSettings(source=card.source, args=card.args))

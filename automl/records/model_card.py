@@ -1,0 +1,15 @@
+"""model/model.json: what is needed to load a model folder."""
+
+from typing import Any
+
+from automl.records.record import Record
+
+CARD_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
+
+
+class ModelCard(Record):
+    source: str
+    """Builds the uncompressed architecture, which the stored weights then resize."""
+    args: dict[str, Any]
+    preprocessing: dict[str, Any]

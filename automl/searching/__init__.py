@@ -1,0 +1,1 @@
+"""The stages of a search. They hand work to a pool, and do not know where it runs."""

@@ -1,0 +1,77 @@
+"""What every stage works with."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from automl.envs.rewards import Outcome, reward
+from automl.evaluation.bench import Bench
+from automl.evaluation.candidates import Screen
+from automl.evaluation.products import Scores
+from automl.evaluation.work import P, Pool, Work, WorkFailed
+from automl.job.schema import Job
+from automl.searching.effort import SHORTLIST_SAMPLE_FACTOR
+from automl.searching.tracker import Tracker
+from automl.space.space import Space
+
+
+@dataclass(frozen=True)
+class Context:
+    bench: Bench
+    pool: Pool
+    tracker: Tracker
+
+    @property
+    def job(self) -> Job:
+        return self.bench.job
+
+    @property
+    def space(self) -> Space:
+        return self.bench.space
+
+    def gather(self, works: Sequence[Work[P]], pieces: int = 1) -> list[P | None]:
+        """Runs the works side by side. One that keeps failing gives None."""
+        return [self.collect(future, pieces) for future in [self.pool.submit(w) for w in works]]
+
+    def collect(self, future: Future[P], pieces: int = 1) -> P | None:
+        try:
+            product = future.result()
+        except WorkFailed:
+            product = None
+        self.tracker.advance(pieces)
+        return product
+
+    def screen(self, values: Sequence[int]) -> Screen:
+        """The first rung, which gives episodes their rewards."""
+        job = self.job
+        steps = job.search.candidate_steps
+        return Screen(tuple(values), job.repair.screening, job.samples.screening, steps)
+
+    def recheck(self, values: Sequence[int]) -> Screen:
+        """The second rung: the final repair, and more samples."""
+        job = self.job
+        samples = SHORTLIST_SAMPLE_FACTOR * job.samples.screening
+        return Screen(tuple(values), job.repair.final, samples, job.search.candidate_steps)
+
+    def rewards(self, works: Sequence[Screen]) -> list[float | None]:
+        results = zip(works, self.gather(works), strict=True)
+        return [self.reward(work.values, scores) for work, scores in results]
+
+    def reward(
+        self, values: Sequence[int], scores: Scores | None, *, final: bool = False
+    ) -> float | None:
+        if scores is None or scores.divergence is None:
+            return None
+        outcome = Outcome(
+            score=scores.score,
+            smooth_score=scores.smooth_score,
+            divergence=scores.divergence,
+            flops=self.space.cost(values)["flops"],
+            higher_is_better=self.bench.objective.higher_is_better,
+        )
+        search = self.job.search
+        return reward(search.reward, outcome, final=final, tolerance=search.tolerance)
+
+
+def worst_if_none(value: float | None) -> float:
+    return float("-inf") if value is None else value

@@ -1,0 +1,76 @@
+"""The last rung: candidates built and fine-tuned as they would be delivered."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from automl.evaluation.candidates import Build, Tune
+from automl.evaluation.products import Scores, Tuned
+from automl.records.policy import Policy, values_of
+from automl.records.result import Origin
+from automl.searching.context import Context, worst_if_none
+
+
+@dataclass(frozen=True)
+class Finalist:
+    origin: Origin
+    policy: Policy
+    size: int
+    untuned: bytes
+    weights: bytes
+    """The best so far on the reward samples, which may be the untuned ones."""
+    scores: Scores
+    steps: int = 0
+    """The length of the fine-tuning that the weights come from."""
+    diverged: bool = False
+
+    @classmethod
+    def untrained(
+        cls, origin: Origin, policy: Policy, size: int, weights: bytes, scores: Scores
+    ) -> Self:
+        return cls(origin, policy, size, weights, weights, scores)
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        return values_of(self.policy)
+
+    def reward(self, context: Context) -> float | None:
+        return context.reward(self.values, self.scores, final=True)
+
+
+def build_finalists(context: Context, entrants: Sequence[tuple[Origin, Policy]]) -> list[Finalist]:
+    """One that cannot be built, or gives NaN, is left out."""
+    builds = context.gather([Build(policy) for _, policy in entrants])
+    return [
+        Finalist.untrained(origin, each.policy, each.size, each.files["weights"], each.scores)
+        for (origin, _), each in zip(entrants, builds, strict=True)
+        if each is not None and each.scores.divergence is not None
+    ]
+
+
+def fine_tune(context: Context, finalists: Sequence[Finalist], steps: int) -> list[Finalist]:
+    """Trains each from its untuned weights, in legs, and keeps its best leg.
+
+    A leg is the most that a lost worker or a stopped run has to repeat.
+    """
+    best, leg = list(finalists), context.job.finetune.checkpoint_every
+    states = {index: {"weights": each.untuned} for index, each in enumerate(finalists)}
+    for start in range(0, steps, leg):
+        stop = min(start + leg, steps)
+        works = [
+            Tune(s["weights"], s.get("optimizer"), start, stop, steps) for s in states.values()
+        ]
+        for index, tuned in zip(list(states), context.gather(works, stop - start), strict=True):
+            if tuned is None or tuned.scores.divergence is None:
+                best[index] = replace(best[index], diverged=True)
+                del states[index]
+            else:
+                states[index] = tuned.files
+                best[index] = _better(context, best[index], tuned, steps)
+    return best
+
+
+def _better(context: Context, finalist: Finalist, tuned: Tuned, steps: int) -> Finalist:
+    rival = replace(finalist, weights=tuned.files["weights"], scores=tuned.scores, steps=steps)
+    improved = worst_if_none(rival.reward(context)) >= worst_if_none(finalist.reward(context))
+    return rival if improved else finalist

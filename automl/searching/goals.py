@@ -1,0 +1,183 @@
+"""What a search aims for: a fixed budget, a trade-off, or the smallest model within a drop."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from automl.envs.budget import fit, positions_of, spend
+from automl.envs.protocol import Levels
+from automl.envs.rewards import needs_budget
+from automl.errors import AutomlError, BudgetError
+from automl.evaluation.candidates import Score
+from automl.records.result import Origin
+from automl.searching.context import Context, worst_if_none
+from automl.searching.effort import FINALISTS, PLANNING, TUNING_FINALISTS, finalist_steps
+from automl.searching.finalists import Finalist, build_finalists, fine_tune
+from automl.space.budgeted import BudgetedSpace, lowest_cost
+from automl.space.prior import Curve, prior_policy
+
+Allocate = Callable[[BudgetedSpace], Levels]
+
+_TRADE_OFF_SHARES = (0.05, 0.1, 0.2, 0.35, 0.55, 0.8)
+_DROP_BISECTIONS = 6
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where the agent plays, and the two policies that it has to beat."""
+
+    space: BudgetedSpace
+    prior: Levels
+    uniform: Levels
+    spends_leftover: bool = True
+
+
+class WithinBudget:
+    """The best reward that the limits allow."""
+
+    def __init__(self, context: Context, limits: Mapping[str, float], curves: Sequence[Curve]):
+        self.context, self.limits, self._curves = context, limits, curves
+
+    def start(self) -> Start:
+        space = self.budgeted()
+        return Start(space, self.prior(space), space.uniform())
+
+    def finalists(self, start: Start, proposals: Sequence[Levels]) -> list[Finalist]:
+        entrants: list[tuple[Origin, Levels]] = [("prior", start.prior), ("uniform", start.uniform)]
+        entrants += [("agent", levels) for levels in proposals]
+        tracker = self.context.tracker
+        tracker.begin(FINALISTS, len(entrants))
+        built = self.build(entrants)
+        tracker.begin(TUNING_FINALISTS, len(built) * finalist_steps(self.context.bench))
+        return fine_tune(self.context, built, finalist_steps(self.context.bench))
+
+    def merit(self, finalist: Finalist) -> tuple[float, ...]:
+        return (worst_if_none(finalist.reward(self.context)),)
+
+    def winner(self, finalists: Sequence[Finalist]) -> Finalist:
+        """The agent comes last among the finalists, so it wins only by being better."""
+        if not finalists:
+            raise AutomlError(
+                "Every finalist failed or gave NaN. episodes.jsonl has each candidate's error."
+            )
+        return max(finalists, key=self.merit)
+
+    def budgeted(self, size: float | None = None) -> BudgetedSpace:
+        """The space under the job's limits, and under `size` in the space's own measure."""
+        space, limits = self.context.space, dict(self.limits)
+        if size is not None:
+            size = max(size, lowest_cost(space)[space.measure])
+            limits[space.measure] = min(size, limits.get(space.measure, size))
+        return BudgetedSpace(space, limits, [float(c[len(c) // 2]) ** 0.5 for c in self._curves])
+
+    def prior(self, space: BudgetedSpace) -> Levels:
+        return prior_policy(space, self._curves)
+
+    def build(self, entrants: Sequence[tuple[Origin, Levels]]) -> list[Finalist]:
+        values, policy = self.budgeted().values, self.context.space.policy
+        return build_finalists(self.context, [(o, policy(values(each))) for o, each in entrants])
+
+
+class TradeOff(WithinBudget):
+    """The reward itself prices the cost, so prior and uniform each get their own best size."""
+
+    def start(self) -> Start:
+        context, space = self.context, self.budgeted()
+        original = context.space.original[context.space.measure]
+        sized = [self.budgeted(share * original) for share in _TRADE_OFF_SHARES]
+        priors, uniforms = [self.prior(s) for s in sized], [s.uniform() for s in sized]
+        context.tracker.begin(PLANNING, 2 * len(sized))
+        works = [context.recheck(space.values(levels)) for levels in priors + uniforms]
+        measured = map(worst_if_none, context.rewards(works))
+        rewards = dict(zip(priors + uniforms, measured, strict=True))
+        best = partial(max, key=rewards.__getitem__)
+        return Start(space, best(priors), best(uniforms), spends_leftover=False)
+
+
+class WithinDrop(WithinBudget):
+    """Only the last rung can tell a drop, so each policy's size is bisected for there."""
+
+    def start(self) -> Start:
+        self.context.tracker.begin(PLANNING, 2 * _DROP_BISECTIONS)
+        self._smallest = self._shrink([("prior", self.prior), ("uniform", BudgetedSpace.uniform)])
+        sizes = [self._size(each) for each in self._smallest if self._holds(each)]
+        space = self.budgeted(min(sizes, default=None))
+        return Start(space, self.prior(space), space.uniform())
+
+    def finalists(self, start: Start, proposals: Sequence[Levels]) -> list[Finalist]:
+        def scaled(shape: Levels, space: BudgetedSpace) -> Levels:
+            return spend(space, fit(space, positions_of(space, shape)))
+
+        self.context.tracker.begin(FINALISTS, _DROP_BISECTIONS * len(proposals))
+        return self._smallest + self._shrink([("agent", partial(scaled, p)) for p in proposals])
+
+    def merit(self, finalist: Finalist) -> tuple[float, ...]:
+        holds = self._holds(finalist)
+        return (holds, -self._size(finalist) * holds, *super().merit(finalist))
+
+    def winner(self, finalists: Sequence[Finalist]) -> Finalist:
+        best = super().winner(finalists)
+        if not self._holds(best):
+            raise BudgetError(
+                f"No policy within the bounds keeps the score within {self._allowed:g}: the best "
+                f"drops it by {self._drop(best):.3g}. Raise budget.score_drop, loosen the other "
+                "limits, or set finetune.steps."
+            )
+        return best
+
+    def _shrink(self, families: Sequence[tuple[Origin, Allocate]]) -> list[Finalist]:
+        """Each family's smallest member that holds the score, or else its largest."""
+        space, budgeted = self.context.space, self.budgeted()
+        largest = space.cost(budgeted.values(budgeted.highest))[space.measure]
+        largest = min(largest, self.limits.get(space.measure, largest))
+        ranges = [[lowest_cost(space)[space.measure], largest] for _ in families]
+        found: dict[int, Finalist] = {}
+        for _ in range(_DROP_BISECTIONS):
+            middles = [sum(bounds) / 2 for bounds in ranges]
+            for index, finalist in enumerate(self._try(families, middles)):
+                holds = finalist is not None and self._holds(finalist)
+                ranges[index][holds] = middles[index]
+                if finalist is not None and holds:
+                    found[index] = finalist
+        missing = [family for index, family in enumerate(families) if index not in found]
+        fallbacks = self._try(missing, [largest] * len(missing))
+        return [*(found[index] for index in sorted(found)), *filter(None, fallbacks)]
+
+    def _try(
+        self, families: Sequence[tuple[Origin, Allocate]], sizes: Sequence[float]
+    ) -> list[Finalist | None]:
+        entrants = [
+            (origin, allocate(self.budgeted(size)))
+            for (origin, allocate), size in zip(families, sizes, strict=True)
+        ]
+        tuned = fine_tune(self.context, self.build(entrants), finalist_steps(self.context.bench))
+        by_entry = {(each.origin, each.values): each for each in tuned}
+        values = self.budgeted().values
+        return [by_entry.get((origin, tuple(values(levels)))) for origin, levels in entrants]
+
+    @property
+    def _allowed(self) -> float:
+        return self.context.job.budget.score_drop or 0.0
+
+    @cached_property
+    def _original_score(self) -> float:
+        return self.context.pool.submit(Score()).result().score or 0.0
+
+    def _drop(self, finalist: Finalist) -> float:
+        fall = self._original_score - (finalist.scores.score or 0.0)
+        return fall if self.context.bench.objective.higher_is_better else -fall
+
+    def _holds(self, finalist: Finalist) -> bool:
+        return self._drop(finalist) <= self._allowed + 1e-9
+
+    def _size(self, finalist: Finalist) -> float:
+        return self.context.space.cost(finalist.values)[self.context.space.measure]
+
+
+def make_goal(
+    context: Context, limits: Mapping[str, float], curves: Sequence[Curve]
+) -> WithinBudget:
+    if context.job.budget.score_drop is not None:
+        return WithinDrop(context, limits, curves)
+    kind = WithinBudget if needs_budget(context.job.search.reward) else TradeOff
+    return kind(context, limits, curves)

@@ -1,0 +1,126 @@
+"""The episodes: the agent proposes, workers score, and the journal records in order."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from automl.agents.factory import make_agent
+from automl.envs.compression import CompressionEnv
+from automl.envs.protocol import Levels
+from automl.errors import AutomlError
+from automl.evaluation.products import Scores
+from automl.evaluation.work import WorkFailed
+from automl.records.episode import EPISODES_JOURNAL, Episode
+from automl.searching.context import Context
+from automl.searching.effort import SEARCHING
+from automl.searching.goals import Start
+from automl.storage.journal import Journal
+from automl.storage.runs import read_episodes
+from automl.storage.store import Store
+from automl.task.devices import torch_threads
+
+_HOPELESS_EPISODES = 24
+"""A search whose first episodes all fail is stopped, with their error."""
+
+
+class _InFlight(NamedTuple):
+    values: tuple[int, ...]
+    actions: tuple[float, ...]
+    scores: Future[Scores]
+
+
+class Screening:
+    """Episodes already in the journal are replayed into the fresh agent, at no cost to workers."""
+
+    def __init__(self, context: Context, store: Store, start: Start) -> None:
+        self._context, self._start = context, start
+        self._journal, self._episodes = Journal(store, EPISODES_JOURNAL), read_episodes(store)
+        self._in_flight: deque[_InFlight] = deque()
+        self._proposed = 0
+        self._best: Episode | None = None
+        prior = start.prior if context.job.search.prior else None
+        self._env = CompressionEnv(
+            start.space,
+            self._judge,
+            prior=prior,
+            spend_leftover=start.spends_leftover,
+            deferred=True,
+        )
+
+    def run(self) -> list[Episode]:
+        search = self._context.job.search
+        self._context.tracker.begin(SEARCHING)
+        self._env.replay([episode.actions for episode in self._episodes])
+        for episode in self._episodes:
+            self._announce(episode)
+        settings = search.ddpg.model_dump(exclude_none=True)
+        # One thread: the cores belong to the workers, and the result must not depend on them.
+        with torch_threads(1):
+            agent = make_agent(
+                search.agent,
+                self._env,
+                seed=search.seed,
+                episodes=search.episodes,
+                lag=search.lag,
+                settings=settings,
+            )
+            try:
+                while self._proposed < search.episodes:
+                    agent.run_episode()
+            finally:
+                agent.close()
+        self._reward_of(self._proposed - 1)
+        self._journal.merge()
+        return self._episodes
+
+    def _judge(self, levels: Levels) -> Callable[[], float]:
+        number, values = self._proposed, tuple(self._start.space.values(levels))
+        self._proposed += 1
+        if number >= len(self._episodes):
+            scores = self._context.pool.submit(self._context.screen(values))
+            self._in_flight.append(_InFlight(values, self._env.episode_actions, scores))
+        return lambda: self._reward_of(number)
+
+    def _reward_of(self, number: int) -> float:
+        while len(self._episodes) <= number or (
+            self._in_flight and self._in_flight[0].scores.done()
+        ):
+            self._record(self._in_flight.popleft())
+        reward = self._episodes[number].reward
+        return math.nan if reward is None else reward
+
+    def _record(self, flight: _InFlight) -> None:
+        try:
+            scores = flight.scores.result()
+            error = "its outputs or its loss were NaN" if scores.divergence is None else None
+        except WorkFailed as failure:
+            scores, error = Scores(), str(failure)
+        episode = Episode(
+            episode=len(self._episodes),
+            values=flight.values,
+            actions=flight.actions,
+            cost=self._context.space.cost(flight.values),
+            reward=self._context.reward(flight.values, scores),
+            score=scores.score,
+            divergence=scores.divergence,
+            error=error,
+        )
+        self._journal.append(episode.model_dump_json().encode())
+        self._episodes.append(episode)
+        self._announce(episode)
+        hopeless = min(_HOPELESS_EPISODES, self._context.job.search.episodes)
+        if self._best is None and len(self._episodes) >= hopeless:
+            hint = " Lower finetune.lr." if self._context.job.search.candidate_steps else ""
+            raise AutomlError(f"The first {hopeless} candidates all failed: {error}.{hint}")
+
+    def _announce(self, episode: Episode) -> None:
+        if episode.reward is not None and (
+            self._best is None or self._best.reward is None or episode.reward > self._best.reward
+        ):
+            self._best = episode
+        best = self._best or episode
+        self._context.tracker.advance(
+            episodes=episode.episode + 1, best_reward=best.reward, best_score=best.score
+        )

@@ -1,0 +1,42 @@
+"""The second rung. The screening reward misranks near the top, so good episodes are rechecked."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from automl.envs.budget import positions_of
+from automl.envs.protocol import Levels
+from automl.records.episode import Episode
+from automl.searching.context import Context, worst_if_none
+from automl.searching.effort import SHORTLIST
+from automl.space.budgeted import BudgetedSpace
+
+_POOL_FACTOR = 4
+
+
+def varied_best(space: BudgetedSpace, episodes: Sequence[Episode], count: int) -> list[Levels]:
+    """Half of them are the very best; the rest are good ones that differ most from those."""
+    scored = [episode for episode in episodes if episode.reward is not None]
+    scored.sort(key=lambda episode: -worst_if_none(episode.reward))
+    ranked = list(dict.fromkeys(space.levels(episode.values) for episode in scored))
+    pool = ranked[: _POOL_FACTOR * count]
+    points = np.array([positions_of(space, levels) for levels in pool])
+    chosen = list(range(min((count + 1) // 2, len(pool))))
+    while len(chosen) < min(count, len(pool)):
+        distances = np.abs(points[:, None] - points[chosen]).sum(2).min(1)
+        chosen.append(int(distances.argmax()))
+    return [pool[index] for index in chosen]
+
+
+def choose_proposals(
+    context: Context, space: BudgetedSpace, episodes: Sequence[Episode]
+) -> list[Levels]:
+    """The agent's entries for the last rung."""
+    search = context.job.search
+    shortlist = varied_best(space, episodes, max(search.shortlist, search.finalists))
+    if len(shortlist) <= search.finalists:
+        return shortlist
+    context.tracker.begin(SHORTLIST, len(shortlist))
+    works = [context.recheck(space.values(levels)) for levels in shortlist]
+    rewards = dict(zip(shortlist, map(worst_if_none, context.rewards(works)), strict=True))
+    return sorted(shortlist, key=lambda levels: -rewards[levels])[: search.finalists]

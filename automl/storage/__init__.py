@@ -1,0 +1,1 @@
+"""Where a run lives: a folder, any pyarrow file system, or memory."""

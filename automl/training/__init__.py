@@ -1,0 +1,1 @@
+"""The one trainer, and the batches that it is fed."""

@@ -1,0 +1,61 @@
+"""Data in bounded, seeded shards. A worker asks for them and never opens the data itself."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from automl.task.batch import Batch
+from automl.task.data import Data
+
+_SHARD_BYTES = 32 * 2**20
+_SHARD_BATCHES = 16
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Consecutive batches: training steps, or a stretch of the test split."""
+
+    split: Literal["train", "test"]
+    first: int
+    count: int
+    batch_size: int
+    seed: int = 0
+
+
+Feed = Callable[[Shard], Callable[[], list[Batch]]]
+"""Starts to fetch a shard, and returns a function that waits for it."""
+
+
+def batches_per_shard(example: Batch, batch_size: int) -> int:
+    batch_bytes = example.nbytes * batch_size / len(example)
+    return min(max(int(_SHARD_BYTES // batch_bytes), 1), _SHARD_BATCHES)
+
+
+def read_shard(data: Data, shard: Shard) -> list[Batch]:
+    numbers, size = range(shard.first, shard.first + shard.count), shard.batch_size
+    if shard.split == "test":
+        total = len(data.test)
+        return [
+            data.test.batch(range(number * size, min((number + 1) * size, total)))
+            for number in numbers
+            if number < math.ceil(total / size)
+        ]
+    per_epoch = max(len(data.train) // size, 1)
+    orders = {
+        epoch: np.random.default_rng([shard.seed, epoch]).permutation(len(data.train))
+        for epoch in {step // per_epoch for step in numbers}
+    }
+    batches = []
+    for step in numbers:
+        epoch, place = divmod(step, per_epoch)
+        indices = orders[epoch][place * size : (place + 1) * size].tolist()
+        seed = int(np.random.default_rng([shard.seed, step]).integers(2**31))
+        batches.append(data.train.batch(indices, seed))
+    return batches
+
+
+def local_feed(data: Data) -> Feed:
+    return lambda shard: lambda: read_shard(data, shard)

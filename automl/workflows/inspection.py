@@ -1,0 +1,71 @@
+"""`inspect` and `evaluate`: facts about a job that change nothing."""
+
+from typing import Any
+
+from automl.analysis.counting import count_flops, count_params
+from automl.errors import BudgetError
+from automl.evaluation.bench import make_bench
+from automl.evaluation.candidates import ScoreOnTest
+from automl.exporting.tensors import weight_bytes
+from automl.methods.catalog import make_space
+from automl.searching.tracker import Tracker
+from automl.space.budgeted import lowest_cost, reachable_limits
+from automl.space.slots import Slot
+from automl.space.space import Space
+from automl.training.recipe import Recipe
+from automl.workflows.inputs import Inputs
+from automl.workflows.local import local_context
+from automl.workflows.results import metric_of
+
+
+def inspect_job(inputs: Inputs) -> dict[str, Any]:
+    task = inputs.load()
+    space, data = make_space(inputs.job, task), task.data
+    unreachable = None
+    try:
+        reachable_limits(space, inputs.job.budget)
+    except BudgetError as error:
+        unreachable = str(error)
+    limits = inputs.job.budget.limits()
+    return {
+        "metric": metric_of(task.objective).model_dump(),
+        "measure": space.measure,
+        "original": space.original,
+        "lowest": lowest_cost(space),
+        "budget": {name: limit.absolute(space.original[name]) for name, limit in limits.items()},
+        "unreachable": unreachable,
+        "slots": [_describe(space, index, slot) for index, slot in enumerate(space.slots)],
+        "samples": {"train": len(data.train), "reward": len(data.reward), "test": len(data.test)},
+    }
+
+
+def _describe(space: Space, index: int, slot: Slot) -> dict[str, Any]:
+    values = space.full_values
+    values[index] = int(slot.values[0])
+    alone = space.cost(values)
+    return {
+        "method": slot.method,
+        "name": slot.name,
+        "layers": list(slot.layers),
+        "full": slot.full,
+        "min": int(slot.values[0]),
+        "max": int(slot.values[-1]),
+        "saves": {measure: space.original[measure] - alone[measure] for measure in alone},
+        "frozen": slot.frozen,
+    }
+
+
+def evaluate_job(inputs: Inputs) -> dict[str, Any]:
+    job, task = inputs.job, inputs.load()
+    few = job.samples.model_copy(update={"calibration": 2, "reward": 2})
+    job = job.model_copy(update={"samples": few, "compress": []})
+    bench = make_bench(job, task, make_space(job, task), Recipe(job.finetune))
+    scores = local_context(bench, task, Tracker()).pool.submit(ScoreOnTest()).result()
+    return {
+        "metric": metric_of(task.objective).model_dump(),
+        "score": scores.score,
+        "samples": bench.test_samples,
+        "flops": count_flops(task.model, task.example),
+        "params": count_params(task.model),
+        "bytes": weight_bytes(task.model),
+    }

@@ -1,0 +1,75 @@
+"""What a reader of the report has to be told in words."""
+
+from collections.abc import Iterator
+
+from automl.records.result import RunResult
+from automl.searching.context import Context
+from automl.searching.delivery import Delivery
+from automl.searching.finalists import Finalist
+from automl.task.data import Data
+from automl.units import with_unit
+
+_CLEARLY_FASTER = 1.03
+
+
+def warnings_about(
+    result: RunResult, context: Context, winner: Finalist, delivery: Delivery
+) -> Iterator[str]:
+    slow = [row for row in result.latency if row.original_ms < _CLEARLY_FASTER * row.best_ms]
+    if slow:
+        cases = ", ".join(f"{row.format} at batch {row.batch_size}" for row in slow)
+        yield (
+            f"The smaller model is not faster than the original here: {cases}. Small layers are "
+            "limited by overhead, and runtimes favour round widths: try channels.multiple=8 or 16."
+        )
+    for name, cause in delivery.failures.items():
+        yield f"The {name} file could not be written: {cause}"
+    cost = context.space.cost(winner.values) | {"flops": result.best.flops}
+    for measure, limit in result.budget.items():
+        if cost.get(measure, 0) > limit:
+            yield (
+                f"The model has {with_unit(measure, cost[measure])}, which is over the job's "
+                f"budget of {with_unit(measure, limit)}."
+            )
+    if "score_drop" in result.budget and None not in (result.original.score, result.best.score):
+        fall = (result.original.score or 0.0) - (result.best.score or 0.0)
+        drop = fall if result.metric.higher_is_better else -fall
+        if drop > result.budget["score_drop"]:
+            yield (
+                f"The score drops by {drop:.3g} on the test split, more than budget.score_drop. "
+                "Only the reward samples choose the model, so leave a margin."
+            )
+    if winner.diverged:
+        yield "Fine-tuning diverged or failed; the last good model was kept. Lower finetune.lr."
+
+
+def notes_about(result: RunResult, context: Context, winner: Finalist, data: Data) -> Iterator[str]:
+    if result.search is not None and result.best_from != "agent":
+        yield (
+            f"The agent did not beat the {result.best_from} policy on the reward samples, "
+            f"so the {result.best_from} policy is the one delivered."
+        )
+    if result.search is not None and result.search.failed_episodes:
+        yield (
+            f"{result.search.failed_episodes} candidates failed and were skipped; "
+            "episodes.jsonl has their errors."
+        )
+    if context.job.delivery_steps == 0:
+        yield "Nothing was fine-tuned: no gradient step was taken. Set finetune.steps to do better."
+    elif winner.steps == 0 and not winner.diverged:
+        yield (
+            "Fine-tuning made the model worse on the reward samples, so it is delivered without. "
+            "Try a lower finetune.lr or more steps."
+        )
+    if data.rewards_from_train and result.command != "train":
+        yield (
+            "The reward samples were held out of the training data, as there is no val split. "
+            "The model has probably seen them, so their scores run high; the test scores do not."
+        )
+    if data.test_held_out:
+        yield (
+            "There is no test split, so test samples were held out of the other data. "
+            "If the model was trained on them, the test scores run high."
+        )
+    if context.bench.example.target is None:
+        yield "The data has no labels, so scores compare outputs with the original model's."

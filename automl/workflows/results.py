@@ -1,0 +1,93 @@
+"""Gathers a run's figures into its result."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from automl.evaluation.candidates import Score
+from automl.exporting.tensors import weight_bytes
+from automl.job.inputs import IN_MEMORY
+from automl.job.schema import Job
+from automl.records.result import Figures, Metric, Origin, RunResult, SlotSummary
+from automl.searching.context import Context
+from automl.searching.delivery import Delivery, deliver
+from automl.searching.finalists import Finalist
+from automl.task.objective import Objective
+
+
+def metric_of(objective: Objective) -> Metric:
+    return Metric(
+        name=objective.metric,
+        higher_is_better=objective.higher_is_better,
+        is_share=objective.is_share,
+    )
+
+
+def conclude(
+    context: Context, winner: Finalist, rivals: Mapping[Origin, Finalist], command: str
+) -> tuple[RunResult, Delivery]:
+    """Exports the winner and scores everything that the report shows."""
+    job, bench, space = context.job, context.bench, context.space
+    shown = [winner, *rivals.values()]
+    compared = [None, *(weights for each in shown for weights in (each.weights, each.untuned))]
+    scoring = context.pool.submit(Score())
+    delivery = deliver(context, winner.weights, compared, timed=command != "train")
+    best = _figures(context, winner, delivery)
+    limits = job.budget.limits() if command != "train" else {}
+    budget = {name: limit.absolute(space.original[name]) for name, limit in limits.items()}
+    if job.budget.score_drop is not None and command != "train":
+        budget["score_drop"] = job.budget.score_drop
+    columns: dict[str, Any] = {o: _figures(context, each, delivery) for o, each in rivals.items()}
+    result = RunResult.model_validate(
+        {
+            "command": command,
+            "name": job.name or _name_of(job, type(bench.model).__name__),
+            "metric": metric_of(bench.objective),
+            "original": Figures(
+                score=delivery.test_scores[None],
+                flops=round(space.original["flops"]),
+                params=round(space.original["params"]),
+                bytes=weight_bytes(bench.model),
+                reward=context.reward(space.full_values, scoring.result(), final=True),
+                reward_score=scoring.result().score,
+                values=tuple(space.full_values),
+            ),
+            **columns,
+            "best": best.model_copy(update={"flops": delivery.flops or best.flops}),
+            "best_from": winner.origin,
+            "budget": budget,
+            "slots": [
+                SlotSummary(
+                    method=slot.method,
+                    name=slot.name,
+                    unit=space.method(slot.method).unit,
+                    full=slot.full,
+                    frozen=slot.frozen,
+                )
+                for slot in space.slots
+            ],
+            "exports": delivery.exports,
+            "latency": delivery.latency,
+            "samples": bench.sample_counts,
+        }
+    )
+    return result, delivery
+
+
+def _figures(context: Context, finalist: Finalist, delivery: Delivery) -> Figures:
+    cost = context.space.cost(finalist.values)
+    return Figures(
+        score=delivery.test_scores[finalist.weights],
+        score_before_finetuning=delivery.test_scores[finalist.untuned] if finalist.steps else None,
+        finetune_steps=finalist.steps,
+        flops=round(cost["flops"]),
+        params=round(cost["params"]),
+        bytes=finalist.size,
+        reward=finalist.reward(context),
+        reward_score=finalist.scores.score,
+        values=finalist.values,
+    )
+
+
+def _name_of(job: Job, class_name: str) -> str:
+    return class_name if job.model.source == IN_MEMORY else Path(job.model.source).name
