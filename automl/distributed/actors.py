@@ -24,9 +24,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 class Reader:
     """Runs beside the driver, the only place that can open the data."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, stored: list[Any]) -> None:
+        """The data's reference comes in a list, or Ray warns that a restart might not find it."""
         torch.set_num_threads(1)
-        self._data = unpack(data, "data")
+        self._data = unpack(ray.get(stored)[0], "data")
         self._recent = LRUCache[Shard, list[Batch]](_READER_CACHE_BYTES, _size_of)
 
     def read(self, shard: Shard) -> list[Batch]:

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import secrets
 import signal
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import psutil
@@ -29,6 +31,7 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[None]:
     from ray._private.node import Node
 
     before = set(psutil.Process().children(recursive=True))
+    _ensure_token()
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         with (
@@ -55,6 +58,17 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[None]:
             _end(started)
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)
+
+
+def _ensure_token() -> None:
+    """Ray would make the same file, and announce it on the terminal."""
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return
+    path = Path.home() / ".ray" / "auth_token"
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(secrets.token_hex(32))
 
 
 def _descendants_since(before: set[psutil.Process]) -> list[psutil.Process]:

@@ -12,7 +12,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from automl.distributed.actors import Worker
 from automl.distributed.tickets import Ticket, TicketQueue
 from automl.errors import AutomlError
-from automl.job.schema import WorkerSettings
+from automl.job.running import WorkerSettings
 
 _POLL_SECONDS = 0.5
 

@@ -15,7 +15,7 @@ from automl.distributed.session import live_nodes
 from automl.distributed.tickets import TicketQueue
 from automl.errors import AutomlError
 from automl.evaluation.work import P, Work
-from automl.job.schema import WorkerSettings
+from automl.job.running import WorkerSettings
 
 _WATCH_SECONDS = 1.0
 
@@ -30,7 +30,7 @@ class RayPool:
         reader = ray.remote(Reader).options(
             num_cpus=0, scheduling_strategy=here, max_restarts=-1, max_task_retries=settings.retries
         )
-        self._supplies = Supplies(ray.put(bench), reader.remote(self._data))
+        self._supplies = Supplies(ray.put(bench), reader.remote([self._data]))
         self._minders: list[Minder] = []
         self._stopping = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)

@@ -12,11 +12,13 @@ from pydantic import (
 )
 
 from automl.job.budget import Budget
+from automl.job.cluster import ClusterSettings
 from automl.job.inputs import DataSettings, ModelSettings
 from automl.job.methods import ChannelSettings, MethodName
-from automl.job.section import Section
+from automl.job.running import TimeLimit, WorkerSettings
+from automl.job.section import Auto, Section
+from automl.job.sweep import SweepSettings
 
-Auto = Literal["auto"]
 Repair = Literal["none", "cached", "quick", "sequential"]
 ExportFormat = Literal["pt2", "onnx"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -81,16 +83,6 @@ class FinetuneSettings(Section):
     seed: NonNegativeInt = 0
 
 
-class WorkerSettings(Section):
-    count: PositiveInt | Auto = "auto"
-    gpus_per_worker: NonNegativeFloat | Auto = "auto"
-    threads: PositiveInt = 1
-    resources: dict[str, PositiveFloat] = Field(default_factory=dict)
-    start_timeout: PositiveFloat = 600.0
-    work_timeout: PositiveFloat = 3600.0
-    retries: NonNegativeInt = 2
-
-
 class ExportSettings(Section):
     formats: list[ExportFormat] = ["pt2", "onnx"]
     opset: Annotated[int, Field(ge=18)] = 18
@@ -110,7 +102,10 @@ class Job(Section):
     search: SearchSettings = SearchSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     workers: WorkerSettings = WorkerSettings()
+    time_limit: TimeLimit | None = None
     export: ExportSettings = ExportSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    sweep: SweepSettings | None = None
 
     @property
     def delivery_steps(self) -> int:

@@ -1,6 +1,10 @@
 """The base of every section of a job."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict
+
+Auto = Literal["auto"]
 
 
 class Section(BaseModel):

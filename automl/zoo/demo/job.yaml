@@ -9,6 +9,8 @@ data:
   std: [0.353]
 budget:
   flops: 0.3
+channels:
+  multiple: 8  # Runtimes are slow at odd widths.
 search:
   episodes: 100
 finetune:

@@ -1,0 +1,105 @@
+"""What the benchmarks share: running the real command, and jobs for the CIFAR-10 ResNets."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import automl
+
+DEMO_JOB = Path(automl.__file__).parent / "zoo" / "demo" / "job.yaml"
+
+
+@dataclass(frozen=True)
+class Measured:
+    result: dict[str, Any]
+    seconds: float
+    peak_bytes: int
+    """Proportional set size, summed over the command and all its descendants."""
+
+
+def run_automl(*arguments: object) -> Measured:
+    command = [sys.executable, "-m", "automl", *map(str, arguments), "--json"]
+    with tempfile.TemporaryFile() as output:
+        started, peak = time.monotonic(), 0
+        process = psutil.Popen(command, stdout=output)
+        while process.poll() is None:
+            peak = max(peak, _memory_of(process))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(1)
+        seconds = time.monotonic() - started
+        output.seek(0)
+        result = json.loads(output.read() or "{}")
+    if "error" in result or not result:
+        raise subprocess.CalledProcessError(1, command)
+    return Measured(result, seconds, peak)
+
+
+def _memory_of(process: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for each in [process, *process.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += each.memory_full_info().pss
+    return total
+
+
+def parser(description: str | None, *, cifar: bool = False) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    if cifar:
+        options.add_argument(
+            "data",
+            type=Path,
+            help="holds resnet20.safetensors, resnet56.safetensors, and train/ and test/ image "
+            "folders or their images.tar.xz",
+        )
+    options.add_argument("--keep", type=Path, help="keep the runs in this new folder")
+    return options
+
+
+@contextmanager
+def workspace(keep: Path | None) -> Iterator[Path]:
+    if keep is not None:
+        keep.mkdir(parents=True)
+        yield keep.absolute()
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def cifar_job(data: Path, model: str, folder: Path) -> Path:
+    """A job with no budget and every setting at its default."""
+    images = data if (data / "train").is_dir() else folder / "images"
+    if not images.exists():
+        with tarfile.open(data / "images.tar.xz") as archive:
+            archive.extractall(images, filter="data")
+    job = {
+        "model": {"source": f"zoo:{model}", "weights": f"{data.absolute()}/{model}.safetensors"},
+        "data": {
+            "source": str(images.absolute()),
+            "mean": [0.485, 0.456, 0.406],
+            "std": [0.229, 0.224, 0.225],
+        },
+    }
+    path = folder / f"{model}.yaml"
+    path.write_text(json.dumps(job))
+    return path
+
+
+def read_episodes(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / "episodes.jsonl").read_text().splitlines()]
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

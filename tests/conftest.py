@@ -1,0 +1,49 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from tiny import TINY_NET_SOURCE, striped_images
+
+import automl
+from automl.distributed.embedded import embedded_ray
+
+# Nothing in the tests may look for cloud credentials off the machine.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    """One Ray for every test that searches in this process."""
+    with embedded_ray(cpus=2, gpus=0):
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_job(tmp_path_factory):
+    """A user's project: their own class, its trained weights, data, and a quick job."""
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "nets.py").write_text(TINY_NET_SOURCE)
+    (x_train, y_train), (x_test, y_test) = striped_images(800, 0), striped_images(200, 1)
+    np.savez(folder / "data.npz", x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
+    job = {"model": {"source": "nets.py:TinyNet"}, "data": {"source": "data.npz"}}
+    path = folder / "job.yaml"
+    path.write_text(json.dumps(job))
+    trained = automl.train(path, finetune={"steps": 120}, export={"formats": []}, progress=False)
+    save_file(trained.model.state_dict(), folder / "weights.safetensors")
+    job["model"]["weights"] = "weights.safetensors"
+    job |= {
+        "budget": {"flops": 0.4},
+        "samples": {"calibration": 256, "screening": 64},
+        "search": {"agent": "random", "episodes": 12, "shortlist": 3, "finalists": 1, "lag": 4},
+        "export": {"formats": ["pt2"]},
+    }
+    path.write_text(json.dumps(job))
+    return path
