@@ -3,10 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from automl.api.result import Result
+from automl.job.source import is_uri
+from automl.records.result import RESULT_FILE
 from automl.storage.locations import open_store
+from automl.storage.runs import SWEEP_FILE, close_run, require_run
 from automl.storage.store import MemoryStore, Store
 
 if TYPE_CHECKING:
@@ -14,6 +18,7 @@ if TYPE_CHECKING:
 
     from automl.api.arguments import ModelArgument
     from automl.workflows.finishing import Finished
+    from automl.workflows.inputs import Inputs
     from automl.workflows.policies import PolicyArgument
 
 Location = str | os.PathLike[str]
@@ -35,18 +40,55 @@ def search(
     `model` is an `nn.Module`, which is never changed, or a source as in a job file, or the path
     of a job file. `data` is a `DataLoader` or `Dataset`, a dict of them under train, val and
     test, or a source. Other keywords are sections of the job, such as `search={"episodes": 50}`;
-    `overrides` are `key.path=value` strings. Without `out`, nothing is written.
+    `overrides` are `key.path=value` strings. `out` is a folder or a URI, and without
+    it nothing is written.
 
     It runs on the Ray that this process has started, or the cluster at `address`, or else an
     embedded one.
     """
-    from automl.api.arguments import gather_inputs
     from automl.api.progress import tracking
     from automl.workflows.search_run import run_search
 
-    inputs = gather_inputs(model, data, {"budget": budget, **sections}, overrides)
+    inputs = _inputs(model, data, {"budget": budget, **sections}, overrides)
     with tracking(progress) as tracker:
         return _result_of(run_search(inputs, _store(out), tracker, address))
+
+
+def resume(
+    run: Location,
+    *,
+    model: "nn.Module | None" = None,
+    data: Any = None,
+    address: str | None = None,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
+) -> Any:
+    """Carries on a stopped search or sweep, and returns what `search` or `sweep` would have.
+
+    A `model` or `data` that was passed from Python has to be passed again. `overrides` may
+    change only what leaves the result alone: workers, `time_limit`, and paths that have moved.
+    """
+    from automl.api.progress import tracking
+
+    store, overrides = open_store(run), [overrides] if isinstance(overrides, str) else overrides
+    if store.exists(SWEEP_FILE):
+        from automl.sweeping.run import resume_sweep
+
+        with tracking(progress) as tracker:
+            return resume_sweep(store, overrides, tracker, address)
+    require_run(store)
+    if store.exists(RESULT_FILE):
+        with store.exclusive():
+            close_run(store)
+        # Resuming imports the job's code in any case.
+        return Result(store, lambda: load(run, model, trust_code=True))
+
+    from automl.workflows.resuming import stored_inputs
+    from automl.workflows.search_run import run_search
+
+    inputs = stored_inputs(store, model, data, overrides)
+    with tracking(progress) as tracker:
+        return _result_of(run_search(inputs, store, tracker, address, resume=True))
 
 
 def apply(
@@ -64,11 +106,13 @@ def apply(
     `policy` is `Result.policy`, the path of a policy file, ratio list or run, a list of ratios,
     or "uniform". The other arguments are those of `search`.
     """
-    from automl.api.arguments import gather_inputs
     from automl.api.progress import tracking
     from automl.workflows.apply_run import run_apply
+    from automl.workflows.remote_inputs import local_policy
 
-    inputs = gather_inputs(model, data, sections, overrides)
+    if isinstance(policy, str) and is_uri(policy):
+        policy = local_policy(policy)
+    inputs = _inputs(model, data, sections, overrides)
     with tracking(progress) as tracker:
         return _result_of(run_apply(inputs, policy, _store(out), tracker))
 
@@ -83,11 +127,10 @@ def train(
     **sections: Any,
 ) -> Result:
     """Trains a copy of the model by the `finetune` section. The arguments are those of `search`."""
-    from automl.api.arguments import gather_inputs
     from automl.api.progress import tracking
     from automl.workflows.train_run import run_train
 
-    inputs = gather_inputs(model, data, sections, overrides)
+    inputs = _inputs(model, data, sections, overrides)
     with tracking(progress) as tracker:
         return _result_of(run_train(inputs, _store(out), tracker))
 
@@ -96,20 +139,18 @@ def evaluate(
     model: "ModelArgument", data: Any = None, *, overrides: Sequence[str] = (), **sections: Any
 ) -> dict[str, Any]:
     """The model's test score and costs, as `automl evaluate --json` prints them."""
-    from automl.api.arguments import gather_inputs
     from automl.workflows.inspection import evaluate_job
 
-    return evaluate_job(gather_inputs(model, data, sections, overrides))
+    return evaluate_job(_inputs(model, data, sections, overrides))
 
 
 def inspect(
     model: "ModelArgument", data: Any = None, *, overrides: Sequence[str] = (), **sections: Any
 ) -> dict[str, Any]:
     """The slots, their costs and what is frozen, as `automl inspect --json` prints them."""
-    from automl.api.arguments import gather_inputs
     from automl.workflows.inspection import inspect_job
 
-    return inspect_job(gather_inputs(model, data, sections, overrides))
+    return inspect_job(_inputs(model, data, sections, overrides))
 
 
 def demo(
@@ -133,9 +174,32 @@ def load(
     Library models are rebuilt. For a class of your own, pass an uncompressed `model`, which is
     copied, or let the recorded source be imported with `trust_code=True`.
     """
-    from automl.exporting.model_folder import load_model_folder
+    from automl.exporting.model_folder import load_model_folder, read_card
+    from automl.job.inputs import ModelSettings
+    from automl.task.models import load_model
+    from automl.workflows.remote_inputs import local_model_folder, local_source
 
-    return load_model_folder(Path(folder).expanduser(), model, trust_code)
+    path = local_model_folder(os.fspath(folder))
+    if model is None and trust_code and is_uri((card := read_card(path)).source):
+        source = local_source(card.source, is_model=True)
+        model = load_model(ModelSettings(source=source, args=card.args))
+    return load_model_folder(path, model, trust_code)
+
+
+def _inputs(
+    model: "ModelArgument", data: Any, sections: Mapping[str, Any], overrides: Sequence[str]
+) -> "Inputs":
+    from automl.api.arguments import gather_inputs
+    from automl.job.reading import dump_job
+    from automl.workflows.remote_inputs import read_job_at
+
+    is_remote = isinstance(model, str) and is_uri(model)
+    if not is_remote or not (data is None or str(model).endswith((".yaml", ".yml", ".json"))):
+        return gather_inputs(model, data, sections, overrides)
+    with TemporaryDirectory() as folder:
+        path = Path(folder) / "job.yaml"
+        path.write_text(dump_job(read_job_at(str(model))), encoding="utf-8")
+        return gather_inputs(path, data, sections, overrides)
 
 
 def _store(out: Location | None) -> Store:

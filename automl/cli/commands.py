@@ -54,6 +54,18 @@ def search(
         output.run(out)
 
 
+def resume(
+    run: Annotated[str, Argument(metavar="RUN", help="The folder or URI that --out named.")],
+    overrides: Overrides = None,
+    address: ClusterAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Carry on a stopped search or sweep."""
+    with command_output(as_json) as output:
+        automl.resume(run, address=address, overrides=overrides or ())
+        output.run(run)
+
+
 def report(
     runs: Annotated[list[str], Argument(metavar="RUN...", help="Finished runs.")],
     as_json: Json = False,

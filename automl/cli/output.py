@@ -30,15 +30,23 @@ class Output:
         from automl.records.result import REPORT_FILE
         from automl.reporting.terminal import print_result
         from automl.storage.locations import open_store
-        from automl.storage.runs import read_result
+        from automl.storage.runs import SWEEP_FILE, read_result
 
         store = open_store(location)
+        if store.exists(SWEEP_FILE):
+            from automl.sweeping.table import print_sweep, sweep_summary
+
+            if self.as_json:
+                self.json(sweep_summary(store))
+            else:
+                print_sweep(self.console, store)
+            return
         result = read_result(store)
         if self.as_json:
             self.json({**result.model_dump(mode="json"), "location": store.location})
         else:
             print_result(self.console, result)
-            self.line(f"\nFull report: {store.location}/{REPORT_FILE}")
+            self.line(f"\nFull report: {store.locate(REPORT_FILE)}")
 
 
 @contextmanager

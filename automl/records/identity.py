@@ -1,11 +1,14 @@
 """work/identity.json: which model, data and settings a run belongs to."""
 
 import math
+from typing import Any
 
 from automl.records.record import Record
 
 WORK_FOLDER = "work"
 IDENTITY_FILE = f"{WORK_FOLDER}/identity.json"
+LEDGER_JOURNAL = f"{WORK_FOLDER}/ledger"
+FILES_FOLDER = f"{WORK_FOLDER}/files"
 
 
 class Identity(Record):
@@ -15,6 +18,8 @@ class Identity(Record):
     outputs: tuple[float, ...]
     """A few of the model's outputs, which show a change of code that the weights do not."""
     slots: tuple[str, ...]
+    settings: dict[str, Any]
+    """Those that the result depends on, by `key.path`."""
 
     def difference(self, other: "Identity") -> str | None:
         scale = max(map(abs, self.outputs), default=0.0)

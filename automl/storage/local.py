@@ -1,14 +1,14 @@
 """A run in a folder."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from automl.errors import InputError
-from automl.storage.store import Store, explained
+from automl.storage.store import Store, busy, explained
 
 _LOCK_FILE = ".lock"
 _PARTIAL = ".partial"
@@ -19,6 +19,9 @@ class LocalStore(Store):
         self.folder = folder.expanduser().absolute()
         self.location = str(self.folder)
 
+    def child(self, name: str) -> "LocalStore":
+        return LocalStore(self.folder / name)
+
     def read(self, name: str) -> bytes | None:
         with explained("read", str(self.folder / name)):
             try:
@@ -28,12 +31,14 @@ class LocalStore(Store):
 
     def write(self, name: str, content: bytes) -> None:
         path = self.folder / name
-        partial = path.with_name(f".{path.name}{_PARTIAL}")
+        # Unique, as searches that share a calibration may write the same file at once.
+        partial = self.folder / f".{secrets.token_hex(8)}{_PARTIAL}"
         with explained("write", str(path)):
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 _write_through(partial, "wb", content)
                 partial.replace(path)
+                _flush_names(path.parent)
             finally:
                 partial.unlink(missing_ok=True)
 
@@ -45,7 +50,8 @@ class LocalStore(Store):
             try:
                 _write_through(path, "ab", content)
             except OSError:
-                os.truncate(path, length)
+                with suppress(OSError):
+                    os.truncate(path, length)
                 raise
         return True
 
@@ -71,13 +77,23 @@ class LocalStore(Store):
             try:
                 lock.acquire()
             except Timeout:
-                raise InputError(
-                    f"Another process is working on {self.location}. Wait for it or stop it."
-                ) from None
+                raise busy(self.location) from None
         try:
+            for abandoned in self.folder.glob(f".*{_PARTIAL}"):
+                abandoned.unlink(missing_ok=True)
             yield
         finally:
             lock.release()
+
+
+def _flush_names(folder: Path) -> None:
+    """Or a power cut could keep a later file and lose this one."""
+    with suppress(OSError):  # Not every file system can.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _write_through(path: Path, mode: str, content: bytes) -> None:

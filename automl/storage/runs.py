@@ -1,16 +1,21 @@
 """Reading a stored run, and keeping a new one from overwriting anything."""
 
+import shlex
+
 from automl.errors import InputError
 from automl.records.episode import EPISODES_JOURNAL, Episode
-from automl.records.identity import WORK_FOLDER
+from automl.records.identity import FILES_FOLDER, LEDGER_JOURNAL, WORK_FOLDER
 from automl.records.policy import POLICY_FILE, RATIOS_FILE, PolicyFile
 from automl.records.result import JOB_FILE, MODEL_FOLDER, REPORT_FILE, RESULT_FILE, RunResult
-from automl.records.status import STATUS_FILE
+from automl.records.status import BEST_FOLDER, STATUS_FILE, Status
 from automl.storage.journal import Journal
 from automl.storage.store import Store
 
+SWEEP_FILE = "sweep.json"
+
 _OUR_NAMES = (
     RESULT_FILE,
+    SWEEP_FILE,
     JOB_FILE,
     f"{EPISODES_JOURNAL}.jsonl",
     POLICY_FILE,
@@ -24,28 +29,54 @@ _OUR_NAMES = (
 
 def require_unused(store: Store) -> None:
     taken = next((name for name in _OUR_NAMES if store.exists(name)), None)
-    if taken is not None:
-        raise InputError(
-            f"{store.location} already holds {taken}, which would be overwritten. "
-            "Give another --out, or move that folder away."
-        )
+    if taken is None:
+        return
+    advice = "Give another --out, or move that folder away."
+    if taken in (JOB_FILE, SWEEP_FILE):
+        advice += f" To carry on a stopped run: {resume_command(store)}"
+    raise InputError(
+        f"{store.location} already holds {taken}, which would be overwritten. {advice}"
+    )
+
+
+def require_run(store: Store) -> None:
+    if not store.exists(JOB_FILE):
+        raise InputError(f"{store.location} holds no run. Give the folder that --out named.")
+
+
+def resume_command(store: Store) -> str:
+    return shlex.join(["automl", "resume", store.location])
+
+
+def close_run(store: Store) -> None:
+    """Frees the space that a finished run needed only in order to be resumed."""
+    for name in (*store.names(FILES_FOLDER), *store.names(BEST_FOLDER)):
+        store.delete(name)
+    for journal in (LEDGER_JOURNAL, EPISODES_JOURNAL):
+        Journal(store, journal).merge()
+    if (status := read_status(store)) is not None and status != status.finished():
+        store.write(STATUS_FILE, status.finished().dump())
+
+
+def read_status(store: Store) -> Status | None:
+    content = store.read(STATUS_FILE)
+    return None if content is None else Status.parse(content, store.locate(STATUS_FILE))
 
 
 def read_result(store: Store) -> RunResult:
     content = store.read(RESULT_FILE)
     if content is not None:
-        return RunResult.parse(content, f"{store.location}/{RESULT_FILE}")
-    if not store.exists(JOB_FILE):
-        raise InputError(f"{store.location} holds no run. Give the folder that --out named.")
+        return RunResult.parse(content, store.locate(RESULT_FILE))
+    require_run(store)
     raise InputError(
         f"The run in {store.location} has not finished ({len(read_episodes(store))} episodes "
-        "so far), so it has no report yet."
+        f"so far), so it has no report yet. If it has stopped: {resume_command(store)}"
     )
 
 
 def read_policy(store: Store) -> PolicyFile | None:
     content = store.read(POLICY_FILE)
-    return None if content is None else PolicyFile.parse(content, f"{store.location}/{POLICY_FILE}")
+    return None if content is None else PolicyFile.parse(content, store.locate(POLICY_FILE))
 
 
 def read_episodes(store: Store) -> list[Episode]:

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from automl.errors import AutomlError
+from automl.errors import AutomlError, InputError
+from automl.storage.uris import without_secrets
 
 
 class StorageError(AutomlError):
@@ -37,6 +38,14 @@ class Store(ABC):
     def exclusive(self) -> AbstractContextManager[None]:
         """Keeps other processes from writing; raises InputError if one already is."""
 
+    @abstractmethod
+    def child(self, name: str) -> "Store":
+        """A folder of this store, as a store of its own."""
+
+    def locate(self, name: str) -> str:
+        """The path or URI of a file."""
+        return self.child(name).location
+
     def append(self, name: str, content: bytes) -> bool:
         """Adds to the end of a file. False if this storage cannot."""
         return False
@@ -47,24 +56,38 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         self._files: dict[str, bytes] = {}
+        self._prefix = ""
+
+    def child(self, name: str) -> "MemoryStore":
+        child = MemoryStore()
+        child._files, child._prefix = self._files, f"{self._prefix}{name}/"
+        child.location = f"{self.location}/{name}"
+        return child
 
     def read(self, name: str) -> bytes | None:
-        return self._files.get(name)
+        return self._files.get(self._prefix + name)
 
     def write(self, name: str, content: bytes) -> None:
-        self._files[name] = content
+        self._files[self._prefix + name] = content
 
     def names(self, folder: str = "") -> list[str]:
-        return sorted(name for name in self._files if not folder or name.startswith(f"{folder}/"))
+        start = f"{self._prefix}{folder}/" if folder else self._prefix
+        names = sorted(self._files.copy())
+        return [name.removeprefix(self._prefix) for name in names if name.startswith(start)]
 
     def exists(self, name: str) -> bool:
-        return name in self._files or bool(self.names(name))
+        return self._prefix + name in self._files or bool(self.names(name))
 
     def delete(self, name: str) -> None:
-        self._files.pop(name, None)
+        self._files.pop(self._prefix + name, None)
 
     def exclusive(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+
+def busy(location: str, host: str | None = None) -> InputError:
+    where = f", on {host}," if host else ""
+    return InputError(f"Another process{where} is working on {location}. Wait for it or stop it.")
 
 
 @contextmanager
@@ -75,5 +98,21 @@ def explained(action: str, location: str) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             cause = "the disk is full. Free some space"
         else:
-            cause = f"{(error.strerror or str(error)).rstrip('.')}. Check the path and your access"
-        raise StorageError(f"Cannot {action} {location}: {cause}.") from error
+            cause = f"{_reason(error)}. {_advice(str(error))}"
+        # The original error is left out, as it may quote a key.
+        raise StorageError(f"Cannot {action} {location}: {cause}.") from None
+
+
+def _reason(error: OSError) -> str:
+    text = error.strerror or str(error)
+    return without_secrets(text[max(text.find("AWS Error"), 0) :]).rstrip(". ")
+
+
+def _advice(text: str) -> str:
+    if "NETWORK_CONNECTION" in text:
+        return "Check that the server is up, and AWS_ENDPOINT_URL"
+    if "NO_SUCH_BUCKET" in text:
+        return "Create the bucket first"
+    if "AWS Error" in text:
+        return "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what they may do"
+    return "Check the path and your access"

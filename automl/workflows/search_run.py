@@ -29,9 +29,18 @@ from automl.workflows.inputs import Inputs
 from automl.workflows.results import conclude
 
 
-def run_search(inputs: Inputs, store: Store, tracker: Tracker, address: str | None) -> Finished:
+def run_search(
+    inputs: Inputs,
+    store: Store,
+    tracker: Tracker,
+    address: str | None,
+    *,
+    resume: bool = False,
+    shared: Store | None = None,
+) -> Finished:
     started, job = time.monotonic(), inputs.job
-    require_unused(store)
+    if not resume:
+        require_unused(store)
     require_goal(job)
     check_machine(job, address)
     task = inputs.load()
@@ -40,10 +49,14 @@ def run_search(inputs: Inputs, store: Store, tracker: Tracker, address: str | No
     limits = reachable_limits(space, job.budget)
     _require_choice(space)
     bench = make_bench(job, task, space, Recipe(job.finetune))
-    job_text, packed = dump_job(job), (pack(bench, "model"), pack(task.data, "data"))
+    job_text, packed = (
+        dump_job(inputs.recorded or job),
+        (pack(bench, "model"), pack(task.data, "data")),
+    )
     tracker.expect(search_stages(bench))
     with store.exclusive():
-        require_unused(store)
+        if not resume:
+            require_unused(store)
         tracker.begin("starting Ray")
         with ray_session(job, address) as demand, RayPool(*packed, demand, job.workers) as pool:
             store.write(JOB_FILE, job_text.encode())

@@ -1,0 +1,75 @@
+"""Local copies of files and folders that are given as URIs."""
+
+import hashlib
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from shutil import copyfileobj
+from typing import Any
+
+from automl.errors import InputError
+from automl.storage.locations import local_path
+from automl.storage.store import explained
+from automl.storage.uris import connect
+
+_STREAMS = 8
+
+
+def download(location: str | os.PathLike[str], suffix: str = "") -> Path:
+    """A copy, made once for each version. Of a folder, only the files that end in `suffix`."""
+    if (path := local_path(location)) is not None:
+        return path
+    uri = os.fspath(location)
+    filesystem, root = connect(uri)
+    with explained("download", uri):
+        files = _files_at(filesystem, root, suffix)
+        if not files:
+            raise InputError(f"There is nothing at {uri}. Check the URI.")
+        version = [(name, each.size, each.mtime_ns) for name, each in sorted(files.items())]
+        copy = _cache() / hashlib.sha256(repr((uri, version)).encode()).hexdigest()[:24]
+        if not copy.exists():
+            _copy_whole(filesystem, files, copy)
+    return copy / root.rpartition("/")[2]
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "automl" / "downloads"
+
+
+def _files_at(filesystem: Any, root: str, suffix: str) -> dict[str, Any]:
+    """By their paths from the folder that holds `root`."""
+    from pyarrow.fs import FileSelector
+
+    found = [filesystem.get_file_info(root)]
+    if not found[0].is_file:
+        found = filesystem.get_file_info(FileSelector(root, allow_not_found=True, recursive=True))
+    above = root.lstrip("/").rpartition("/")[0]
+    files = {
+        each.path.lstrip("/").removeprefix(above).lstrip("/"): each
+        for each in found
+        if each.is_file and each.path.endswith(suffix)
+    }
+    # An object's key can be anything, and must not lead out of the copy.
+    return {name: each for name, each in files.items() if ".." not in Path(name).parts}
+
+
+def _copy_whole(filesystem: Any, files: dict[str, Any], copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=copy.parent, prefix=".partial-") as scratch:
+        partial = Path(scratch) / "copy"
+
+        def fetch(name: str) -> None:
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
+            with (
+                filesystem.open_input_stream(files[name].path, compression=None) as source,
+                (partial / name).open("wb") as target,
+            ):
+                copyfileobj(source, target, 2**24)
+
+        with ThreadPoolExecutor(_STREAMS) as threads:
+            list(threads.map(fetch, files))
+        with suppress(OSError):  # Another process may have made the same copy meanwhile.
+            partial.rename(copy)
+        copy.stat()

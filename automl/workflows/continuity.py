@@ -1,0 +1,100 @@
+"""What has to stay the same for a search to go on, or to use another's calibration."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from automl.analysis.fingerprints import architecture_fingerprint, weights_fingerprint
+from automl.errors import InputError
+from automl.job.paths import PATH_KEYS
+from automl.job.schema import Job
+from automl.job.tidying import plain
+from automl.records.identity import IDENTITY_FILE, Identity
+from automl.records.result import JOB_FILE
+from automl.space.space import Space
+from automl.storage.store import Store
+from automl.task.batch import run_model
+from automl.task.objective import main_output
+from automl.task.task import Task
+
+_OUTPUTS = 32
+_FREE = ("name", "time_limit", "cluster", "workers", *PATH_KEYS)
+"""May change on resume. What the paths hold is compared instead."""
+_DECISIVE = ("workers.threads",)
+"""Threads change the order of floating-point sums."""
+_AFTER_CALIBRATION = (
+    *("budget", "search", "finetune", "export", "sweep", "samples.test"),
+    # A probe's own key says which of these it used.
+    *("repair", "samples.screening"),
+)
+
+
+@torch.no_grad()
+def identity_of(job: Job, task: Task, space: Space) -> Identity:
+    outputs = main_output(run_model(task.model, task.example.inputs)).flatten()
+    return Identity(
+        architecture=architecture_fingerprint(task.model),
+        weights=weights_fingerprint(task.model),
+        data=task.data.fingerprint,
+        outputs=tuple(outputs[:: max(len(outputs) // _OUTPUTS, 1)].tolist()),
+        slots=tuple(f"{s.method}/{s.name}/{s.full}/{len(s.values)}" for s in space.slots),
+        settings=fixed_settings(job),
+    )
+
+
+def fixed_settings(job: Job) -> dict[str, Any]:
+    """The settings that the result depends on, by `key.path`, as JSON gives them back."""
+    settings = {k: v for k, v in _leaves(job, "") if k in _DECISIVE or not _among(k, _FREE)}
+    return dict(json.loads(json.dumps(plain(settings), default=str)))
+
+
+def read_identity(store: Store) -> Identity | None:
+    content = store.read(IDENTITY_FILE)
+    return None if content is None else Identity.parse(content, store.locate(IDENTITY_FILE))
+
+
+def require_same_settings(started_with: Mapping[str, Any], job: Job, store: Store) -> None:
+    # A setting that a later release added is at its default, and is not compared.
+    for key, value in fixed_settings(job).items():
+        if started_with.get(key, value) != value:
+            raise InputError(
+                f"The run in {store.location} started with {key}={json.dumps(started_with[key])}, "
+                f"and going on with {json.dumps(value)} would mix two searches. Undo that override "
+                f"or edit of {JOB_FILE}, or start a new search. A resume may change workers "
+                "(but not workers.threads), time_limit, name, cluster and moved paths."
+            )
+
+
+def require_same_inputs(started_with: Identity, now: Identity, store: Store) -> None:
+    if changed := started_with.difference(now):
+        raise InputError(
+            f"The run in {store.location} cannot go on: there is a change in {changed} since it "
+            "started. Point model.source, model.weights and data.source at what it started with, "
+            "or start a new search."
+        )
+
+
+def calibration_digest(identity: Identity) -> str:
+    """Equal for searches whose calibration and probes are the same."""
+    settings = {k: v for k, v in identity.settings.items() if not _among(k, _AFTER_CALIBRATION)}
+    # Rounded, as another processor's last digits differ.
+    scale = max(map(abs, identity.outputs), default=0.0) or 1.0
+    outputs = [f"{scale:.2g}", *(round(100 * each / scale) for each in identity.outputs)]
+    described = identity.model_dump() | {"settings": settings, "outputs": outputs}
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _leaves(section: BaseModel, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, dumped in section.model_dump().items():
+        if isinstance(value := getattr(section, name), BaseModel) and isinstance(dumped, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, dumped
+
+
+def _among(key: str, sections: Sequence[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)

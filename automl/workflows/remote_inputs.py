@@ -1,0 +1,76 @@
+"""Jobs, models, data and policies that are given as URIs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from automl.errors import InputError
+from automl.job.paths import PATH_KEYS, local_paths, with_paths
+from automl.job.reading import job_from_mapping
+from automl.job.schema import Job
+from automl.job.source import is_uri
+from automl.job.text import read_text
+from automl.job.yaml_text import parse_yaml
+from automl.records.model_card import CARD_FILE
+from automl.records.policy import POLICY_FILE
+from automl.records.result import MODEL_FOLDER
+from automl.storage.downloads import download
+from automl.storage.locations import local_path, open_store
+from automl.storage.uris import split_uri
+
+_CODE = re.compile(r"(.+\.py)(\?[^ ]*)?(:[\w.]+)")
+_STAND_IN_ROOT = Path("/<storage>")
+
+
+def with_downloads(job: Job) -> Job:
+    """The job with local copies in place of its URIs."""
+    copies: dict[str, str | Path] = {}
+    for key in PATH_KEYS:
+        section, name = key.split(".")
+        source = getattr(getattr(job, section), name)
+        if source is not None and is_uri(source):
+            copies[key] = local_source(source, is_model=key == "model.source")
+    return with_paths(job, copies)
+
+
+def local_source(uri: str, *, is_model: bool) -> str:
+    if (code := _CODE.fullmatch(uri)) is None:
+        return str(local_model_folder(uri) if is_model else download(uri))
+    folder, name = split_uri(code[1] + (code[2] or ""))
+    # The file may import the others beside it.
+    return f"{download(folder, '.py') / name}{code[3]}"
+
+
+def local_model_folder(location: str) -> Path:
+    """Of a whole run, only the model folder is copied."""
+    if (path := local_path(location)) is not None:
+        return path
+    store = open_store(location)
+    for folder in (store, store.child(MODEL_FOLDER)):
+        if folder.exists(CARD_FILE):
+            return download(folder.location)
+    raise InputError(f"{location} has no {CARD_FILE}. Give a finished run or its model folder.")
+
+
+def local_policy(uri: str) -> Path:
+    if local_path(uri) is None and (run := open_store(uri)).exists(POLICY_FILE):
+        uri = run.child(POLICY_FILE).location
+    return download(uri)
+
+
+def read_job_at(uri: str, overrides: Sequence[str] = ()) -> Job:
+    """Its relative paths become URIs beside it."""
+    mapping = parse_yaml(read_text(download(uri)), uri)
+    if not isinstance(mapping, Mapping):
+        raise InputError(f"{uri} is not a job. A job is YAML with `model` and `data` sections.")
+    if (path := local_path(uri)) is not None:
+        return job_from_mapping(mapping, path.parent, overrides)
+    scheme, _, place = split_uri(uri)[0].partition("://")
+    place, mark, options = place.partition("?")
+    job = job_from_mapping(mapping, _STAND_IN_ROOT / place.lstrip("/"), overrides)
+    beside = {
+        key: f"{scheme}://{path.relative_to(_STAND_IN_ROOT).as_posix()}{mark}{options}"
+        for key, path in local_paths(job).items()
+        if path.is_relative_to(_STAND_IN_ROOT)
+    }
+    return with_paths(job, beside)
