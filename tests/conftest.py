@@ -47,3 +47,8 @@ def tiny_job(tmp_path_factory):
     }
     path.write_text(json.dumps(job))
     return path
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    torch.manual_seed(0)

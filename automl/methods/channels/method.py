@@ -30,7 +30,7 @@ class Channels:
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         found = find_groups(task.model, layers, task.example)
         groups = prove_groups(Prover(task.model, task.example), found)
-        self._groups = {group.name: group for group in groups}
+        self.groups = {group.name: group for group in groups}
         self._layers, self._selector = layers, job.channels.selector
         rows = {layer.weight_name: row for row, layer in enumerate(layers)}
         parameters = dict(task.model.named_parameters())
@@ -59,7 +59,7 @@ class Channels:
 
     def study(self, model: nn.Module, statistics: Statistics) -> Findings:
         findings = {}
-        for name, group in self._groups.items():
+        for name, group in self.groups.items():
             if not group.frozen:
                 ranking = rank_channels(self._selector, group, model, self._layers, statistics)
                 findings[f"{name}/order"] = ranking.order
@@ -71,7 +71,7 @@ class Channels:
 
     def apply(self, choices: Sequence[Choice], draft: Draft, findings: Findings) -> list[Choice]:
         settled = [self._with_kept(choice, findings) for choice in choices]
-        cuts = [(self._groups[choice.slot], choice.kept) for choice in settled if choice.kept]
+        cuts = [(self.groups[choice.slot], choice.kept) for choice in settled if choice.kept]
         draft.kept |= cut_channels(draft.model, cuts)
         return settled
 
@@ -82,7 +82,7 @@ class Channels:
         return choice.model_copy(update={"kept": tuple(kept.tolist())})
 
     def check(self, choice: Choice) -> None:
-        group = self._groups[choice.slot]
+        group = self.groups[choice.slot]
         if not 1 <= choice.value <= group.width:
             raise InputError(f"{group.name} keeps 1 to {group.width} channels, not {choice.value}.")
         if group.frozen and choice.value < group.width:

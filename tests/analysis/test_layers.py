@@ -1,0 +1,121 @@
+import pytest
+import torch
+from torch import nn
+
+from automl.analysis import statistics
+from automl.analysis.calls import LayerInterceptor, output_rows
+from automl.analysis.counting import count_flops
+from automl.analysis.layers import find_layers
+from automl.analysis.norms import align_norms, fold_norms
+from automl.analysis.tracing import trace
+from automl.errors import InputError
+from automl.task.batch import Batch
+from automl.task.objective import Regression
+from automl.zoo.catalog import build
+
+
+def used_model():
+    model = build("demo").eval()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            for tensor in (module.running_mean, module.running_var, module.weight, module.bias):
+                tensor.data.uniform_(0.5, 1.5)
+    return model, Batch(torch.randn(32, 1, 28, 28))
+
+
+def test_layers_know_their_norm_shortcut_and_activation():
+    layers = {layer.name: layer for layer in find_layers(*used_model())}
+    facts = {name: (each.norm, each.residual, each.rectified) for name, each in layers.items()}
+    assert facts["layer2.0.conv1"] == ("layer2.0.bn1", False, True)
+    assert facts["layer2.0.conv2"] == ("layer2.0.bn2", True, True)
+    assert facts["layer2.0.shortcut.0"] == ("layer2.0.shortcut.1", False, False)
+    assert facts["linear"] == (None, False, False)
+    assert layers["conv1"].positions == 14 * 14
+
+
+def test_a_norm_is_not_claimed_when_the_output_has_another_reader():
+    class Tapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)
+
+        def forward(self, x):
+            inner = self.conv(x)
+            return self.norm(inner), inner
+
+    [layer] = find_layers(Tapped().eval(), Batch(torch.randn(2, 2, 3, 3)))
+    assert layer.norm is None
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(4, 6, 3, stride=2, padding=1), (4, 9, 7)),
+        (nn.Conv2d(4, 6, (1, 3), dilation=2, groups=2), (4, 6, 8)),
+        (nn.Conv2d(4, 4, 3, padding="same", groups=4), (4, 5, 5)),
+        (nn.Conv2d(4, 6, 3, padding=1, padding_mode="reflect"), (4, 5, 5)),
+        (nn.Conv1d(4, 6, 5, stride=3, padding=2), (4, 11)),
+        (nn.Conv3d(2, 3, 2, padding=(1, 0, 1)), (2, 3, 4, 3)),
+        (nn.Linear(4, 6), (5, 4)),
+    ],
+)
+def test_patches_times_weights_are_the_layers_outputs(layer, shape):
+    model, batch = nn.Sequential(layer), Batch(torch.randn(3, *shape))
+
+    class Keeper(LayerInterceptor):
+        def on_layer(self, call):
+            self.call = call
+            return call.run()
+
+    with Keeper(model, find_layers(model, batch)) as keeper:
+        output = model(batch.inputs)
+    call = keeper.call
+    weight = layer.weight.flatten(1).unflatten(0, (call.groups, -1))
+    product = (call.patches(torch.arange(call.position_count)) @ weight.mT).transpose(0, 1)
+    assert call.output_shape == output.shape
+    torch.testing.assert_close(product.flatten(1) + layer.bias, output_rows(call.layer, output))
+
+
+def test_folding_keeps_the_outputs_and_leaves_no_norm_to_run():
+    model, batch = used_model()
+    expected = model(batch.inputs)
+    fold_norms(model, find_layers(model, batch))
+    torch.testing.assert_close(model(batch.inputs), expected, rtol=1e-4, atol=1e-3)
+    assert "batch_norm" not in str(trace(model, batch).graph)
+
+
+def test_aligned_norms_compute_the_same_in_training_as_in_evaluation():
+    model, batch = used_model()
+    expected = model(batch.inputs)
+    align_norms(model, batch)
+    torch.testing.assert_close(model(batch.inputs), expected, rtol=1e-3, atol=1e-2)
+    torch.testing.assert_close(model.train()(batch.inputs), expected, rtol=1e-3, atol=1e-2)
+
+
+def test_wide_inputs_keep_blocks_of_the_true_moments(monkeypatch):
+    monkeypatch.setattr(statistics, "BLOCK_COLUMNS", 6)
+    model, batch = nn.Sequential(nn.Linear(10, 2)), Batch(100 + torch.randn(64, 10))
+    found = statistics.collect_statistics(
+        model, find_layers(model, batch), Regression(), batch.chunks(16)
+    )
+    moments = statistics.unpack_statistics(statistics.pack_statistics(found))["0"].moments
+    covariance = batch.inputs.double().T.cov(correction=0).float()
+    torch.testing.assert_close(moments.mean[0], batch.inputs.mean(0))
+    assert len(moments.covariances) == 2
+    for columns, block in moments.blocks(centred=True):
+        torch.testing.assert_close(block[0], covariance[columns, columns], atol=1e-4, rtol=0)
+
+
+def test_attention_is_counted():
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    projections, attention, mlp = 4 * 5 * 8 * 8, 2 * 5 * 5 * 8, 2 * 5 * 8 * 16
+    assert count_flops(model, Batch(torch.randn(2, 5, 8))) == projections + attention + mlp
+
+
+def test_a_model_that_cannot_be_traced_is_told_where():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    with pytest.raises(InputError, match=r"test_layers\.py, line \d+"):
+        trace(Branching(), Batch(torch.randn(2, 3)))

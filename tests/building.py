@@ -1,0 +1,44 @@
+"""The inside of a run, set up in this process."""
+
+from pathlib import Path
+
+import torch
+from torch.utils.data import TensorDataset
+
+from automl.api.arguments import gather_inputs
+from automl.evaluation.bench import make_bench
+from automl.evaluation.candidates import Calibrate
+from automl.evaluation.evaluator import Evaluator
+from automl.methods.catalog import make_space
+from automl.training.recipe import Recipe
+from automl.training.shards import local_feed
+
+
+def noise(*shape, count=400):
+    return TensorDataset(torch.randn(count, *shape, generator=torch.Generator().manual_seed(0)))
+
+
+def space_of(model, data=None, **sections):
+    inputs = gather_inputs(model, data, sections, ())
+    task = inputs.load()
+    return make_space(inputs.job, task), task, inputs.job
+
+
+def evaluator_of(model, data=None, device="cpu", **sections):
+    space, task, job = space_of(model, data, **sections)
+    bench = make_bench(job, task, space, Recipe(job.finetune))
+    evaluator = Evaluator(bench, local_feed(task.data), torch.device(device))
+    evaluator.adopt(Calibrate().run(evaluator).files["study"])
+    return evaluator
+
+
+def build(evaluator, values, repair="sequential"):
+    return evaluator.builder.build(evaluator.bench.space.policy(values), repair)
+
+
+def divergence(evaluator, values, repair):
+    return evaluator.reward_scores(build(evaluator, values, repair)[0]).divergence
+
+
+def weights_in(run):
+    return (Path(run) / "model" / "weights.safetensors").read_bytes()

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+from building import build, divergence, evaluator_of, noise, space_of
+from torch import nn
+
+from automl.analysis import statistics
+from automl.analysis.layers import find_layers
+from automl.space.budgeted import BudgetedSpace
+from automl.space.prior import prior_policy, scaled_errors
+from automl.space.walk import LayerWalk
+from automl.task.batch import Batch
+
+
+def test_each_repair_does_better_than_the_one_before(tiny_job):
+    evaluator = evaluator_of(tiny_job)
+    none, cached, sequential = (
+        divergence(evaluator, [8, 5, 12], repair) for repair in ("none", "cached", "sequential")
+    )
+    assert sequential < 0.9 * cached < 0.7 * none
+    assert divergence(evaluator, [8, 5, 12], "quick") < cached
+
+
+@pytest.mark.parametrize("repair", ["cached", "quick", "sequential"])
+@pytest.mark.parametrize("block_columns", [4608, 36])
+@pytest.mark.parametrize("tail", ["bias", "norm", "neither"])
+@torch.no_grad()
+def test_a_copied_channel_is_removed_without_loss(repair, block_columns, tail, monkeypatch):
+    monkeypatch.setattr(statistics, "BLOCK_COLUMNS", block_columns)
+    last = [nn.Conv2d(8, 4, 3, padding=1, bias=tail == "bias")]
+    last += [nn.BatchNorm2d(4)] if tail == "norm" else []
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), *last).eval()
+    model[0].weight[6], model[0].bias[6] = 2 * model[0].weight[5], 2 * model[0].bias[5]
+    evaluator = evaluator_of(model, noise(3, 8, 8))
+    assert divergence(evaluator, [7], repair) < 1e-4 * divergence(evaluator, [7], "none")
+
+
+def test_building_is_repeatable_and_leaves_the_original_alone(tiny_job):
+    evaluator = evaluator_of(tiny_job)
+    before = {name: value.clone() for name, value in evaluator.original.state_dict().items()}
+    first = build(evaluator, [8, 5, 12])[0].state_dict()
+    build(evaluator, [8, 9, 3])
+    torch.testing.assert_close(build(evaluator, [8, 5, 12])[0].state_dict(), first, rtol=0, atol=0)
+    torch.testing.assert_close(evaluator.original.state_dict(), before, rtol=0, atol=0)
+
+
+def _add_in_place(branch, shortcut):
+    branch.add_(shortcut)
+    return branch
+
+
+@pytest.mark.parametrize("join", [torch.add, lambda a, b: b + a, _add_in_place])
+@torch.no_grad()
+def test_a_walk_shows_the_shortcut_and_changes_nothing(join):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4))
+            self.side = nn.Conv2d(3, 4, 1)
+
+        def forward(self, x):
+            return join(self.main(x), self.side(x)).relu()
+
+    model, batch, seen = Block().eval(), Batch(torch.randn(2, 3, 5, 5)), {}
+    layers = find_layers(model, batch)
+    with LayerWalk(model, layers, lambda call, shortcut: seen.update({call.layer.name: shortcut})):
+        walked = model(batch.inputs)
+    assert torch.equal(walked, model(batch.inputs))
+    assert seen["side"] is None
+    assert torch.equal(seen["main.0"], model.side(batch.inputs))
+
+
+def test_scaled_errors_pass_through_the_probes():
+    curve = scaled_errors(np.array([8.0, 4, 2, 1, 0]), [2, 1], [0.1, 0.8])
+    assert curve == pytest.approx([1.6, 0.8, 0.1, 0.05, 0], abs=1e-9)
+
+
+def test_the_prior_is_near_the_best_policy_although_costs_multiply(tiny_job):
+    space, _, _ = space_of(tiny_job)
+    budgeted = BudgetedSpace(space, {"flops": 0.4 * space.original["flops"]})
+    curves = [weight * (1 / p - 1) for weight, p in zip((9, 1, 3), budgeted.positions, strict=True)]
+
+    def error(levels):
+        return sum(curve[level] for curve, level in zip(curves, levels, strict=True))
+
+    fitting = [each for each in np.ndindex(12, 16, 24) if budgeted.load(each) <= 1]
+    prior = prior_policy(budgeted, curves)
+    assert 0.99 < budgeted.load(prior) <= 1
+    assert error(prior) <= 1.1 * min(map(error, fitting)) < error(budgeted.uniform())
