@@ -18,14 +18,15 @@ def parse_override(override: str) -> tuple[list[str], Any]:
             f"{override!r} is not an override. Write key.path=value, such as budget.flops=0.5, "
             "with no spaces around the equals sign."
         )
-    keys, annotation = _split_key(key, holds_mapping=text.startswith("{"))
+    keys, annotation = split_key(key, holds_mapping=text.startswith("{"))
     is_yaml = text in ("", "null") or text.startswith(("'", '"'))
     if shapes.is_only_text(annotation) and not is_yaml:
         return keys, text  # A path may hold `#`, `:` or brackets.
     return keys, parse_yaml(text, f"The override of {key}")
 
 
-def _split_key(key: str, holds_mapping: bool) -> tuple[list[str], Any]:
+def split_key(key: str, holds_mapping: bool) -> tuple[list[str], Any]:
+    """The keys from the top of the job down, and the last one's annotation."""
     keys: list[str] = []
     words = key.split(".")
     annotation: Any = Job

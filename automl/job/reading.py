@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from ruamel.yaml.representer import RepresenterError
 
 from automl.errors import InputError
 from automl.job import shapes
+from automl.job.grid import flatten_sweep, job_at, tidy_sweep
 from automl.job.messages import describe
 from automl.job.overrides import parse_override, with_value
-from automl.job.paths import absolute, local_paths, with_paths
+from automl.job.paths import PATH_KEYS, absolute, local_paths, with_paths
 from automl.job.schema import Job
+from automl.job.sweep import axes_of
 from automl.job.text import read_text
 from automl.job.tidying import plain, tidy
 from automl.job.yaml_text import parse_yaml
@@ -37,11 +40,15 @@ def read_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
 
 def job_from_mapping(mapping: Mapping[str, Any], base: Path, overrides: Sequence[str] = ()) -> Job:
     """Paths in the mapping start at `base`, and those in overrides at the working folder."""
+    if isinstance(mapping.get("sweep"), Mapping):
+        mapping = {**mapping, "sweep": flatten_sweep(mapping["sweep"])}
     overridden = []
     for keys, value in map(parse_override, overrides):
         mapping = with_value(mapping, keys, value)
         overridden.append(".".join(keys))
     _check_format(plain(mapping.get("format")))
+    if mapping.get("sweep") is not None:
+        mapping = {**mapping, "sweep": tidy_sweep(mapping["sweep"])}
     try:
         job = Job.model_validate(tidy(mapping, Job))
     except ValidationError as error:
@@ -50,8 +57,25 @@ def job_from_mapping(mapping: Mapping[str, Any], base: Path, overrides: Sequence
     def start_of(key: str) -> Path:
         return Path.cwd() if key in overridden or key.partition(".")[0] in overridden else base
 
+    for key, values in axes_of(job.sweep).items():
+        if key in overridden:
+            raise InputError(
+                f"{key} is swept, so its override would have no effect. Write "
+                f"sweep.{key}=[VALUE, ...], or add sweep.{key}=null."
+            )
+        if any(path_key == key or path_key.startswith(f"{key}.") for path_key in PATH_KEYS):
+            anchored = [_anchored(job, key, value, start_of(f"sweep.{key}")) for value in values]
+            job = job.model_copy(update={"sweep": {**(job.sweep or {}), key: anchored}})
     paths = {key: absolute(path, start_of(key)) for key, path in local_paths(job).items()}
     return with_paths(job, paths)
+
+
+def _anchored(job: Job, key: str, value: Any, start: Path) -> Any:
+    """A swept value, with the paths in it made absolute."""
+    trial = job_at(job, {key: value})
+    trial = with_paths(trial, {k: absolute(path, start) for k, path in local_paths(trial).items()})
+    anchored = attrgetter(key)(trial)
+    return anchored.model_dump(include=set(value)) if isinstance(value, Mapping) else anchored
 
 
 def dump_job(job: Job) -> str:

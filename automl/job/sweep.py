@@ -1,5 +1,25 @@
-"""The settings that a sweep varies."""
+"""The settings that a sweep varies, and how it runs."""
 
 from typing import Any
 
+from pydantic import PositiveInt
+
+from automl.job.section import Auto, Section
+
 SweepSettings = dict[str, Any]
+"""A list of values for each dotted job key, beside any of the `SweepOptions`."""
+
+
+class SweepOptions(Section):
+    early_stopping: bool = True
+    concurrent: PositiveInt | Auto = "auto"
+    retry_failed: bool = False
+
+
+def options_of(sweep: SweepSettings | None) -> SweepOptions:
+    given = {key: value for key, value in (sweep or {}).items() if key in SweepOptions.model_fields}
+    return SweepOptions.model_validate(given)
+
+
+def axes_of(sweep: SweepSettings | None) -> dict[str, list[Any]]:
+    return {key: v for key, v in (sweep or {}).items() if key not in SweepOptions.model_fields}

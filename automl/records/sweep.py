@@ -1,0 +1,53 @@
+"""sweep.json: a sweep's trials, and how each of them ended."""
+
+from typing import Any, Literal
+
+from automl.records.identity import WORK_FOLDER, Identity
+from automl.records.record import Part, Record
+
+SWEEP_FILE = "sweep.json"
+TABLE_FILE = "trials.csv"
+TRIALS_FOLDER = "trials"
+SHARED_FOLDER = f"{WORK_FOLDER}/shared"
+"""Holds the calibration that trials share, until the sweep has ended."""
+
+TrialState = Literal["waiting", "running", "finished", "stopped", "failed"]
+
+
+class TrialRecord(Part):
+    name: str
+    settings: dict[str, Any]
+    """This trial's value for each swept key."""
+    rivals: int
+    """Trials with the same number earn comparable rewards, so one may stop another early."""
+    samples: int
+    """Trials with the same number are scored on the same samples, so they share a front."""
+    identity: Identity | None = None
+    state: TrialState = "waiting"
+    episodes: int = 0
+    best_reward: float | None = None
+    """On the screening samples."""
+    rungs: dict[int, float] = {}
+    """The best reward at each rung that the scheduler has judged."""
+    error: str | None = None
+    exit_status: int | None = None
+
+    @property
+    def folder(self) -> str:
+        return f"{TRIALS_FOLDER}/{self.name}"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("waiting", "running")
+
+
+class SweepRecord(Record):
+    name: str
+    measure: str
+    """The cost on the trade-off curve."""
+    in_memory: bool = False
+    settings: dict[str, Any] = {}
+    """Those outside the grid that the results depend on, by `key.path`."""
+    seconds: float = 0.0
+    """Spent on trials, by every process that has worked on the sweep."""
+    trials: tuple[TrialRecord, ...]

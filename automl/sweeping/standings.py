@@ -1,0 +1,89 @@
+"""A stored sweep's trials with their results, and which of them lie on the front."""
+
+import shlex
+from dataclasses import dataclass
+
+from automl.errors import InputError
+from automl.records.policy import POLICY_FILE
+from automl.records.result import JOB_FILE, RESULT_FILE, RunResult
+from automl.records.sweep import SWEEP_FILE, SweepRecord, TrialRecord
+from automl.reporting.formatting import known
+from automl.storage.store import MemoryStore, Store
+
+
+@dataclass(frozen=True)
+class Standing:
+    number: int
+    trial: TrialRecord
+    result: RunResult | None
+    on_front: bool
+
+
+@dataclass(frozen=True)
+class Standings:
+    record: SweepRecord
+    store: Store
+    trials: tuple[Standing, ...]
+
+    @property
+    def location(self) -> str | None:
+        return None if isinstance(self.store, MemoryStore) else self.store.location
+
+    @property
+    def finished(self) -> list[tuple[Standing, RunResult]]:
+        """The cheapest first."""
+        pairs = [(each, each.result) for each in self.trials if each.result is not None]
+        return sorted(pairs, key=lambda pair: getattr(pair[1].best, self.record.measure))
+
+    def path(self, trial: TrialRecord, file: str, *, relative: bool = False) -> str:
+        inner = f"{trial.folder}/{file}"
+        return inner if relative or self.location is None else self.store.locate(inner)
+
+    def apply_command(self, trial: TrialRecord, *, relative: bool = False) -> str:
+        if self.record.in_memory or self.location is None:
+            return f"automl.apply(model, result.trial({trial.name!r}).policy, data=data)"
+        files = (self.path(trial, name, relative=relative) for name in (JOB_FILE, POLICY_FILE))
+        return shlex.join(["automl", "apply", *files, "--out", "applied"])
+
+
+def read_record(store: Store) -> SweepRecord:
+    content = store.read(SWEEP_FILE)
+    if content is None:
+        raise InputError(f"{store.location} holds no sweep. Give the folder that --out named.")
+    return SweepRecord.parse(content, store.locate(SWEEP_FILE))
+
+
+def read_standings(store: Store) -> Standings:
+    record = read_record(store)
+    outcomes = [_outcome(store, trial) for trial in record.trials]
+    merits = [_merit(result, record.measure) for _, result in outcomes]
+    trials = []
+    for number, ((trial, result), mine) in enumerate(zip(outcomes, merits, strict=True), 1):
+        peers = zip(record.trials, merits, strict=True)
+        others = [merit for other, merit in peers if merit and other.samples == trial.samples]
+        on_front = mine is not None and not any(_beats(theirs, mine) for theirs in others)
+        trials.append(Standing(number, trial, result, on_front))
+    return Standings(record, store, tuple(trials))
+
+
+def _outcome(store: Store, trial: TrialRecord) -> tuple[TrialRecord, RunResult | None]:
+    """A result counts whatever sweep.json says: the trial may have been resumed on its own."""
+    name = f"{trial.folder}/{RESULT_FILE}"
+    content = store.read(name)
+    if content is None:
+        return trial, None
+    result = RunResult.parse(content, store.locate(name))
+    episodes = result.search.episodes if result.search else trial.episodes
+    changes = {"state": "finished", "episodes": episodes, "error": None, "exit_status": None}
+    return trial.model_copy(update=changes), result
+
+
+def _merit(result: RunResult | None, measure: str) -> tuple[float, float] | None:
+    """Higher is better in both. The test score has no part in it."""
+    if result is None or not known(score := result.best.reward_score):
+        return None
+    return -getattr(result.best, measure), score if result.metric.higher_is_better else -score
+
+
+def _beats(one: tuple[float, float], other: tuple[float, float]) -> bool:
+    return one != other and one[0] >= other[0] and one[1] >= other[1]

@@ -1,0 +1,107 @@
+"""A sweep in the terminal and as JSON. It may be finished or still running."""
+
+from collections import Counter
+from typing import Any
+
+from rich.console import Console
+
+from automl.job.grid import describe_point
+from automl.records.result import REPORT_FILE
+from automl.records.sweep import TABLE_FILE
+from automl.reporting import formatting as fmt
+from automl.reporting.models import COST_LABELS, cost_cell
+from automl.reporting.table import Cell, Row, Table
+from automl.reporting.terminal import _print_remarks, _print_table, _print_title, _text
+from automl.storage.store import Store
+from automl.sweeping.rows import trial_rows
+from automl.sweeping.standings import Standing, Standings, read_standings
+
+FRONT_RULE = (
+    "A trial is on the front if no other is at least as cheap and as good on the reward samples, "
+    "and better in one of the two. The test split chose nothing."
+)
+
+
+def sweep_summary(store: Store) -> dict[str, Any]:
+    standings = read_standings(store)
+    finished = standings.finished
+    return {
+        "format": standings.record.format,
+        "command": "sweep",
+        "name": standings.record.name,
+        "location": standings.location,
+        "metric": finished[0][1].metric.model_dump() if finished else None,
+        "measure": standings.record.measure,
+        "front": [each.trial.name for each, _ in finished if each.on_front],
+        "trials": trial_rows(standings),
+    }
+
+
+def print_sweep(console: Console, store: Store) -> None:
+    standings = read_standings(store)
+    _print_title(console, f"automl sweep: {standings.record.name}")
+    console.print(_text(tally(standings)))
+    _print_table(console, trials_table(standings))
+    _print_remarks(console, warnings_of(standings), notes=())
+    front = [each for each, _ in standings.finished if each.on_front]
+    if front:
+        _print_title(console, "Apply a policy from the front")
+    for each in front:
+        console.print(_text(f"# {label(each)}", "dim"), soft_wrap=True)
+        console.print(_text(standings.apply_command(each.trial)), soft_wrap=True)
+    if standings.location is not None and store.exists(REPORT_FILE):
+        console.print(_text(f"\nTable: {store.locate(TABLE_FILE)}"), soft_wrap=True)
+        console.print(_text(f"Trade-off curve: {store.locate(REPORT_FILE)}"), soft_wrap=True)
+
+
+def label(standing: Standing) -> str:
+    return f"{standing.number}: {describe_point(standing.trial.settings)}"
+
+
+def tally(standings: Standings) -> str:
+    states = Counter(each.trial.state for each in standings.trials)
+    counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+    return f"{fmt.count(len(standings.trials), 'trial')}: {counts}."
+
+
+def warnings_of(standings: Standings) -> list[str]:
+    warnings = [
+        f"Trial {t.number} failed: {t.trial.error}" for t in standings.trials if t.trial.error
+    ]
+    warned: dict[str, list[int]] = {}
+    for each in standings.trials:
+        for warning in each.result.warnings if each.result else ():
+            warned.setdefault(warning, []).append(each.number)
+    warnings += [f"Trial {', '.join(map(str, warned[text]))}: {text}" for text in warned]
+    if len({each.trial.samples for each, _ in standings.finished}) > 1:
+        warnings.append("The trials' samples differ, so each set of them has a front of its own.")
+    return warnings
+
+
+def trials_table(standings: Standings) -> Table:
+    measure, finished = standings.record.measure, standings.finished
+    metric = fmt.metric_name(finished[0][1].metric) if finished else "score"
+    cost = COST_LABELS.get(measure, measure)
+    header = ("trial", "state", cost, "reward samples", "test", "uniform", "from")
+    rows = tuple(_row(each, measure) for each in standings.trials)
+    caption = f"Changes and shares are against the original. {FRONT_RULE}"
+    return Table(
+        f"Cost and {metric} of each trial", header, rows, caption, header.index("test") + 1
+    )
+
+
+def _row(standing: Standing, measure: str) -> Row:
+    trial, result = standing.trial, standing.result
+    if result is None:
+        state = Cell(trial.state, fmt.count(trial.episodes, "episode") if trial.episodes else "")
+        return (Cell(label(standing)), state, *[Cell(fmt.MISSING)] * 5)
+    metric, original, best = result.metric, result.original, result.best
+    tested = (best.score, result.uniform.score if result.uniform else None)
+    return (
+        Cell(label(standing)),
+        Cell(trial.state, "on the front" if standing.on_front else ""),
+        cost_cell(measure, getattr(best, measure), getattr(original, measure)),
+        Cell(fmt.score(metric, best.reward_score)),
+        *(Cell(fmt.score(metric, s), fmt.score_change(metric, original.score, s)) for s in tested),
+        Cell(result.best_from),
+    )

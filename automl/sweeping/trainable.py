@@ -1,0 +1,50 @@
+"""A trial as Tune sees it: a process on the driver's node, used again for later trials."""
+
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import tune
+
+from automl.records.sweep import TrialRecord
+from automl.sweeping.cargo import Cargo
+from automl.sweeping.trial_search import Report, TrialSearch
+
+
+def beside_the_driver() -> tune.PlacementGroupFactory:
+    """Only this node has the inputs and a local `--out`. A trial takes no CPU from the workers."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    # A bundle may not be empty, so it asks for one byte.
+    return tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[here])
+
+
+class SearchTrainable(tune.Trainable):
+    def setup(  # type: ignore[override]
+        self, config: dict[str, Any], cargo: Cargo, waiting: dict[str, TrialRecord]
+    ) -> None:
+        cargo.surroundings.adopt()
+        # Tune has a trial's actors captured by its placement group, from whichever thread they
+        # are made. Workers must go anywhere, one by one, as nodes come and go.
+        patch(
+            "ray._private.worker.Worker.should_capture_child_tasks_in_placement_group", False
+        ).start()
+        self._cargo, self._waiting = cargo, waiting
+        self._start(config["name"])
+
+    def step(self) -> Report:
+        return self._search.next_report()
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        if not self._search.stop():
+            return False
+        self._cargo.surroundings.adopt()
+        self._start(new_config["name"])
+        return True
+
+    def cleanup(self) -> None:
+        self._search.stop()
+
+    def _start(self, name: str) -> None:
+        trials_left = len(self._waiting) - list(self._waiting).index(name)
+        self._search = TrialSearch(self._cargo, self._waiting[name], trials_left)
+        self._search.start()

@@ -1,0 +1,120 @@
+"""One trial's search, in a thread that waits for the scheduler's verdict at each rung."""
+
+import queue
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from automl.distributed.shipping import unpack
+from automl.errors import AutomlError
+from automl.job.grid import job_at
+from automl.records.status import Status
+from automl.records.sweep import SHARED_FOLDER, TrialRecord
+from automl.searching.effort import CALIBRATING, PROBING, SEARCHING
+from automl.searching.tracker import Tracker
+from automl.storage.locations import open_store
+from automl.storage.store import StorageError
+from automl.sweeping.cargo import Cargo
+from automl.sweeping.stopping import rung_episodes
+from automl.workflows.inputs import Inputs
+from automl.workflows.search_run import run_search
+
+_REPORT_SECONDS = 1.0
+_STOP_SECONDS = 10.0
+
+Report = dict[str, Any]
+
+
+class _Stopped(Exception):
+    pass
+
+
+def trial_inputs(inputs: Inputs, trial: TrialRecord) -> Inputs:
+    recorded = job_at(inputs.recorded or inputs.job, trial.settings)
+    return replace(inputs, job=job_at(inputs.job, trial.settings), recorded=recorded)
+
+
+class TrialSearch(threading.Thread):
+    def __init__(self, cargo: Cargo, trial: TrialRecord, trials_left: int) -> None:
+        super().__init__(daemon=True)
+        self._cargo, self._trial, self._trials_left = cargo, trial, trials_left
+        self._tracker = Tracker([self._listen])
+        self._rungs: dict[int, int] = {}
+        self._reports = queue.Queue[Report]()
+        self._verdicts = queue.Queue[None]()
+        self._awaits_verdict = self._stopping = False
+        # The system frees a file's lock when its holder crashes.
+        self._calibrating = FileLock(cargo.calibration_lock)
+
+    def next_report(self) -> Report:
+        """Asking again after a rung lets the search go on."""
+        if self._awaits_verdict:
+            self._verdicts.put(None)
+        try:
+            report = self._reports.get(timeout=_REPORT_SECONDS)
+        except queue.Empty:
+            report = self._progress()
+        self._awaits_verdict = "rung" in report
+        return report
+
+    def stop(self) -> bool:
+        """Whether it has ended and given its workers back."""
+        self._stopping = True
+        self._verdicts.put(None)
+        self.join(_STOP_SECONDS)
+        return not self.is_alive()
+
+    def run(self) -> None:
+        ending: Report = {"state": "finished"}
+        try:
+            self._search()
+        except _Stopped:
+            return
+        except StorageError as error:
+            ending = {"storage_error": str(error)}
+        except AutomlError as error:
+            ending = {"state": "failed", "error": str(error), "exit_status": error.exit_status}
+        except BaseException as error:  # The user's own code may raise anything, or exit.
+            ending = {"state": "failed", "error": f"{type(error).__name__}: {error}"}
+        finally:
+            self._calibrating.release(force=True)
+        self._reports.put({**self._progress(), **ending, "done": True})
+
+    def _search(self) -> None:
+        cargo = self._cargo
+        inputs = trial_inputs(unpack(cargo.inputs, "model or data"), self._trial)
+        job = cargo.allotment.restrict(inputs.job)
+        if cargo.deadline is not None:
+            seconds = cargo.allotment.seconds_each(cargo.deadline - time.time(), self._trials_left)
+            job = job.model_copy(update={"time_limit": seconds})
+        self._rungs = rung_episodes(job.search.episodes)
+        sweep = open_store(cargo.location)
+        store, shared = sweep.child(self._trial.folder), sweep.child(SHARED_FOLDER)
+        run_search(replace(inputs, job=job), store, self._tracker, None, resume=True, shared=shared)
+
+    def _listen(self, status: Status) -> None:
+        if status.stage in (CALIBRATING, PROBING):
+            self._wait_to_calibrate()
+        else:
+            self._calibrating.release(force=True)
+        if status.stage == SEARCHING and not self._stopping:
+            rung = self._rungs.pop(status.episodes, None)
+            if rung and rung not in self._trial.rungs and status.best_reward is not None:
+                self._reports.put({**self._progress(), "rung": rung})
+                self._verdicts.get()
+        if self._stopping:
+            raise _Stopped
+
+    def _wait_to_calibrate(self) -> None:
+        """One trial at a time, so that the others find its results instead of repeating them."""
+        while not (self._calibrating.is_locked or self._stopping):
+            try:
+                self._calibrating.acquire(timeout=_REPORT_SECONDS)
+            except Timeout:
+                continue
+
+    def _progress(self) -> Report:
+        return self._tracker.status.model_dump(include={"episodes", "best_reward", "fraction"})
