@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from automl.cli import commands
+from automl.cli import commands, sweep_command
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,6 +42,8 @@ def make_app() -> typer.Typer:
         commands.demo,
         commands.inspect,
         commands.search,
+        sweep_command.sweep,
+        commands.resume,
         commands.report,
         commands.apply,
         commands.train,

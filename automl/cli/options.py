@@ -9,7 +9,7 @@ Overrides = Annotated[
     list[str] | None,
     Argument(metavar="[KEY.PATH=VALUE]...", help="Changes to the job.", show_default=False),
 ]
-Out = Annotated[str, Option("--out", metavar="DIR", help="A new folder for the results.")]
+Out = Annotated[str, Option("--out", metavar="DIR", help="A new folder or URI for the results.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
 ClusterAddress = Annotated[
     str | None,
