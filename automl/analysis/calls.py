@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from automl.analysis.layers import LAYER_OPERATIONS, Layer, operation_name
 
 _ARGUMENT_NAMES = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_PIECE_ELEMENTS = 2**18
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,16 @@ class LayerCall:
         if self.layer.kind == "linear":
             return source.reshape(-1, source.shape[-1]).index_select(0, positions).unsqueeze(0)
         cells, inside = self._cells(positions)
-        taps = source.movedim(1, -1).reshape(-1, source.shape[1]).index_select(0, cells.flatten())
-        taps = taps.index_fill_(0, (~inside).flatten().nonzero().flatten(), 0)
-        by_channel = taps.view(*cells.shape, -1).transpose(1, 2)
-        return by_channel.reshape(len(positions), self.groups, -1).transpose(0, 1)
+        by_cell = source.movedim(1, -1).reshape(-1, source.shape[1])
+        patches = source.new_empty(len(positions), source.shape[1], cells.shape[1])
+        # On a CPU, a piece at a time stays in the cache and needs no second copy of the whole.
+        piece = max(_PIECE_ELEMENTS // patches[0].numel(), 1) if source.is_cpu else len(positions)
+        for rows, reads, exists in zip(
+            *(t.split(piece) for t in (patches, cells, inside)), strict=True
+        ):
+            taps = functional.embedding(reads, by_cell).mul_(exists.unsqueeze(2))
+            rows.copy_(taps.transpose(1, 2))
+        return patches.view(len(positions), self.groups, -1).transpose(0, 1)
 
     def _cells(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """For each position and kernel tap, the input cell it reads and whether that exists."""

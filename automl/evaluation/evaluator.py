@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +33,8 @@ class Evaluator:
         self.original = clone_model(bench.model).to(device)
         self.calibration = self.place(bench.calibration)
         self._reward = self.place(bench.reward)
+        # Only the placed samples are kept, so that a worker does not hold them twice.
+        self.bench = replace(bench, calibration=self.calibration, reward=self._reward)
         self._references: dict[tuple[int, int], Any] = {}
 
     def place(self, batch: Batch) -> Batch:

@@ -116,7 +116,7 @@ def _solve(
     """
     groups, rows, columns = patches.shape
     mean = patches.mean(1, keepdim=True) * intercept
-    patches = patches - mean
+    patches -= mean
     strength = DAMPING + _SCARCITY_DAMPING * columns / rows
     blocks = []
     for block in column_blocks(columns, layer.kernel):
