@@ -10,11 +10,17 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from automl.distributed.actors import Worker
+from automl.distributed.nodes import ask_node, has_answered, is_listed_alive
 from automl.distributed.tickets import Ticket, TicketQueue
 from automl.errors import AutomlError
+from automl.evaluation.work import Work
 from automl.job.running import WorkerSettings
 
 _POLL_SECONDS = 0.5
+_IDLE_SECONDS = 0.1
+
+Observer = Callable[[Work[Any], float], None]
+"""Is told how many seconds each piece of work took its worker."""
 
 
 @dataclass
@@ -37,10 +43,11 @@ class Minder(threading.Thread):
         supplies: Supplies,
         options: Mapping[str, Any],
         settings: WorkerSettings,
+        observer: Observer | None,
     ) -> None:
         super().__init__(daemon=True)
         self._queue, self._supplies = queue, supplies
-        self._options, self._settings = options, settings
+        self._options, self._settings, self._observer = options, settings, observer
         self._node: str | None = None
         self._failed_starts = 0
         self.device: str | None = None
@@ -80,12 +87,16 @@ class Minder(threading.Thread):
 
     def _serve(self, actor: Any) -> None:
         """Returns when the worker has to be replaced."""
-        adopted = None
+        adopted, idle_since = None, time.monotonic()
         while (ticket := self._queue.take()) is not None:
             try:
+                if time.monotonic() - idle_since > _IDLE_SECONDS and not self._answers(actor):
+                    self._queue.put_back(ticket)  # It died idle, which is not this work's fault.
+                    return
                 if (study := self._supplies.study) is not adopted:
                     self._call(actor.adopt.remote, study)
                     adopted = study
+                began = time.monotonic()
                 product = self._call(actor.run.remote, ticket.work)
             except (RayError, TimeoutError) as error:
                 self._settle_failure(ticket, error)
@@ -96,7 +107,17 @@ class Minder(threading.Thread):
                 self._queue.put_back(ticket)
                 raise
             else:
+                if self._observer is not None:
+                    self._observer(ticket.work, time.monotonic() - began)
                 ticket.future.set_result(product)
+            idle_since = time.monotonic()
+
+    def _answers(self, actor: Any) -> bool:
+        try:
+            self._call(actor.node.remote)
+        except (RayError, TimeoutError):
+            return False
+        return True
 
     def _settle_failure(self, ticket: Ticket, error: Exception) -> None:
         if isinstance(cause := _root(error), AutomlError):
@@ -119,7 +140,13 @@ class Minder(threading.Thread):
         return ray.get(reference)
 
     def _node_is_lost(self) -> bool:
-        return any(node["NodeID"] == self._node and not node["Alive"] for node in ray.nodes())
+        if self._node is None or self._node == ray.get_runtime_context().get_node_id():
+            return False
+        question = ask_node(self._node)
+        while not ray.wait([question], timeout=_POLL_SECONDS)[0]:
+            if self._queue.closed or not is_listed_alive(self._node):
+                return True
+        return not has_answered(question)
 
     def _describe(self, error: Exception) -> str:
         cause = _root(error)

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from automl.distributed.actors import Reader
 from automl.distributed.demand import Demand
-from automl.distributed.minder import Minder, Supplies
+from automl.distributed.minder import Minder, Observer, Supplies
 from automl.distributed.session import live_nodes
 from automl.distributed.tickets import TicketQueue
 from automl.errors import AutomlError
@@ -21,9 +21,16 @@ _WATCH_SECONDS = 1.0
 
 
 class RayPool:
-    def __init__(self, bench: bytes, data: bytes, demand: Demand, settings: WorkerSettings) -> None:
+    def __init__(
+        self,
+        bench: bytes,
+        data: bytes,
+        demand: Demand,
+        settings: WorkerSettings,
+        observer: Observer | None = None,
+    ) -> None:
         """`bench` and `data` come from `shipping.pack`."""
-        self._demand, self._settings = demand, settings
+        self._demand, self._settings, self._observer = demand, settings, observer
         self._queue = TicketQueue(settings.retries)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._data = ray.put(data)
@@ -52,6 +59,9 @@ class RayPool:
         """The device type of each worker that has started."""
         return [minder.device for minder in self._minders if minder.device]
 
+    def ready_workers(self) -> int:
+        return sum(minder.ready for minder in self._minders)
+
     def submit(self, work: Work[P]) -> Future[P]:
         return self._queue.submit(work)
 
@@ -65,7 +75,7 @@ class RayPool:
             while not self._stopping.is_set():
                 while len(self._minders) < self._demand.count(live_nodes()):
                     self._hire()
-                if any(minder.ready for minder in self._minders):
+                if self.ready_workers():
                     last_staffed = time.monotonic()
                 elif time.monotonic() - last_staffed > self._settings.start_timeout:
                     raise AutomlError(self._why_no_worker())
@@ -77,7 +87,7 @@ class RayPool:
         resources = dict(self._demand.resources)
         options: dict[str, Any] = {"num_cpus": resources.pop("CPU")}
         options |= {"num_gpus": resources.pop("GPU", 0), "resources": resources}
-        minder = Minder(self._queue, self._supplies, options, self._settings)
+        minder = Minder(self._queue, self._supplies, options, self._settings, self._observer)
         minder.start()
         self._minders.append(minder)
 

@@ -1,6 +1,12 @@
 """Before the first episode: the study of the model, and each slot's sensitivity."""
 
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from statistics import median
+
 from automl.evaluation.candidates import Calibrate, Screen
+from automl.evaluation.products import Scores
 from automl.exporting.tensors import from_bytes
 from automl.searching.context import Context
 from automl.searching.effort import CALIBRATING, PROBING, probe_repair
@@ -22,17 +28,43 @@ def measure_sensitivity(context: Context, study: Study) -> list[Curve]:
     space, samples = context.space, context.job.samples.screening
     opened = BudgetedSpace(space, {})
     repair = probe_repair(context.job)
-    probes = []
-    for index, slot in zip(opened.open, opened.slots, strict=True):
-        for level in probe_levels(slot):
+    probes = {}
+    for number, (index, slot) in enumerate(zip(opened.open, opened.slots, strict=True)):
+        for depth, level in enumerate(probe_levels(slot)):
             values = space.full_values
             values[index] = int(slot.values[level])
-            probes.append(Screen(tuple(values), repair, samples))
-    context.tracker.begin(PROBING, len(probes))
-    divergences = (scores.divergence if scores else None for scores in context.gather(probes))
+            probes[depth, number] = Screen(tuple(values), repair, samples)
+    # Every slot once before any twice, in case time runs out.
+    order = sorted(probes)
+    measured = dict(zip(order, _probe(context, [probes[each] for each in order]), strict=False))
+    typical = median([d for (depth, _), d in measured.items() if depth == 0 and d] or [1.0])
     curves = []
-    for slot in opened.slots:
+    for number, slot in enumerate(opened.slots):
         errors = space.method(slot.method).errors(slot, findings_of(study, slot.method))
         levels = probe_levels(slot)
-        curves.append(scaled_errors(errors, levels, [next(divergences) for _ in levels]))
+        found = [measured[d, number] for d in range(len(levels)) if (d, number) in measured]
+        found = found or [typical]
+        curves.append(scaled_errors(errors, levels[: len(found)], found))
     return curves
+
+
+def _probe(context: Context, probes: Sequence[Screen]) -> list[float | None]:
+    """The divergences of the first probes, as many as there is time for."""
+    context.tracker.begin(PROBING, len(probes))
+    schedule = context.schedule
+    if schedule is None:
+        results = context.gather(probes)
+    elif (count := schedule.decided(PROBING)) is not None or schedule.limit is None:
+        results = context.gather(probes[:count])
+    else:
+        began, results, in_flight = schedule.pace.elapsed, [], deque[Future[Scores]]()
+        for probe in probes:
+            while len(in_flight) > schedule.pace.workers():
+                results.append(context.collect(in_flight.popleft()))
+            if not schedule.allows(PROBING, len(in_flight) + 1, began):
+                break
+            in_flight.append(context.pool.submit(probe))
+        results += [context.collect(future) for future in in_flight]
+    if schedule is not None:
+        schedule.report("probes", schedule.decide(PROBING, lambda: len(results)), len(probes))
+    return [scores.divergence if scores else None for scores in results]

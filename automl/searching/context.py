@@ -11,6 +11,7 @@ from automl.evaluation.products import Scores
 from automl.evaluation.work import P, Pool, Work, WorkFailed
 from automl.job.schema import Job
 from automl.searching.effort import SHORTLIST_SAMPLE_FACTOR
+from automl.searching.schedule import Schedule
 from automl.searching.tracker import Tracker
 from automl.space.space import Space
 
@@ -20,6 +21,8 @@ class Context:
     bench: Bench
     pool: Pool
     tracker: Tracker
+    schedule: Schedule | None = None
+    """Only a search has one."""
 
     @property
     def job(self) -> Job:

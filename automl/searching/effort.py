@@ -1,8 +1,13 @@
 """The stages of each command, and roughly how much computing each takes."""
 
+from typing import Any
+
 from automl.evaluation.bench import Bench
+from automl.evaluation.candidates import Build, Calibrate, ScoreOnTest, Screen, Tune
+from automl.evaluation.deliveries import Export, ScoreFile
+from automl.evaluation.work import Work
 from automl.job.schema import Job, Repair
-from automl.searching.tracker import Stage
+from automl.searching.tracker import Kind, Stage
 from automl.space.builder import QUICK_SAMPLES
 
 CALIBRATING = "calibrating"
@@ -39,21 +44,55 @@ def _step(bench: Bench) -> float:
     return _TRAINING_PASSES * bench.job.finetune.batch_size
 
 
+def leg_effort(bench: Bench, steps: int, legs: float = 1) -> float:
+    """Each leg ends with a score on the reward samples."""
+    return steps * _step(bench) + legs * len(bench.reward)
+
+
+def effort_of(bench: Bench, work: Work[Any]) -> tuple[Kind, float] | None:
+    match work:
+        case Calibrate():
+            return Kind.CALIBRATING, _REPAIR_PASSES * len(bench.calibration)
+        case Screen():
+            effort = _repairing(bench, work.repair) + work.steps * _step(bench)
+            return _kind_of(work.repair), effort + min(work.samples, len(bench.reward))
+        case Build():
+            final = bench.job.repair.final
+            return _kind_of(final), _repairing(bench, final) + len(bench.reward)
+        case Tune():
+            return Kind.TRAINING, leg_effort(bench, work.stop - work.start)
+        case ScoreOnTest() | ScoreFile():
+            return Kind.SCORING, bench.test_samples
+        case Export():
+            return Kind.EXPORTING, 1
+    return None
+
+
+def _kind_of(repair: Repair) -> Kind:
+    return Kind.BUILDING if repair == "sequential" else Kind.SCREENING
+
+
+def _training(bench: Bench, steps: int, models: int) -> Stage:
+    effort = leg_effort(bench, 1, 1 / max(min(bench.job.finetune.checkpoint_every, steps), 1))
+    return Stage(steps * models, effort, Kind.TRAINING, models)
+
+
 def _exporting(bench: Bench, others: int) -> Stage:
     return Stage(2 + others + len(bench.job.export.formats), bench.test_samples)
 
 
 def train_stages(bench: Bench) -> dict[str, Stage]:
     return {
-        TRAINING: Stage(bench.job.delivery_steps, _step(bench)),
+        TRAINING: _training(bench, bench.job.delivery_steps, 1),
         EXPORTING: _exporting(bench, 1),
     }
 
 
 def apply_stages(bench: Bench) -> dict[str, Stage]:
+    final = bench.job.repair.final
     return {
-        CALIBRATING: Stage(1, _REPAIR_PASSES * len(bench.calibration)),
-        FINALISTS: Stage(1, _repairing(bench, bench.job.repair.final) + len(bench.reward)),
+        CALIBRATING: Stage(1, _REPAIR_PASSES * len(bench.calibration), Kind.CALIBRATING),
+        FINALISTS: Stage(1, _repairing(bench, final) + len(bench.reward), _kind_of(final)),
         **train_stages(bench),
     }
 
@@ -66,15 +105,20 @@ def search_stages(bench: Bench) -> dict[str, Stage]:
     return {
         CALIBRATING: base[CALIBRATING],
         PROBING: Stage(
-            2 * len(bench.space.slots), _repairing(bench, probe_repair(job)) + screening
+            2 * len(bench.space.slots),
+            _repairing(bench, probe_repair(job)) + screening,
+            Kind.SCREENING,
         ),
-        PLANNING: Stage(0, careful),
+        PLANNING: Stage(0, careful, _kind_of(job.repair.final)),
         SEARCHING: Stage(
-            job.search.episodes, _repairing(bench, job.repair.screening) + tuning + screening
+            job.search.episodes,
+            _repairing(bench, job.repair.screening) + tuning + screening,
+            _kind_of(job.repair.screening),
+            job.search.lag,
         ),
-        SHORTLIST: Stage(job.search.shortlist, careful),
+        SHORTLIST: Stage(job.search.shortlist, careful, _kind_of(job.repair.final)),
         FINALISTS: base[FINALISTS]._replace(pieces=finalists),
-        TUNING_FINALISTS: Stage(finalists * finalist_steps(bench), _step(bench)),
-        TRAINING: Stage(job.delivery_steps * trains_longer, _step(bench)),
-        EXPORTING: _exporting(bench, 3),
+        TUNING_FINALISTS: _training(bench, finalist_steps(bench), finalists),
+        TRAINING: _training(bench, job.delivery_steps * trains_longer, 1),
+        EXPORTING: _exporting(bench, 5 if job.delivery_steps else 2),
     }

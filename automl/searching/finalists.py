@@ -9,6 +9,7 @@ from automl.evaluation.products import Scores, Tuned
 from automl.records.policy import Policy, values_of
 from automl.records.result import Origin
 from automl.searching.context import Context, worst_if_none
+from automl.searching.horizon import Horizon
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,10 @@ def fine_tune(context: Context, finalists: Sequence[Finalist], steps: int) -> li
 
     A leg is the most that a lost worker or a stopped run has to repeat.
     """
-    best, leg = list(finalists), context.job.finetune.checkpoint_every
+    best, horizon = list(finalists), Horizon(context, [each.untuned for each in finalists], steps)
+    steps = horizon.steps
     states = {index: {"weights": each.untuned} for index, each in enumerate(finalists)}
-    for start in range(0, steps, leg):
-        stop = min(start + leg, steps)
+    for start, stop in horizon.legs():
         works = [
             Tune(s["weights"], s.get("optimizer"), start, stop, steps) for s in states.values()
         ]

@@ -1,35 +1,36 @@
 """A pool that remembers: work that is finished is never done again, even by a later process."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, cast
 
+from automl.evaluation.candidates import Screen
 from automl.evaluation.products import Product
-from automl.evaluation.work import P, Pool, Work
-from automl.records.identity import WORK_FOLDER
+from automl.evaluation.work import P, Pool, Work, WorkFailed
+from automl.records.identity import FILES_FOLDER, LEDGER_JOURNAL
 from automl.records.record import Record
 from automl.storage.journal import Journal
 from automl.storage.store import Store
 
-_FILES = f"{WORK_FOLDER}/files"
 
-
-class _Entry(Record):
+class Entry(Record):
     key: str
-    product: dict[str, Any]
-    files: tuple[str, ...]
+    product: dict[str, Any] = {}
+    files: tuple[str, ...] = ()
+    failure: str | None = None
 
 
 class Ledger:
-    def __init__(self, pool: Pool, store: Store) -> None:
-        self.pool, self._store = pool, store
-        self._journal = Journal(store, f"{WORK_FOLDER}/ledger")
-        entries = [
-            _Entry.parse(line, f"{store.location}'s ledger") for line in self._journal.read()
-        ]
-        self._entries = {entry.key: entry for entry in entries}
+    def __init__(self, pool: Pool, store: Store, *, retry_failures: bool = False) -> None:
+        self.pool, self._files = pool, store.child(FILES_FOLDER)
+        self._journal = Journal(store, LEDGER_JOURNAL)
+        entries = (Entry.parse(line, f"{store.location}'s ledger") for line in self._journal.read())
+        self._entries = {e.key: e for e in entries if e.failure is None or not retry_failures}
         self._running: dict[str, Future[Any]] = {}
-        self._lock = threading.Lock()
+        # Two locks, so that submitting does not wait for slow storage.
+        self._lock, self._appending = threading.Lock(), threading.Lock()
 
     def share(self, study: bytes) -> None:
         self.pool.share(study)
@@ -39,43 +40,54 @@ class Ledger:
         with self._lock:
             if key in self._running:
                 return self._running[key]
-            if (product := self._recall(key, work.product)) is not None:
+            entry = self._entries.get(key)
+            if entry is not None and entry.failure is not None:
+                future.set_exception(WorkFailed(entry.failure))
+                return future
+            if entry and (product := recall(self._files, entry, work.product)) is not None:
                 future.set_result(cast(P, product))
                 return future
             self._running[key] = future
-        self.pool.submit(work).add_done_callback(lambda done: self._settle(key, done, future))
+        relay(self.pool.submit(work), future, partial(self._record, key, isinstance(work, Screen)))
         return future
 
-    def discard_files(self) -> None:
-        """Frees the space of a finished run's statistics and candidates."""
-        for name in self._store.names(_FILES):
-            self._store.delete(name)
-        self._journal.merge()
-
-    def _recall(self, key: str, kind: type[Product]) -> Product | None:
-        if key not in self._entries:
-            return None
-        entry = self._entries[key]
-        files = {name: self._store.read(f"{_FILES}/{key}.{name}") for name in entry.files}
-        if None in files.values():
-            return None
-        return kind.model_validate({**entry.product, "files": files})
-
-    def _settle(self, key: str, done: Future[P], future: Future[P]) -> None:
-        try:
-            product = done.result()
-            with self._lock:
-                self._record(key, product)
-                del self._running[key]
-        except Exception as error:  # It is raised again in the stage that waits.
-            future.set_exception(error)
+    def _record(self, key: str, is_skippable: bool, done: Future[P]) -> None:
+        # The search has built on a skipped candidate's failure; other work deserves a new try.
+        if is_skippable and isinstance(done.exception(), WorkFailed):
+            entry = Entry(key=key, failure=str(done.exception()))
         else:
-            future.set_result(product)
+            entry = save_files(self._files, key, done.result())
+        with self._appending:
+            self._journal.append(entry.model_dump_json().encode())
+        with self._lock:
+            self._entries[key] = entry
+            del self._running[key]
 
-    def _record(self, key: str, product: Product) -> None:
-        # The files go first: an entry promises that they are there.
-        for name, content in product.files.items():
-            self._store.write(f"{_FILES}/{key}.{name}", content)
-        entry = _Entry(key=key, product=product.model_dump(), files=tuple(product.files))
-        self._journal.append(entry.model_dump_json().encode())
-        self._entries[key] = entry
+
+def save_files(store: Store, key: str, product: Product) -> Entry:
+    """Comes before the entry is written, which promises that the files are there."""
+    for name, content in product.files.items():
+        store.write(f"{key}.{name}", content)
+    return Entry(key=key, product=product.model_dump(), files=tuple(product.files))
+
+
+def recall(store: Store, entry: Entry, kind: type[Product]) -> Product | None:
+    files = {name: store.read(f"{entry.key}.{name}") for name in entry.files}
+    if None in files.values():
+        return None
+    return kind.model_validate({**entry.product, "files": files})
+
+
+def relay(source: Future[P], target: Future[P], record: Callable[[Future[P]], None]) -> None:
+    """Passes an outcome on only once it has been recorded."""
+
+    def settle(done: Future[P]) -> None:
+        try:
+            record(done)
+            product = done.result()
+        except Exception as error:  # It is raised again in the stage that waits.
+            target.set_exception(error)
+        else:
+            target.set_result(product)
+
+    source.add_done_callback(settle)

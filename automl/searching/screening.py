@@ -1,6 +1,7 @@
 """The episodes: the agent proposes, workers score, and the journal records in order."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ from automl.records.episode import EPISODES_JOURNAL, Episode
 from automl.searching.context import Context
 from automl.searching.effort import SEARCHING
 from automl.searching.goals import Start
+from automl.searching.tracker import Kind
 from automl.storage.journal import Journal
 from automl.storage.runs import read_episodes
 from automl.storage.store import Store
@@ -23,12 +25,23 @@ from automl.task.devices import torch_threads
 
 _HOPELESS_EPISODES = 24
 """A search whose first episodes all fail is stopped, with their error."""
+_RLLIB_LOADING_SECONDS = 8.0
 
 
 class _InFlight(NamedTuple):
     values: tuple[int, ...]
     actions: tuple[float, ...]
     scores: Future[Scores]
+
+
+def forget_hopeless_episodes(store: Store) -> bool:
+    """If every episode failed, the cause was likely outside them and may have been put right."""
+    episodes = read_episodes(store)
+    if any(episode.reward is not None for episode in episodes):
+        return False
+    if episodes:
+        Journal(store, EPISODES_JOURNAL).clear()
+    return True
 
 
 class Screening:
@@ -50,11 +63,30 @@ class Screening:
         )
 
     def run(self) -> list[Episode]:
-        search = self._context.job.search
+        wanted, schedule = self._context.job.search.episodes, self._context.schedule
         self._context.tracker.begin(SEARCHING)
-        self._env.replay([episode.actions for episode in self._episodes])
         for episode in self._episodes:
             self._announce(episode)
+        if len(self._episodes) < wanted and self._may_begin():
+            self._env.replay([episode.actions for episode in self._episodes])
+            self._play()
+        if schedule is not None:
+            schedule.report(
+                "episodes", schedule.decide(SEARCHING, lambda: len(self._episodes)), wanted
+            )
+        self._journal.merge()
+        return self._episodes
+
+    def _may_begin(self) -> bool:
+        if (schedule := self._context.schedule) is None:
+            return True
+        loading = _RLLIB_LOADING_SECONDS if self._context.job.search.agent == "ddpg" else 0.0
+        needed = loading + schedule.seconds(SEARCHING, 1)
+        return schedule.decided(SEARCHING) is None and needed < schedule.allowance(SEARCHING)
+
+    def _play(self) -> None:
+        search, schedule = self._context.job.search, self._context.schedule
+        began = schedule.pace.elapsed if schedule else 0.0
         settings = search.ddpg.model_dump(exclude_none=True)
         # One thread: the cores belong to the workers, and the result must not depend on them.
         with torch_threads(1):
@@ -68,12 +100,17 @@ class Screening:
             )
             try:
                 while self._proposed < search.episodes:
+                    if schedule and not schedule.allows(SEARCHING, len(self._in_flight) + 1, began):
+                        break
+                    # The thread's own time leaves out its waits for rewards.
+                    before = time.thread_time()
                     agent.run_episode()
+                    if schedule:
+                        schedule.pace.record(Kind.PROPOSING, time.thread_time() - before)
             finally:
                 agent.close()
-        self._reward_of(self._proposed - 1)
-        self._journal.merge()
-        return self._episodes
+        while self._in_flight:
+            self._record(self._in_flight.popleft())
 
     def _judge(self, levels: Levels) -> Callable[[], float]:
         number, values = self._proposed, tuple(self._start.space.values(levels))
@@ -120,6 +157,7 @@ class Screening:
             self._best is None or self._best.reward is None or episode.reward > self._best.reward
         ):
             self._best = episode
+            self._context.tracker.offer(episode.values, episode.reward)
         best = self._best or episode
         self._context.tracker.advance(
             episodes=episode.episode + 1, best_reward=best.reward, best_score=best.score

@@ -9,6 +9,7 @@ from automl.envs.protocol import Levels
 from automl.records.episode import Episode
 from automl.searching.context import Context, worst_if_none
 from automl.searching.effort import SHORTLIST
+from automl.searching.schedule import Schedule
 from automl.space.budgeted import BudgetedSpace
 
 _POOL_FACTOR = 4
@@ -28,6 +29,12 @@ def varied_best(space: BudgetedSpace, episodes: Sequence[Episode], count: int) -
     return [pool[index] for index in chosen]
 
 
+def _affordable(schedule: Schedule, wanted: int, finalists: int) -> int:
+    """Rechecking no more than go on anyway would choose nothing."""
+    now, counts = schedule.pace.elapsed, range(wanted, finalists, -1)
+    return next((count for count in counts if schedule.allows(SHORTLIST, count, now)), 0)
+
+
 def choose_proposals(
     context: Context, space: BudgetedSpace, episodes: Sequence[Episode]
 ) -> list[Levels]:
@@ -36,6 +43,13 @@ def choose_proposals(
     shortlist = varied_best(space, episodes, max(search.shortlist, search.finalists))
     if len(shortlist) <= search.finalists:
         return shortlist
+    if (schedule := context.schedule) is not None:
+        wanted = len(shortlist)
+        count = schedule.decide(SHORTLIST, lambda: _affordable(schedule, wanted, search.finalists))
+        schedule.report("rechecks of the best episodes", count, wanted)
+        shortlist = shortlist[: max(count, search.finalists)]
+        if not count:
+            return shortlist
     context.tracker.begin(SHORTLIST, len(shortlist))
     works = [context.recheck(space.values(levels)) for levels in shortlist]
     rewards = dict(zip(shortlist, map(worst_if_none, context.rewards(works)), strict=True))

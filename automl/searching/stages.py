@@ -1,8 +1,15 @@
 """A search from its first look at the data to its winner."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
+from automl.evaluation.candidates import ScoreOnTest
+from automl.evaluation.deliveries import Export
+from automl.evaluation.products import Scores
 from automl.records.episode import Episode
 from automl.records.result import Origin
 from automl.searching.calibration import calibrate, measure_sensitivity
@@ -11,6 +18,7 @@ from automl.searching.effort import TRAINING, finalist_steps
 from automl.searching.finalists import Finalist, fine_tune
 from automl.searching.goals import make_goal
 from automl.searching.screening import Screening
+from automl.searching.sharing import SharingPool
 from automl.searching.shortlist import choose_proposals
 from automl.storage.store import Store
 
@@ -24,15 +32,25 @@ class Searched:
     screening_rewards: dict[str, float | None]
 
 
-def run_stages(context: Context, limits: Mapping[str, float], store: Store) -> Searched:
-    goal = make_goal(context, limits, measure_sensitivity(context, calibrate(context)))
+def run_stages(
+    context: Context, limits: Mapping[str, float], store: Store, shared: Store | None = None
+) -> Searched:
+    """`shared` holds the calibration and probes of searches that have the same ones."""
+    early = context if shared is None else replace(context, pool=SharingPool(context.pool, shared))
+    rehearsal = _rehearse_ending(context)
+    study = calibrate(early)
+    wait(rehearsal)
+    goal = make_goal(context, limits, measure_sensitivity(early, study))
     start = goal.start()
+    context.tracker.offer(start.space.values(start.prior), -math.inf)
     baselines = {
         name: context.screen(start.space.values(levels))
         for name, levels in (("uniform", start.uniform), ("prior", start.prior))
     }
     # Submitted now, they keep the workers busy while the agent's libraries load.
     screened = {name: context.pool.submit(work) for name, work in baselines.items()}
+    for name, future in screened.items():
+        future.add_done_callback(partial(_offer, context, baselines[name].values))
     episodes = Screening(context, store, start).run()
     screening_rewards = {
         name: context.reward(baselines[name].values, context.collect(future, 0))
@@ -40,6 +58,7 @@ def run_stages(context: Context, limits: Mapping[str, float], store: Store) -> S
     }
     finalists = goal.finalists(start, choose_proposals(context, start.space, episodes))
     winner = goal.winner(finalists)
+    context.tracker.offer(winner.values, math.inf)
     rivals = {
         origin: max((each for each in finalists if each.origin == origin), key=goal.merit)
         for origin in dict.fromkeys(each.origin for each in finalists)
@@ -48,3 +67,16 @@ def run_stages(context: Context, limits: Mapping[str, float], store: Store) -> S
         context.tracker.begin(TRAINING)
         [winner] = fine_tune(context, [winner], context.job.delivery_steps)
     return Searched(winner, rivals, episodes, screening_rewards)
+
+
+def _rehearse_ending(context: Context) -> list[Future[Any]]:
+    """The original's export and test are needed anyway. Done first, they time the ending."""
+    if context.job.time_limit is None:
+        return []
+    exporting = [context.pool.submit(Export(None))] if context.job.export.formats else []
+    return [*exporting, context.pool.submit(ScoreOnTest(None))]
+
+
+def _offer(context: Context, values: tuple[int, ...], done: Future[Scores]) -> None:
+    if done.exception() is None:
+        context.tracker.offer(values, context.reward(values, done.result()))

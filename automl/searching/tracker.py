@@ -1,7 +1,11 @@
 """How far a run has come, and how long the rest will take."""
 
+import math
+import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from automl.records.status import Status
@@ -9,40 +13,74 @@ from automl.records.status import Status
 Listener = Callable[[Status], None]
 
 
+class Kind(StrEnum):
+    """Work of one kind goes at about the same speed."""
+
+    CALIBRATING = "calibrating"
+    SCREENING = "screening"
+    BUILDING = "building"
+    TRAINING = "training"
+    SCORING = "scoring"
+    EXPORTING = "exporting"
+    PROPOSING = "proposing"
+
+
 class Stage(NamedTuple):
     pieces: int
     effort: float
     """Of each piece, in forward passes of one sample."""
+    kind: Kind = Kind.SCORING
+    width: int = sys.maxsize
+    """The most workers that it can keep busy."""
+
+
+Forecast = Callable[[Mapping[str, Stage], Status], float | None]
 
 
 class Tracker:
     def __init__(self, listeners: Sequence[Listener] = ()) -> None:
         self.listeners = list(listeners)
         self.status = Status()
-        self._stages: Mapping[str, Stage] = {}
+        self.stages: Mapping[str, Stage] = {}
         self._start: tuple[float, float] | None = None
+        self._forecast: Forecast | None = None
+        self._began = time.monotonic()
+        self.best: tuple[int, ...] | None = None
+        """The values of the best policy so far."""
+        self._best_reward, self._offering = -math.inf, threading.Lock()
 
-    def expect(self, stages: Mapping[str, Stage]) -> None:
-        self._stages = stages
+    def expect(self, stages: Mapping[str, Stage], forecast: Forecast | None = None) -> None:
+        """Without a forecast, the time left is extrapolated from the effort spent."""
+        self.stages, self._forecast = stages, forecast
+
+    def offer(self, values: Sequence[int], reward: float | None) -> None:
+        """May be called from any thread."""
+        with self._offering:
+            if reward is not None and reward >= self._best_reward:
+                self.best, self._best_reward = tuple(values), reward
 
     def begin(self, stage: str, pieces: int | None = None) -> None:
-        planned = self._stages.get(stage, Stage(0, 0))
-        if pieces is not None and stage in self._stages:
-            self._stages = {**self._stages, stage: planned._replace(pieces=pieces)}
+        planned = self.stages.get(stage, Stage(0, 0))
+        if pieces is not None and stage in self.stages:
+            self.stages = {**self.stages, stage: planned._replace(pieces=pieces)}
         self._update(stage=stage, done=0, total=planned.pieces if pieces is None else pieces)
 
     def advance(self, pieces: int = 1, **changes: Any) -> None:
         self._update(done=min(self.status.done + pieces, self.status.total), **changes)
 
     def finish(self) -> None:
-        self._update(stage="done", done=0, total=0, fraction=1.0, seconds_left=0.0)
+        self._update(**self.status.finished().model_dump())
 
     def _update(self, **changes: Any) -> None:
         status = self.status.model_copy(update=changes)
-        if status.stage in self._stages:
-            efforts = [stage.pieces * stage.effort for stage in self._stages.values()]
-            spent = sum(efforts[: list(self._stages).index(status.stage)])
-            spent += status.done * self._stages[status.stage].effort
+        if status.stage in self.stages and self._forecast is not None:
+            left, spent = self._forecast(self.stages, status), time.monotonic() - self._began
+            fraction = max(status.fraction, 0.0 if left is None else spent / (spent + left))
+            status = status.model_copy(update={"fraction": fraction, "seconds_left": left})
+        elif status.stage in self.stages:
+            efforts = [stage.pieces * stage.effort for stage in self.stages.values()]
+            spent = sum(efforts[: list(self.stages).index(status.stage)])
+            spent += status.done * self.stages[status.stage].effort
             left = self._seconds_for(sum(efforts) - spent, spent)
             fraction = spent / max(sum(efforts), 1)
             status = status.model_copy(update={"fraction": fraction, "seconds_left": left})

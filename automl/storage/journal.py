@@ -35,5 +35,10 @@ class Journal:
             self._store.delete(name)
         return len(lines)
 
+    def clear(self) -> None:
+        self.merge()
+        self._store.delete(self._file)
+        self._length = 0
+
     def _segment(self, number: int) -> str:
         return f"{self._segments}/{number:08d}.json"

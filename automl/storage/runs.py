@@ -3,6 +3,7 @@
 import shlex
 
 from automl.errors import InputError
+from automl.records.clock import CLOCK_FILE, Clock
 from automl.records.episode import EPISODES_JOURNAL, Episode
 from automl.records.identity import FILES_FOLDER, LEDGER_JOURNAL, WORK_FOLDER
 from automl.records.policy import POLICY_FILE, RATIOS_FILE, PolicyFile
@@ -56,6 +57,11 @@ def close_run(store: Store) -> None:
         Journal(store, journal).merge()
     if (status := read_status(store)) is not None and status != status.finished():
         store.write(STATUS_FILE, status.finished().dump())
+
+
+def read_clock(store: Store) -> Clock:
+    content = store.read(CLOCK_FILE)
+    return Clock() if content is None else Clock.parse(content, store.locate(CLOCK_FILE))
 
 
 def read_status(store: Store) -> Status | None:

@@ -89,10 +89,10 @@ def _at_endpoint(uri: str) -> tuple[Any, str] | None:
     scheme, _, host = options["endpoint_override"].rstrip("/").rpartition("://")
     refuse_credentials(f"s3://{host}")
     options |= {"endpoint_override": host, "scheme": scheme or options.get("scheme", "https")}
+    options |= _stated_keys() or {"anonymous": True}
     with patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"):
         filesystem = S3FileSystem(
             **options,
-            **(_stated_keys() or {"anonymous": True}),
             request_timeout=_S3_SECONDS_OF_SILENCE,
             connect_timeout=_S3_SECONDS_OF_SILENCE / 6,
             retry_strategy=AwsStandardS3RetryStrategy(_S3_ATTEMPTS),

@@ -41,7 +41,7 @@ class Inputs:
 
     def load(self) -> Task:
         job = self._local
-        model = self._load_model()
+        model = self.load_model()
         if self.data is None:
             return make_task(model, load_data(job.data, job.samples))
         return make_task(model, data_from_objects(self.data, job.data, job.samples))
@@ -61,7 +61,7 @@ class Inputs:
         path = Path(self._local.model.source)
         return path if self.model is None and path.is_absolute() and path.is_dir() else None
 
-    def _load_model(self) -> nn.Module:
+    def load_model(self) -> nn.Module:
         settings = self._local.model
         if self.model is not None:
             model = clone_model(unwrap(self.model)).cpu().eval()

@@ -1,18 +1,25 @@
-"""`resume`: the inputs of a stored run."""
+"""`resume`: the inputs of a stored run, and how to get back to one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import nn
 
-from automl.errors import InputError
+from automl.errors import BudgetError, InputError
+from automl.exporting.model_folder import load_model_folder
 from automl.job.inputs import IN_MEMORY
 from automl.job.reading import read_job
 from automl.records.result import JOB_FILE
+from automl.searching.tracker import Tracker
 from automl.storage.downloads import download
-from automl.storage.store import Store
+from automl.storage.lease import LeaseLost
+from automl.storage.runs import close_run, resume_command
+from automl.storage.store import MemoryStore, StorageError, Store
 from automl.workflows.continuity import fixed_settings, require_same_settings
+from automl.workflows.finishing import Finished
 from automl.workflows.inputs import Inputs
+from automl.workflows.remote_inputs import local_model_folder
 
 
 def stored_inputs(
@@ -32,3 +39,31 @@ def stored_inputs(
     if isinstance(data, str):
         raise InputError("`data` takes datasets or loaders. For moved files, override data.source.")
     return Inputs(job, model, data)
+
+
+def reopen(inputs: Inputs, store: Store, tracker: Tracker) -> Finished:
+    """A run that has its result, though it may have been killed while it tidied up."""
+    close_run(store)
+    model = load_model_folder(local_model_folder(store.location), inputs.load_model(), False)
+    tracker.finish()
+    return Finished(store, model)
+
+
+@contextmanager
+def saying_how_to_resume(store: Store, inputs: Inputs) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, BudgetError, LeaseLost):
+        raise  # Resuming would only give the same error.
+    except BaseException as error:
+        with suppress(StorageError):
+            if not isinstance(store, MemoryStore) and store.exists(JOB_FILE):
+                error.add_note(f"Finished work is kept. To carry on: {_how(store, inputs)}")
+        raise
+
+
+def _how(store: Store, inputs: Inputs) -> str:
+    if not inputs.in_memory:
+        return resume_command(store)
+    given = [f"{name}={name}" for name in ("model", "data") if getattr(inputs, name) is not None]
+    return f"automl.resume({store.location!r}, {', '.join(given)})"

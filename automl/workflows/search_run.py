@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from contextlib import ExitStack
 
 from automl.distributed.pool import RayPool
 from automl.distributed.session import check_machine, ray_session
@@ -12,21 +13,34 @@ from automl.evaluation.bench import make_bench
 from automl.job.reading import dump_job
 from automl.job.schema import Job
 from automl.methods.catalog import make_space
+from automl.records.identity import IDENTITY_FILE
 from automl.records.policy import POLICY_FILE
-from automl.records.result import JOB_FILE, SearchSummary
+from automl.records.result import JOB_FILE, RESULT_FILE, SearchSummary
 from automl.searching.context import Context
 from automl.searching.effort import search_stages
 from automl.searching.ledger import Ledger
+from automl.searching.pace import Pace
+from automl.searching.schedule import Schedule
+from automl.searching.screening import forget_hopeless_episodes
 from automl.searching.stages import Searched, run_stages
 from automl.searching.tracker import Tracker
 from automl.space.budgeted import reachable_limits
 from automl.space.space import Space
-from automl.storage.runs import require_unused
+from automl.storage.runs import close_run, read_clock, require_unused
 from automl.storage.store import MemoryStore, Store
 from automl.training.recipe import Recipe
+from automl.workflows.bulletin import Bulletin
+from automl.workflows.continuity import (
+    calibration_digest,
+    identity_of,
+    read_identity,
+    require_same_inputs,
+    require_same_settings,
+)
 from automl.workflows.finishing import Finished, Run
 from automl.workflows.inputs import Inputs
 from automl.workflows.results import conclude
+from automl.workflows.resuming import reopen, saying_how_to_resume
 
 
 def run_search(
@@ -38,45 +52,90 @@ def run_search(
     resume: bool = False,
     shared: Store | None = None,
 ) -> Finished:
+    """With `resume`, it carries on whatever run the store holds.
+
+    In `shared`, searches of the same model and data leave their calibration for each other.
+    """
     started, job = time.monotonic(), inputs.job
-    if not resume:
+    goes_on = resume and store.exists(JOB_FILE)
+    if not goes_on:
         require_unused(store)
     require_goal(job)
-    check_machine(job, address)
-    task = inputs.load()
-    tracker.begin("analysing")
-    space = make_space(job, task)
-    limits = reachable_limits(space, job.budget)
-    _require_choice(space)
-    bench = make_bench(job, task, space, Recipe(job.finetune))
-    job_text, packed = (
-        dump_job(inputs.recorded or job),
-        (pack(bench, "model"), pack(task.data, "data")),
-    )
-    tracker.expect(search_stages(bench))
-    with store.exclusive():
-        if not resume:
+    with ExitStack() as stack:
+        if goes_on:
+            stack.enter_context(store.exclusive())
+            stack.enter_context(saying_how_to_resume(store, inputs))
+            if (earlier := read_identity(store)) is not None:
+                require_same_settings(earlier.settings, inputs.recorded or job, store)
+            if store.exists(RESULT_FILE):
+                return reopen(inputs, store, tracker)
+        check_machine(job, address)
+        search = _Search(inputs, store, tracker, started)
+        if not goes_on:
+            # Only now, so that bad input leaves nothing behind.
+            stack.enter_context(store.exclusive())
             require_unused(store)
-        tracker.begin("starting Ray")
-        with ray_session(job, address) as demand, RayPool(*packed, demand, job.workers) as pool:
-            store.write(JOB_FILE, job_text.encode())
-            ledger = Ledger(pool, store)
-            context = Context(bench, ledger, tracker)
-            searched = run_stages(context, limits, store)
-            result, delivery = conclude(context, searched.winner, searched.rivals, "search")
-        facts = {
-            "search": _summary(job, searched, len(pool.devices)),
-            "device": "+".join(sorted(set(pool.devices))) or result.device,
-            "apply_command": _apply_command(inputs, store),
-        }
-        finished = Run(inputs, task, store, started).finish(
-            context, searched.winner, result.model_copy(update=facts), delivery, searched.episodes
-        )
-        ledger.discard_files()
+            stack.enter_context(saying_how_to_resume(store, inputs))
+        finished = search.run(address, shared)
+        close_run(store)
+    tracker.finish()
     return finished
 
 
+class _Search:
+    def __init__(self, inputs: Inputs, store: Store, tracker: Tracker, started: float) -> None:
+        job, task = inputs.job, inputs.load()
+        self._inputs, self._store, self._tracker, self._task = inputs, store, tracker, task
+        tracker.begin("analysing")
+        space = make_space(job, task)
+        self._identity = identity_of(inputs.recorded or job, task, space)
+        if (earlier := read_identity(store)) is not None:
+            require_same_inputs(earlier, self._identity, store)
+        self._limits = reachable_limits(space, job.budget)
+        _require_choice(space)
+        self._bench = make_bench(job, task, space, Recipe(job.finetune))
+        self._job_text = dump_job(inputs.recorded or job)
+        self._packed = pack(self._bench, "model"), pack(task.data, "data")
+        self._pace = Pace(self._bench, read_clock(store), started)
+
+    def run(self, address: str | None, shared: Store | None) -> Finished:
+        store, tracker, pace, job = self._store, self._tracker, self._pace, self._inputs.job
+        tracker.expect(search_stages(self._bench), pace.seconds_left)
+        tracker.begin("starting Ray")
+        schedule = Schedule(pace, tracker, store, job.time_limit)
+        shared = shared and shared.child(calibration_digest(self._identity))
+        with ExitStack() as posting:
+            with (
+                ray_session(job, address) as demand,
+                RayPool(*self._packed, demand, job.workers, pace.observe) as pool,
+            ):
+                pace.workers = pool.ready_workers
+                store.write(JOB_FILE, self._job_text.encode())
+                if not store.exists(IDENTITY_FILE):
+                    store.write(IDENTITY_FILE, self._identity.dump())
+                bulletin = Bulletin(store, tracker, pace, self._bench.space, self._identity)
+                posting.enter_context(bulletin.posted())
+                ledger = Ledger(pool, store, retry_failures=forget_hopeless_episodes(store))
+                context = Context(self._bench, ledger, tracker, schedule)
+                searched = run_stages(context, self._limits, store, shared)
+                result, delivery = conclude(context, searched.winner, searched.rivals, "search")
+            facts = {
+                "search": _summary(job, searched, len(pool.devices)),
+                "device": "+".join(sorted(set(pool.devices))) or result.device,
+                "apply_command": _apply_command(self._inputs, store),
+                "notes": (*result.notes, *schedule.notes(), *_idle_workers_note(job)),
+            }
+            result = result.model_copy(update=facts)
+            run = Run(self._inputs, self._task, store, pace.origin)
+            return run.finish(context, searched.winner, result, delivery, searched.episodes)
+
+
 def require_goal(job: Job) -> None:
+    if job.sweep:
+        raise InputError(
+            "This job has a sweep section. Run it with `automl sweep`, or search once without "
+            "it by adding sweep=null."
+        )
     has_budget = job.budget.limits() or job.budget.score_drop is not None
     if needs_budget(job.search.reward) and not has_budget:
         raise InputError(
@@ -108,8 +167,18 @@ def _summary(job: Job, searched: Searched, workers: int) -> SearchSummary:
     )
 
 
+def _idle_workers_note(job: Job) -> list[str]:
+    count, lag = job.workers.count, job.search.lag
+    if count == "auto" or count <= lag:
+        return []
+    return [
+        f"Only search.lag={lag} episodes are ever scored at once, so {count - lag} of the "
+        f"{count} workers had none. Set search.lag to {2 * count} to keep them all busy."
+    ]
+
+
 def _apply_command(inputs: Inputs, store: Store) -> str:
     if inputs.in_memory or isinstance(store, MemoryStore):
         return "automl.apply(model, result.policy, data=data)"
-    job, policy = (f"{store.location}/{name}" for name in (JOB_FILE, POLICY_FILE))
+    job, policy = (store.locate(name) for name in (JOB_FILE, POLICY_FILE))
     return shlex.join(["automl", "apply", job, policy, "--out", "applied"])

@@ -1,0 +1,106 @@
+"""Fits a search into its time limit.
+
+The ending is reserved first. The rest is shared between the stages that can be cut, by weight, and
+a stage that needs less than its share leaves the difference to the others. Each decision is
+stored, so that a resumed run goes on with the same plan and loses no work.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+from automl.records.clock import DECISIONS_FILE, Decisions
+from automl.searching.effort import (
+    PLANNING,
+    PROBING,
+    SEARCHING,
+    SHORTLIST,
+    TRAINING,
+    TUNING_FINALISTS,
+)
+from automl.searching.pace import Pace
+from automl.searching.tracker import Tracker
+from automl.storage.store import Store
+
+_WEIGHTS = {PROBING: 1.0, SEARCHING: 3.0, SHORTLIST: 1.0, TUNING_FINALISTS: 1.0, TRAINING: 4.0}
+_MARGIN = 1.25
+_SHAPE_THE_EPISODES = (PROBING, PLANNING)
+
+
+class Schedule:
+    def __init__(self, pace: Pace, tracker: Tracker, store: Store, limit: float | None) -> None:
+        self.pace, self.limit = pace, limit
+        self._tracker, self._store = tracker, store
+        self._cuts: dict[str, str] = {}
+        content = store.read(DECISIONS_FILE)
+        stored = Decisions.parse(content, store.locate(DECISIONS_FILE)) if content else Decisions()
+        # Under a new limit all is decided anew, but for what the journal's episodes rest on.
+        self._amounts = {
+            key: amount
+            for key, amount in stored.amounts.items()
+            if stored.time_limit == limit or key.startswith(_SHAPE_THE_EPISODES)
+        }
+
+    def decided(self, key: str) -> int | None:
+        return self._amounts.get(key)
+
+    def decide(self, key: str, choose: Callable[[], int]) -> int:
+        """`key` starts with the stage's name."""
+        if key not in self._amounts:
+            self._amounts[key] = choose()
+            decisions = Decisions(time_limit=self.limit, amounts=self._amounts)
+            self._store.write(DECISIONS_FILE, decisions.dump())
+        return self._amounts[key]
+
+    def seconds(self, name: str, pieces: int | None = None) -> float:
+        """What a stage, or so many of its pieces, will take."""
+        stage = self._tracker.stages[name]
+        return self.pace.seconds(name, stage if pieces is None else stage._replace(pieces=pieces))
+
+    def spare(self, name: str) -> float:
+        """The seconds left beyond what cannot be cut after this stage."""
+        if self.limit is None:
+            return math.inf
+        ending = sum(self.seconds(each) for each in self._after(name) if each not in _WEIGHTS)
+        return self.limit - self.pace.elapsed - _MARGIN * ending
+
+    def allowance(self, name: str, spent: float = 0.0) -> float:
+        """The seconds that a stage may still take, when it has taken `spent`."""
+        wants = {each: self.seconds(each) for each in self._after(name) if each in _WEIGHTS}
+        return _share(name, max(self.spare(name) + spent, 0.0), wants) - spent
+
+    def allows(self, name: str, pieces: int, began: float) -> bool:
+        """Whether so many more pieces fit into a stage that began at that elapsed time."""
+        if self.limit is None:
+            return True
+        return self.seconds(name, pieces) < self.allowance(name, self.pace.elapsed - began)
+
+    def report(self, what: str, done: int, wanted: int) -> None:
+        if done < wanted:
+            self._cuts[what] = f"{done} of {wanted} {what}"
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._cuts:
+            notes.append(
+                f"The time limit cut the search short, to {', '.join(self._cuts.values())}. "
+                "The model is the best that was found in that time."
+            )
+        if self.limit is not None and self.pace.elapsed > self.limit:
+            notes.append(
+                f"The run went over its time limit of {self.limit:g} s: starting, calibrating, "
+                "building the finalists and exporting cannot be cut."
+            )
+        return notes
+
+    def _after(self, name: str) -> list[str]:
+        names = list(self._tracker.stages)
+        return names[names.index(name) + 1 :]
+
+
+def _share(name: str, seconds: float, others: Mapping[str, float]) -> float:
+    """What is left for one stage when each other takes what it wants, up to its weight's share."""
+    weight = _WEIGHTS[name] + sum(_WEIGHTS[each] for each in others)
+    for each in sorted(others, key=lambda each: others[each] / _WEIGHTS[each]):
+        seconds -= min(others[each], seconds * _WEIGHTS[each] / weight)
+        weight -= _WEIGHTS[each]
+    return seconds
