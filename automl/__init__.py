@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from automl.errors import AutomlError, BudgetError, InputError
 
 if TYPE_CHECKING:
+    from automl.api.client import Client, JobStatus
     from automl.api.functions import (
         apply,
         demo,
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
 __all__ = [
     "AutomlError",
     "BudgetError",
+    "Client",
     "InputError",
+    "JobStatus",
     "Result",
     "SweepResult",
     "apply",
@@ -40,7 +43,7 @@ __all__ = [
     "sweep",
     "train",
 ]
-_HOMES = {"SweepResult": "sweeps", "sweep": "sweeps"}
+_HOMES = {"Client": "client", "JobStatus": "client", "SweepResult": "sweeps", "sweep": "sweeps"}
 
 
 def __getattr__(name: str) -> Any:

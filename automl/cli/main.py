@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from automl.cli import commands, sweep_command
+from automl.cli import cluster_commands, commands, jobs_commands, sweep_command
 
 
 def _print_version(wanted: bool) -> None:
@@ -29,6 +29,19 @@ def _root(
     """
 
 
+def _jobs_app() -> typer.Typer:
+    app = typer.Typer(help="Follow, stop and fetch submitted jobs.", no_args_is_help=True)
+    app.command("list")(jobs_commands.list_jobs)
+    for command in (
+        jobs_commands.status,
+        jobs_commands.logs,
+        jobs_commands.stop,
+        jobs_commands.fetch,
+    ):
+        app.command()(command)
+    return app
+
+
 def make_app() -> typer.Typer:
     app = typer.Typer(
         callback=_root,
@@ -48,8 +61,12 @@ def make_app() -> typer.Typer:
         commands.apply,
         commands.train,
         commands.evaluate,
+        cluster_commands.submit,
+        cluster_commands.run,
     ):
         app.command()(command)
+    app.command(hidden=True)(cluster_commands.run_order)
+    app.add_typer(_jobs_app(), name="jobs")
     return app
 
 

@@ -19,3 +19,12 @@ ClusterAddress = Annotated[
         help="On a node of a Ray cluster: `auto` or host:port. Default: an embedded Ray.",
     ),
 ]
+DashboardAddress = Annotated[
+    str | None,
+    Option(
+        "--address",
+        metavar="URL",
+        help="The cluster's dashboard. Default: RAY_API_SERVER_ADDRESS or RAY_ADDRESS.",
+    ),
+]
+JobId = Annotated[str, Argument(metavar="ID", help="As `submit` printed it.", show_default=False)]

@@ -1,0 +1,104 @@
+"""The commands that put a job on a cluster."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+import automl
+from automl.cli.jobs_commands import print_status
+from automl.cli.options import DashboardAddress, JobFile, Json, Overrides
+from automl.cli.output import Output, command_output
+
+if TYPE_CHECKING:
+    from automl.cluster.state import JobStatus
+
+_OUT_HELP = "Storage, or a path on the cluster. A run that is already there is carried on."
+
+
+def submit(
+    job: Annotated[
+        str, Argument(metavar="JOB", help="The job file, or the URI of a run to carry on.")
+    ],
+    overrides: Overrides = None,
+    address: DashboardAddress = None,
+    out: Annotated[str | None, Option(metavar="URI", help=_OUT_HELP)] = None,
+    wait: Annotated[bool, Option("--wait", help="Follow the job, and exit as it does.")] = False,
+    check: Annotated[bool, Option(help="Try the model and data here first.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Send a search or a sweep to a Ray cluster."""
+    from automl.cli.job_text import jobs_command
+
+    with command_output(as_json) as output:
+        client = automl.Client(address)
+        job_id = client.submit(job, out=out, overrides=overrides or (), check=check)
+        hint = jobs_command("status", job_id, address)
+        print(f"Submitted {job_id}. It goes on without this machine: {hint}", file=sys.stderr)
+        if wait:
+            _report_ending(output, _followed(client, job_id, hint), address)
+        elif as_json:
+            output.json({"id": job_id})
+        else:
+            output.line(job_id)
+
+
+def _followed(client: "automl.Client", job_id: str, hint: str) -> "JobStatus":
+    from automl.api.progress import tracking
+    from automl.cli.job_text import progress_of
+
+    try:
+        with tracking(shown=True) as tracker:
+            for status in client.watch(job_id):
+                for show in tracker.listeners:
+                    show(progress_of(status))
+    except KeyboardInterrupt as interruption:
+        interruption.add_note(f"The job goes on: {hint}")
+        raise
+    return status
+
+
+def _report_ending(output: Output, status: "JobStatus", address: str | None) -> None:
+    from automl.cli.job_text import jobs_command
+    from automl.cluster.state import failure_of
+
+    if status.state == "succeeded":
+        print_status(output, status)
+        print(f"Bring the run here: {jobs_command('fetch', status.id, address)}", file=sys.stderr)
+        return
+    failure = failure_of(status)
+    print(f"Error: {failure}", file=sys.stderr)
+    if output.as_json:  # Unlike other errors, it comes with the job's id.
+        output.json({**asdict(status), "error": str(failure)})
+    raise Exit(failure.exit_status)
+
+
+def run(
+    job: JobFile,
+    out: Annotated[str, Option(metavar="URI", help=_OUT_HELP)],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """On a cluster's node, start or carry on a search or a sweep; for a KubeRay RayJob."""
+    from automl.api.progress import tracking
+    from automl.cluster.driver import run_here
+    from automl.job.reading import read_job
+    from automl.job.source import is_uri
+    from automl.workflows.remote_inputs import read_job_at
+
+    with command_output(as_json) as output:
+        settings = (read_job_at if is_uri(job) else read_job)(job, overrides or ())
+        with tracking(shown=True) as tracker:
+            run_here(settings, out, tracker)
+        output.run(out)
+
+
+def run_order(bundle: Path) -> None:
+    """What a submitted job's entrypoint runs."""
+    from automl.api.progress import tracking
+    from automl.cluster import driver
+
+    with command_output(as_json=False), tracking(shown=True) as tracker:
+        driver.run_order(bundle, tracker)

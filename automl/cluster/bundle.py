@@ -1,0 +1,108 @@
+"""One archive with the order, this package and the user's files: the job's working_dir."""
+
+import re
+import zipfile
+from collections.abc import Callable, Iterable
+from importlib import metadata
+from pathlib import Path
+
+from automl.cluster.cargo import Cargo
+from automl.cluster.order import ORDER_FILE, Order, place_in_bundle
+from automl.cluster.walking import files_under
+from automl.errors import InputError
+from automl.job.reading import dump_job
+from automl.job.schema import Job
+
+START_FILE = "automl_start.py"
+UPLOAD_LIMIT = 100 * 2**20
+"""The largest request that Ray's dashboard takes."""
+_OLDEST_PYTHON = (3, 11)
+_CHUNK_BYTES = 2**20
+_INDEX_BYTES_PER_FILE = 64
+
+
+def make_order(job: Job, cargo: Cargo, out: str | None) -> Order:
+    requirements = metadata.requires("automl-compress") or []
+    return Order(
+        job=dump_job(job),
+        out=out,
+        moved={text: place_in_bundle(path) for text, path in cargo.moved.items()},
+        working_folder=place_in_bundle(Path.cwd()),
+        code_folders=tuple(map(place_in_bundle, dict.fromkeys(cargo.code_folders))),
+        oldest_python=_OLDEST_PYTHON,
+        requirements=tuple(each for each in requirements if not re.search(r"\bextra\b", each)),
+        has_own_packages=bool(job.cluster.pip),
+    )
+
+
+def write_bundle(target: Path, order: Order, cargo: Cargo, warn: Callable[[str], None]) -> None:
+    with zipfile.ZipFile(target, "w") as archive:
+        bundle = _Bundle(archive, target)
+        archive.writestr(zipfile.ZipInfo(ORDER_FILE), order.dump())
+        archive.writestr(zipfile.ZipInfo(f"{order.working_folder}/"), b"")
+        bundle.add_package()
+        bundle.add(sorted(cargo.code.modules), "the model's and data's code")
+        for path, key in cargo.named.items():
+            bundle.add(files_under(path), f"{key} ({path})")
+        for path in sorted(cargo.code.mentioned):
+            if bundle.has_room_for(path):
+                bundle.add(files_under(path), str(path))
+            else:
+                warn(
+                    f"The code mentions {path}, which is too large to send. If the job needs it, "
+                    "read it from a URI or a path on the cluster."
+                )
+
+
+class _Bundle:
+    """Times are left out, so that Ray recognises a bundle that it already has."""
+
+    def __init__(self, archive: zipfile.ZipFile, target: Path) -> None:
+        self._archive, self._target = archive, target
+        self._names: set[str] = set()
+        self._index_bytes = 0
+
+    def add_package(self) -> None:
+        """Always: it is small, and the job then runs this release whatever the cluster has."""
+        package = Path(__file__).parents[1]
+        self._write(START_FILE, Path(__file__).with_name("start.py"), "this package")
+        for path in files_under(package):
+            if not path.is_relative_to(package / "zoo" / "demo"):
+                self._write(path.relative_to(package.parent).as_posix(), path, "this package")
+
+    def add(self, paths: Iterable[Path], what: str) -> None:
+        for path in paths:
+            self._write(place_in_bundle(path), path, what)
+
+    def has_room_for(self, path: Path) -> bool:
+        room = self._room() - _CHUNK_BYTES
+        for file in files_under(path):
+            if (name := place_in_bundle(file)) not in self._names:
+                room -= file.stat().st_size + 2 * (len(name) + _INDEX_BYTES_PER_FILE)
+            if room < 0:
+                return False
+        return True
+
+    def _write(self, name: str, path: Path, what: str) -> None:
+        if name in self._names:
+            return
+        self._names.add(name)
+        self._index_bytes += len(name.encode(errors="replace")) + _INDEX_BYTES_PER_FILE
+        entry = zipfile.ZipInfo(name)
+        entry.compress_type = zipfile.ZIP_DEFLATED
+        try:
+            with path.open("rb") as source, self._archive.open(entry, "w", force_zip64=True) as to:
+                while self._room() > 0 and (chunk := source.read(_CHUNK_BYTES)):
+                    to.write(chunk)
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"{path} cannot be sent: {error}. Check the file.") from error
+        if self._room() <= 0:
+            raise InputError(
+                f"With {what}, the job is over Ray's upload limit of {UPLOAD_LIMIT >> 20} MiB. "
+                "Put large inputs in storage and name them by URI, such as s3://bucket/data, or "
+                "copy them to the cluster's head and list that place in cluster.paths."
+            )
+
+    def _room(self) -> int:
+        unwritten = self._index_bytes + 2**16  # The archive's index, and the file's buffer.
+        return UPLOAD_LIMIT - self._target.stat().st_size - unwritten

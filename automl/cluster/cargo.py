@@ -1,0 +1,150 @@
+"""Which of the submitter's files a job needs on the cluster."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from automl.cluster.code import Code, named_by
+from automl.errors import InputError
+from automl.job.grid import job_at
+from automl.job.paths import PATH_KEYS, absolute, local_paths
+from automl.job.schema import Job
+from automl.job.source import is_uri, split_callable, split_library
+from automl.job.suggestions import did_you_mean
+from automl.job.sweep import axes_of
+from automl.task.user_modules import FolderFinder
+
+_PATH_LIKE_KEY = re.compile("path|root|dir|folder|file", re.IGNORECASE)
+
+
+@dataclass
+class Cargo:
+    named: dict[Path, str] = field(default_factory=dict)
+    """Files and folders that must go, each with the setting that names it."""
+    moved: dict[str, Path] = field(default_factory=dict)
+    """Absolute paths, as the job has them, that will lie elsewhere on the cluster."""
+    code: Code = field(default_factory=Code)
+    code_folders: list[Path] = field(default_factory=list)
+    elsewhere: set[str] = field(default_factory=set)
+    """The settings whose files only the cluster will open."""
+    warnings: set[str] = field(default_factory=set)
+
+
+def with_absolute_files(job: Job, base: Path) -> Job:
+    """So that the stored job can be submitted again from any folder."""
+    files = []
+    for written in job.cluster.files:
+        patterns = (absolute(Path(written), start) for start in (base, Path.cwd()))
+        found = next(filter(None, map(_matches, patterns)), None)
+        if found is None:
+            raise InputError(
+                f"cluster.files names {written}, and there is no such file in {base}. "
+                "Paths start at the job file."
+            )
+        files += found
+    return job.model_copy(update={"cluster": job.cluster.model_copy(update={"files": files})})
+
+
+def gather_cargo(job: Job, base: Path) -> Cargo:
+    cargo = Cargo()
+    swept = [
+        job_at(job, {key: value})
+        for key, values in axes_of(job.sweep).items()
+        if key.partition(".")[0] in ("model", "data")
+        for value in values
+    ]
+    for each in (job, *swept):
+        _add_inputs(cargo, each, base)
+    for file in job.cluster.files:
+        cargo.named[Path(file)], cargo.moved[file] = "cluster.files", Path(file)
+    cargo.code.mentioned = {each for each in cargo.code.mentioned if not _is_on_cluster(each, job)}
+    return cargo
+
+
+def _add_inputs(cargo: Cargo, job: Job, base: Path) -> None:
+    elsewhere = [key for key in PATH_KEYS if is_uri(attrgetter(key)(job) or "")]
+    for key, path in local_paths(job).items():
+        if _is_on_cluster(path, job):
+            elsewhere.append(key)
+        elif path.exists():
+            cargo.named[path], cargo.moved[str(path)] = key, path
+        else:
+            _require_foreign(key, path, base)
+            elsewhere.append(key)
+            cargo.warnings.add(
+                f"There is no {path} here, so {key} is taken to be a path on the cluster. "
+                "List it in cluster.paths to say so."
+            )
+    cargo.elsewhere.update(elsewhere)
+    for key in ("model.source", "data.source"):
+        if key not in elsewhere:
+            _add_code(cargo, attrgetter(key)(job))
+    for key, value in _texts({"model.args": job.model.args, "data.args": job.data.args}):
+        _add_argument(cargo, job, key, value)
+
+
+def _matches(pattern: Path) -> list[str]:
+    if pattern.exists():
+        return [str(pattern)]
+    return sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207
+
+
+def _is_on_cluster(path: Path, job: Job) -> bool:
+    return any(path.is_relative_to(place) for place in job.cluster.paths)
+
+
+def _require_foreign(key: str, path: Path, base: Path) -> None:
+    """A missing file in the user's own project is a slip, and not a place on the cluster."""
+    projects = [each for each in (base, Path.cwd()) if each != each.parent]
+    if any(path.is_relative_to(each) for each in projects):
+        hint = did_you_mean(path.name, (each.name for each in path.parent.glob("*")))
+        raise InputError(
+            f"{key}: there is no {path}.{hint or ' Check the path.'} "
+            "If only the cluster has it, list it in cluster.paths."
+        )
+
+
+def _add_code(cargo: Cargo, source: str) -> None:
+    parts = None if split_library(source) else split_callable(source)
+    if parts is None:
+        return
+    if parts[0].endswith(".py"):
+        folder = Path(parts[0]).parent
+        cargo.code.add_file(Path(parts[0]), folder)
+    else:
+        folder = Path.cwd()
+        cargo.code.add_module(parts[0], folder)
+    cargo.code_folders.append(folder)
+    if (folder / "__init__.py").is_file():
+        cargo.code_folders.append(FolderFinder(folder).top_package.parent)
+
+
+def _add_argument(cargo: Cargo, job: Job, key: str, value: str) -> None:
+    """A callable opens its arguments' paths itself, from the working folder."""
+    path = Path(os.path.normpath(os.path.expanduser(value)))  # noqa: PTH111
+    if is_uri(value) or _is_on_cluster(path, job):
+        cargo.elsewhere.add(key)
+    elif path.is_absolute():
+        # Unlike Path.exists, this takes any text.
+        if os.path.exists(path) and not Path.cwd().is_relative_to(path):  # noqa: PTH110
+            cargo.named[path], cargo.moved[value] = key, path
+    elif _PATH_LIKE_KEY.search(key) or "/" in value or path.suffix:
+        cargo.named |= dict.fromkeys(named_by(value, [Path.cwd()]), key)
+    else:
+        cargo.code.mentioned.update(named_by(value, [Path.cwd()]))
+
+
+def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _texts(item, f"{key}.{name}".removeprefix("."))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item, key)

@@ -1,0 +1,51 @@
+"""Trying a job on the submitter's machine, where a mistake costs seconds and no GPU."""
+
+import os
+from collections.abc import Callable, Mapping
+from unittest.mock import patch
+
+from automl.cluster.cargo import Cargo
+from automl.errors import BudgetError, InputError
+from automl.job.schema import Job
+
+
+def check_job(
+    job: Job, cargo: Cargo, variables: Mapping[str, str], warn: Callable[[str], None]
+) -> None:
+    from automl.sweeping.run import check_sweep  # These load torch.
+    from automl.workflows.search_run import require_goal
+
+    (check_sweep if job.sweep else require_goal)(job)
+    if cargo.elsewhere:
+        warn(
+            f"Only the cluster opens {' and '.join(sorted(cargo.elsewhere))}, so the model and "
+            "data are first tried there."
+        )
+        return
+    try:
+        with patch.dict(os.environ, variables):
+            _try_inputs(job)
+    except InputError as error:
+        if not job.cluster.pip or not _is_missing_import(error):
+            raise
+        warn(
+            "The job needs a package that is not installed here. It may be one of cluster.pip, "
+            "so the model and data are first tried on the cluster."
+        )
+
+
+def _try_inputs(job: Job) -> None:
+    from automl.sweeping.starting import new_record
+    from automl.workflows.inputs import Inputs
+    from automl.workflows.inspection import inspect_job
+
+    if job.sweep:  # A budget that cannot be met fails only its own trial.
+        new_record(Inputs(job))
+    elif unreachable := inspect_job(Inputs(job))["unreachable"]:
+        raise BudgetError(unreachable)
+
+
+def _is_missing_import(error: BaseException | None) -> bool:
+    return error is not None and (
+        isinstance(error, ModuleNotFoundError) or _is_missing_import(error.__cause__)
+    )

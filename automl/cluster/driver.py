@@ -1,0 +1,107 @@
+"""A job's main process, on a node of the cluster."""
+
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from automl.cluster.mirror import RUN_FOLDER, mirrored
+from automl.cluster.order import FILES_FOLDER, published_folder
+from automl.cluster.relocating import recorded_job, relocated
+from automl.cluster.variables import without_values
+from automl.cluster.worker_setup import enter_bundle, read_order
+from automl.errors import AutomlError, InputError
+from automl.job.schema import Job
+from automl.searching.tracker import Tracker
+from automl.storage.locations import open_store
+from automl.storage.store import Store
+from automl.sweeping.run import run_sweep
+from automl.workflows.inputs import Inputs
+from automl.workflows.search_run import run_search
+
+_RESUME_ADVICE = "Finished work is kept. To carry on, submit the job again with --out {}"
+
+
+def run_order(bundle: Path, tracker: Tracker) -> None:
+    """Runs what `submit` sent."""
+    order = read_order(bundle)
+    job = recorded_job(order)
+    variables = {name: os.environ.get(name, "") for name in job.cluster.env}
+    hook = f"{enter_bundle.__module__}.{enter_bundle.__name__}"
+    with _as_one_line(bundle, variables), _joined({"worker_process_setup_hook": hook}):
+        os.chdir(bundle / order.working_folder)
+        _run(Inputs(relocated(job, order, bundle), recorded=job), order.out, tracker)
+
+
+def run_here(job: Job, out: str, tracker: Tracker) -> None:
+    """Runs a job whose inputs this node can open itself."""
+    with _joined({}):
+        _run(Inputs(job), out, tracker)
+
+
+def _run(inputs: Inputs, out: str | None, tracker: Tracker) -> None:
+    published = _published_store()
+    store = published.child(RUN_FOLDER) if out is None else open_store(out)
+    print(f"The run is in {store.location}", file=sys.stderr)
+    run = run_sweep if inputs.job.sweep else run_search
+    try:
+        with mirrored(store, published):
+            run(inputs, store, tracker, "auto", resume=True)
+    except BaseException as error:
+        # Its own advice is a command for the node that holds the run.
+        if getattr(error, "__notes__", None):
+            error.__notes__ = [_RESUME_ADVICE.format(store.location)]
+        raise
+
+
+def _published_store() -> Store:
+    from ray._private.worker import global_worker
+
+    configuration = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    job_id = configuration.get("metadata", {}).get("job_submission_id")
+    job_id = job_id or ray.get_runtime_context().get_job_id()
+    return open_store(Path(global_worker.node.get_logs_dir_path()) / published_folder(job_id))
+
+
+@contextmanager
+def _joined(runtime_env: dict[str, Any]) -> Iterator[None]:
+    try:
+        ray.init(
+            "auto", runtime_env=runtime_env, log_to_driver=False, logging_level=logging.CRITICAL
+        )
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        cause = " ".join(str(error).split())[:400].rstrip(".")
+        raise InputError(
+            f"Cannot join the Ray cluster: {cause}. This has to run on one of its nodes, with the "
+            "Python and Ray that the node was started with."
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _as_one_line(bundle: Path, variables: Mapping[str, str]) -> Iterator[None]:
+    """The submitter reads the message back from the log, and knows files by their own paths."""
+
+    def cleaned(text: str) -> str:
+        return without_values(text, variables).replace(str(bundle / FILES_FOLDER), "")
+
+    try:
+        yield
+    except Exception as error:
+        kind, message = AutomlError, f"{type(error).__name__}: {error}"
+        if isinstance(error, AutomlError):
+            kind, message = type(error), str(error)
+        else:
+            print(cleaned(traceback.format_exc()), file=sys.stderr)
+        message = cleaned(" ".join([message, *getattr(error, "__notes__", [])]))
+        raise kind(" ".join(message.splitlines())) from None

@@ -1,0 +1,42 @@
+"""The job as it runs on the cluster, where the submitter's files lie inside the bundle."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from automl.cluster.order import ORDER_FILE, Order
+from automl.job.paths import local_paths, with_paths
+from automl.job.reading import job_from_mapping
+from automl.job.schema import Job
+from automl.job.source import split_callable
+from automl.job.yaml_text import parse_yaml
+
+
+def recorded_job(order: Order) -> Job:
+    return job_from_mapping(parse_yaml(order.job, ORDER_FILE), Path.cwd())
+
+
+def relocated(job: Job, order: Order, bundle: Path) -> Job:
+    moved = {text: bundle / place for text, place in order.moved.items()}
+    paths = {key: moved[str(path)] for key, path in local_paths(job).items() if str(path) in moved}
+    job = with_paths(job, paths)
+    # A resume compares these settings, and its bundle lies elsewhere, so they are relative.
+    near = {text: os.path.relpath(to, bundle / order.working_folder) for text, to in moved.items()}
+    changes = {
+        name: section.model_copy(update={"args": _replaced(section.args, near)})
+        for name, section in (("model", job.model), ("data", job.data))
+    }
+    return job.model_copy(update={**changes, "sweep": _replaced(job.sweep, near)})
+
+
+def _replaced(value: Any, moved: Mapping[str, str]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _replaced(item, moved) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, moved) for item in value]
+    if not isinstance(value, str):
+        return value
+    if (parts := split_callable(value)) and parts[0] in moved:
+        return f"{moved[parts[0]]}:{parts[1]}"
+    return moved.get(value, value)

@@ -1,0 +1,78 @@
+"""The first thing to run on the cluster, at the root of a bundle.
+
+It says in one line what a node lacks, so it uses only the standard library and old syntax.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import sys
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+_BAD_INPUT = 2
+_AGAIN = "--on-rays-python"
+
+
+def main() -> None:
+    root = Path(__file__).resolve().parent
+    order = json.loads((root / "order.json").read_text(encoding="utf-8"))
+    # With packages of its own, Ray has put the job's environment first on the PATH.
+    if _AGAIN not in sys.argv and not order["has_own_packages"]:
+        python = _rays_python()
+        if python and python != sys.executable:
+            os.execv(python, [python, str(root / Path(__file__).name), _AGAIN])
+    problem = _problem(order)
+    if problem:
+        print(f"Error: {problem}", file=sys.stderr)
+        sys.exit(_BAD_INPUT)
+
+    from automl.cli.main import make_app
+
+    make_app()(["run-order", str(root)], prog_name="automl")
+
+
+def _rays_python() -> str | None:
+    """`python` is another interpreter where Ray was started without activating its environment."""
+    process = os.getppid()
+    with contextlib.suppress(OSError):
+        while process > 1:
+            command = Path(f"/proc/{process}/cmdline").read_bytes()
+            found = re.search(rb"\0--python_worker_command=(\S+)", command)
+            if found and os.access(found[1], os.X_OK):
+                return os.fsdecode(found[1])
+            process = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return None
+
+
+def _problem(order: dict[str, Any]) -> str | None:
+    major, minor = order["oldest_python"]
+    if sys.version_info < (major, minor):
+        return (
+            f"The cluster runs Python {sys.version.split()[0]}, and this release needs "
+            f"{major}.{minor} or newer. Start Ray from a newer Python on every node."
+        )
+    missing = [each for each in order["requirements"] if not _is_installed(each)]
+    if missing:
+        return (
+            "The cluster lacks packages that the job needs. Install them on every node, or add "
+            f"them to the job: cluster: {{pip: {json.dumps(missing)}}}"
+        )
+    return None
+
+
+def _is_installed(requirement: str) -> bool:
+    name = re.split(r"[^\w.-]", requirement, maxsplit=1)[0]
+    with contextlib.suppress(ImportError):
+        return bool(metadata.distribution(name))
+    with contextlib.suppress(ImportError):  # onnxruntime-gpu stands in for onnxruntime.
+        return util.find_spec(name) is not None
+    return False
+
+
+if __name__ == "__main__":
+    main()

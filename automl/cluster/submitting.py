@@ -1,0 +1,123 @@
+"""From a job on this machine to one that Ray runs."""
+
+import os
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from automl.cluster.bundle import START_FILE, make_order, write_bundle
+from automl.cluster.cargo import gather_cargo, with_absolute_files
+from automl.cluster.checking import check_job
+from automl.cluster.connection import Connection
+from automl.cluster.order import KIND_KEY, NAME_KEY, OUT_KEY
+from automl.cluster.variables import variables_of, without_values
+from automl.errors import AutomlError, InputError
+from automl.job.inputs import IN_MEMORY
+from automl.job.reading import job_from_mapping, read_job
+from automl.job.schema import Job
+from automl.job.source import is_uri
+from automl.records.result import JOB_FILE
+from automl.storage.locations import open_store
+from automl.storage.runs import require_run
+from automl.storage.uris import refuse_credentials
+from automl.workflows.remote_inputs import read_job_at
+
+JobArgument = str | os.PathLike[str] | Mapping[str, Any]
+
+# A shell runs this, so it is the same for every job.
+_ENTRYPOINT = f'exec "$(command -v python || command -v python3 || echo python)" {START_FILE}'
+# Ray's three seconds are too few to hand back the storage's lease.
+_OWN_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "30"}
+_JOB_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: Job
+    base: Path
+    out: str | None
+    variables: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def of(cls, given: JobArgument, overrides: Sequence[str], out: str | None) -> "Submission":
+        base = Path.cwd()
+        if isinstance(given, Mapping):
+            job = job_from_mapping(given, base, overrides)
+        elif not is_uri(text := os.fspath(given)):
+            job, base = read_job(text, overrides), Path(text).expanduser().absolute().parent
+        elif text.partition("?")[0].lower().endswith(_JOB_SUFFIXES):
+            job = read_job_at(text, overrides)
+        else:
+            store = open_store(text)
+            require_run(store)
+            job, out = read_job_at(store.locate(JOB_FILE), overrides), out or text
+        for source in (job.model.source, job.model.weights, job.data.source, out):
+            refuse_credentials(source or "")
+        if IN_MEMORY in (job.model.source, job.data.source):
+            raise InputError(
+                "This job's model or data was passed from Python, so it cannot be sent. "
+                "Set model.source and data.source to files."
+            )
+        if out is not None and not is_uri(out) and not PurePosixPath(out).is_absolute():
+            raise InputError(
+                f"--out {out} would be a folder on the cluster. Give a URI or an absolute path "
+                "there, or leave it out; `automl jobs fetch` brings the run to this machine."
+            )
+        return cls(with_absolute_files(job, base), base, out, variables_of(job))
+
+    def send(
+        self, connect: Callable[[], Connection], check: bool, warn: Callable[[str], None]
+    ) -> str:
+        with TemporaryDirectory(prefix="automl-") as folder:
+            bundle = Path(folder) / "job.zip"
+            self._pack(bundle, check, warn)
+            connection = connect()
+            connection.require_same_ray()
+            job_id = connection.submit_job(
+                entrypoint=_ENTRYPOINT,
+                submission_id=f"automl-{secrets.token_hex(4)}",
+                runtime_env=self._runtime_env(bundle),
+                metadata=self._metadata(),
+            )
+        if warning := self._mortality_warning():
+            warn(warning)
+        return str(job_id)
+
+    def _pack(self, bundle: Path, check: bool, warn: Callable[[str], None]) -> None:
+        cargo = gather_cargo(self.job, self.base)
+        for warning in sorted(cargo.warnings):
+            warn(warning)
+        if check:
+            try:
+                check_job(self.job, cargo, self.variables, warn)
+            except AutomlError as error:
+                raise type(error)(without_values(str(error), self.variables)) from None
+        cargo.code.add_loaded([self.base, *cargo.code_folders])
+        write_bundle(bundle, make_order(self.job, cargo, self.out), cargo, warn)
+
+    def _runtime_env(self, bundle: Path) -> dict[str, Any]:
+        wanted = {"working_dir": str(bundle), "env_vars": _OWN_VARIABLES | self.variables}
+        return wanted | (
+            {"pip": {"packages": self.job.cluster.pip}} if self.job.cluster.pip else {}
+        )
+
+    def _metadata(self) -> dict[str, str]:
+        return {
+            KIND_KEY: "sweep" if self.job.sweep else "search",
+            NAME_KEY: self.job.name or Path(self.job.model.source).name,
+            **({OUT_KEY: self.out} if self.out else {}),
+        }
+
+    def _mortality_warning(self) -> str | None:
+        advice = "Fetch them in time, or give --out a URI, such as s3://bucket/run."
+        if self.out is None:
+            return f"The results stay on the cluster's head and are lost with it. {advice}"
+        if not is_uri(self.out) or self.out.lower().startswith("file:"):
+            return (
+                f"The results go to {self.out} on the cluster's head, and are lost with it "
+                f"unless that is a lasting disk. {advice}"
+            )
+        return None
