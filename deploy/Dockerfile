@@ -1,0 +1,37 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile --target cpu -t automl-compress:cpu .
+#   docker build -f deploy/Dockerfile --target cuda -t automl-compress:cuda .
+# Ray joins only nodes with the same Python, down to the patch release, so both share this base.
+ARG PYTHON_IMAGE=python:3.11.13-slim-bookworm
+
+FROM ${PYTHON_IMAGE} AS base
+# KubeRay's health probes run wget.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 automl
+ENV PIP_NO_CACHE_DIR=1 \
+    PIP_ROOT_USER_ACTION=ignore \
+    RAY_AUTH_MODE=token \
+    RAY_USAGE_STATS_ENABLED=0
+WORKDIR /home/automl
+
+FROM base AS wheel
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /wheel /source
+
+FROM base AS cuda
+# These wheels hold the CUDA libraries; the host supplies the driver.
+RUN pip install torch==2.14.1 torchvision==0.29.1
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install "$(echo /wheel/*.whl)[torchvision,timm]"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000:1000
+CMD ["automl", "--help"]
+
+FROM base AS cpu
+RUN pip install --index-url https://download.pytorch.org/whl/cpu torch==2.14.1 torchvision==0.29.1
+RUN --mount=from=wheel,source=/wheel,target=/wheel \
+    pip install "$(echo /wheel/*.whl)[torchvision,timm]"
+USER 1000:1000
+CMD ["automl", "--help"]
