@@ -15,6 +15,8 @@ TrialState = Literal["waiting", "running", "finished", "stopped", "failed"]
 
 
 class TrialRecord(Part):
+    number: int
+    """Its place in the grid, from 1."""
     name: str
     settings: dict[str, Any]
     """This trial's value for each swept key."""

@@ -36,7 +36,6 @@ class Cargo:
     """From `shipping.pack`."""
     location: str
     allotment: Allotment
-    calibration_lock: Path
     deadline: float | None
     """By `time.time`, as trials run on the sweep's own node."""
     surroundings: Surroundings = field(default_factory=Surroundings)

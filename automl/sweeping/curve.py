@@ -56,7 +56,7 @@ class _Curve:
             if each.on_front:
                 fronts.setdefault(each.trial.samples, []).append(result.best)
                 for point in self._points([result.best]):
-                    numbers.setdefault(point, []).append(str(each.number))
+                    numbers.setdefault(point, []).append(str(each.trial.number))
         for index, front in enumerate(fronts.values()):
             self._mark(front, "_front" if index else "front", "o-", drawing.COLOURS["best"])
         for point, names in numbers.items():

@@ -28,7 +28,9 @@ def conclude(store: Store, tracker: Tracker) -> None:
         statuses = {each.trial.exit_status for each in failed}
         kinds = (kind for kind in (InputError, BudgetError) if statuses == {kind.exit_status})
         causes = "".join(f" Trial {label(each)} failed: {each.trial.error}" for each in failed[:3])
-        raise next(kinds, AutomlError)(f"No trial finished.{causes}")
+        if (kind := next(kinds, None)) is not None:
+            raise kind(f"No trial finished.{causes}")
+        raise AutomlError(f"No trial finished.{causes} A resume needs sweep.retry_failed=true.")
     tracker.status = tracker.status.model_copy(
         update={"episodes": sum(each.trial.episodes for each in standings.trials)}
     )

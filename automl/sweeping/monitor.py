@@ -32,6 +32,10 @@ class Monitor(tune.Callback):
         changes = {"trials": tuple(self._trials.values()), "seconds": seconds}
         return self._record.model_copy(update=changes)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Tune pickles its callbacks for a restore that we never ask for, and a store has locks."""
+        return tune.Callback, ()
+
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self._change(trial, state="running")
 

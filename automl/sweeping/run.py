@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from automl.job.grid import describe_point, job_at
 from automl.job.reading import dump_job, job_from_mapping
 from automl.job.schema import Job
 from automl.records.result import JOB_FILE
-from automl.records.sweep import SWEEP_FILE, SweepRecord
+from automl.records.sweep import SWEEP_FILE
 from automl.searching.tracker import Tracker
 from automl.storage.locations import open_store
 from automl.storage.runs import require_run, require_unused
@@ -29,7 +30,7 @@ from automl.sweeping.standings import read_record
 from automl.sweeping.starting import carried_on, new_record
 from automl.sweeping.trials import plan_trials
 from automl.workflows.inputs import Inputs
-from automl.workflows.resuming import stored_inputs
+from automl.workflows.resuming import saying_how_to_resume, stored_inputs
 from automl.workflows.search_run import require_goal
 
 if TYPE_CHECKING:
@@ -50,28 +51,18 @@ def run_sweep(
     inputs: Inputs, store: Store, tracker: Tracker, address: str | None, *, resume: bool = False
 ) -> None:
     """With `resume`, carries on the sweep in `store`, or starts one if there is none."""
-    if isinstance(store, MemoryStore):
-        _run_through_folder(inputs, store, tracker, address)
+    check_sweep(inputs.job)
+    if not isinstance(store, MemoryStore):
+        with saying_how_to_resume(store, inputs):
+            _sweep(inputs, store, tracker, address, resume)
         return
-    started, job = time.time(), inputs.job
-    check_sweep(job)
-    _require_room(store, resume)
-    check_machine(job, address)
-    tracker.begin("analysing")
-    record, job_text = new_record(inputs), dump_job(inputs.recorded or job)
-    packed = pack(inputs, "model or data")
-    with store.exclusive():
-        _require_room(store, resume)
-        if store.exists(SWEEP_FILE):
-            record = carried_on(read_record(store), record, job, store)
-        store.write(SWEEP_FILE, record.dump())
-        if not store.exists(JOB_FILE):
-            store.write(JOB_FILE, job_text.encode())
-        with recording_status(store, tracker):
-            if not all(trial.has_ended for trial in record.trials):
-                deadline = job.time_limit and started + job.time_limit - record.seconds
-                _run_on_ray(job, packed, record, store, tracker, address, deadline)
-            conclude(store, tracker)
+    # Trials are other processes, which cannot write to this one's memory.
+    with tempfile.TemporaryDirectory(prefix="automl-") as folder:
+        files = open_store(folder)
+        _sweep(inputs, files, tracker, address, resume)
+        for name in files.names():
+            store.write(name, files.read(name) or b"")
+    write_outputs(store)
 
 
 def resume_sweep(
@@ -105,36 +96,32 @@ def _require_room(store: Store, resume: bool) -> None:
         require_unused(store)
 
 
-def _run_on_ray(
-    job: Job,
-    packed: bytes,
-    record: SweepRecord,
-    store: Store,
-    tracker: Tracker,
-    address: str | None,
-    deadline: float | None,
+def _sweep(
+    inputs: Inputs, store: Store, tracker: Tracker, address: str | None, resume: bool
 ) -> None:
-    from automl.sweeping.monitor import Monitor  # Tune loads slowly.
-    from automl.sweeping.tuning import run_trials
+    started, job, recorded = time.time(), inputs.job, inputs.recorded or inputs.job
+    _require_room(store, resume)
+    check_machine(job, address)
+    tracker.begin("analysing")
+    record, job_text, packed = new_record(inputs), dump_job(recorded), pack(inputs, "model or data")
+    with store.exclusive(), ExitStack() as stack:
+        _require_room(store, resume)
+        if store.exists(SWEEP_FILE):
+            record = carried_on(read_record(store), record, recorded, store)
+        allotment = None
+        if waiting := sum(not trial.has_ended for trial in record.trials):
+            tracker.begin("starting Ray")
+            demand = stack.enter_context(ray_session(job, address))
+            allotment = allot(job, demand, live_nodes(), waiting)
+        # Only now, so that a wrong address leaves nothing behind.
+        store.write(SWEEP_FILE, record.dump())
+        store.write(JOB_FILE, job_text.encode())
+        stack.enter_context(recording_status(store, tracker))
+        if allotment is not None:
+            from automl.sweeping.tuning import run_trials  # Tune loads slowly.
 
-    tracker.begin("starting Ray")
-    waiting = sum(not trial.has_ended for trial in record.trials)
-    with (
-        tempfile.TemporaryDirectory(prefix="automl-", ignore_cleanup_errors=True) as scratch,
-        ray_session(job, address) as demand,
-    ):
-        allotment = allot(job, demand, live_nodes(), waiting)
-        cargo = Cargo(packed, store.location, allotment, Path(scratch, "calibrating"), deadline)
-        run_trials(job, cargo, Monitor(record, store, tracker), Path(scratch))
-
-
-def _run_through_folder(
-    inputs: Inputs, store: MemoryStore, tracker: Tracker, address: str | None
-) -> None:
-    """Trials are other processes, which cannot write to this one's memory."""
-    with tempfile.TemporaryDirectory(prefix="automl-") as folder:
-        files = open_store(folder)
-        run_sweep(inputs, files, tracker, address)
-        for name in files.names():
-            store.write(name, files.read(name) or b"")
-    write_outputs(store)
+            deadline = job.time_limit and started + job.time_limit - record.seconds
+            run_trials(
+                job, Cargo(packed, store.location, allotment, deadline), record, store, tracker
+            )
+        conclude(store, tracker)

@@ -13,7 +13,6 @@ from automl.storage.store import MemoryStore, Store
 
 @dataclass(frozen=True)
 class Standing:
-    number: int
     trial: TrialRecord
     result: RunResult | None
     on_front: bool
@@ -58,11 +57,11 @@ def read_standings(store: Store) -> Standings:
     outcomes = [_outcome(store, trial) for trial in record.trials]
     merits = [_merit(result, record.measure) for _, result in outcomes]
     trials = []
-    for number, ((trial, result), mine) in enumerate(zip(outcomes, merits, strict=True), 1):
+    for (trial, result), mine in zip(outcomes, merits, strict=True):
         peers = zip(record.trials, merits, strict=True)
         others = [merit for other, merit in peers if merit and other.samples == trial.samples]
         on_front = mine is not None and not any(_beats(theirs, mine) for theirs in others)
-        trials.append(Standing(number, trial, result, on_front))
+        trials.append(Standing(trial, result, on_front))
     return Standings(record, store, tuple(trials))
 
 

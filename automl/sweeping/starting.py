@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from automl.errors import InputError
-from automl.job.grid import describe_point, job_at
+from automl.job.grid import describe_point
 from automl.job.inputs import IN_MEMORY
 from automl.job.schema import Job
 from automl.job.sweep import axes_of, options_of
@@ -12,7 +12,7 @@ from automl.methods.catalog import make_space
 from automl.records.identity import Identity
 from automl.records.sweep import SweepRecord
 from automl.storage.store import Store
-from automl.sweeping.trials import curve_measure, plan_trials
+from automl.sweeping.trials import curve_measure, plan_trials, trial_job
 from automl.workflows.continuity import (
     fixed_settings,
     identity_of,
@@ -26,12 +26,12 @@ _AFTER_ANALYSIS = ("budget", "search", "finetune", "repair", "export", "time_lim
 
 def new_record(inputs: Inputs) -> SweepRecord:
     """Loads and analyses each model and data once, so that a bad one is refused here."""
-    job, trials = inputs.job, []
+    job, trials = inputs.recorded or inputs.job, []
     identities: dict[str, Identity] = {}
     for trial in plan_trials(job):
         point = {k: v for k, v in trial.settings.items() if k.split(".")[0] not in _AFTER_ANALYSIS}
         if (key := describe_point(point)) not in identities:
-            identities[key] = _identity(replace(inputs, job=job_at(job, trial.settings)), key)
+            identities[key] = _identity(replace(inputs, job=trial_job(inputs.job, trial)), key)
         trials.append(trial.model_copy(update={"identity": identities[key]}))
     source = job.model.source
     return SweepRecord(

@@ -16,9 +16,10 @@ from automl.storage.store import Store
 from automl.sweeping.rows import trial_rows
 from automl.sweeping.standings import Standing, Standings, read_standings
 
-FRONT_RULE = (
-    "A trial is on the front if no other is at least as cheap and as good on the reward samples, "
-    "and better in one of the two. The test split chose nothing."
+_CAPTION = (
+    "Changes and shares are against the original; an unfinished trial shows its episodes. A trial "
+    "is on the front if no other beats it in cost or on the reward samples without losing in the "
+    "other. The test split chose nothing."
 )
 
 
@@ -55,7 +56,11 @@ def print_sweep(console: Console, store: Store) -> None:
 
 
 def label(standing: Standing) -> str:
-    return f"{standing.number}: {describe_point(standing.trial.settings)}"
+    """Keys are cut to their last word where that tells them apart."""
+    settings = standing.trial.settings
+    short = {key.rpartition(".")[2]: value for key, value in settings.items()}
+    point = describe_point(short if len(short) == len(settings) else settings)
+    return f"{standing.trial.number}: {point}"
 
 
 def tally(standings: Standings) -> str:
@@ -65,14 +70,15 @@ def tally(standings: Standings) -> str:
 
 
 def warnings_of(standings: Standings) -> list[str]:
-    warnings = [
-        f"Trial {t.number} failed: {t.trial.error}" for t in standings.trials if t.trial.error
-    ]
-    warned: dict[str, list[int]] = {}
+    numbers: dict[str, list[str]] = {}
     for each in standings.trials:
-        for warning in each.result.warnings if each.result else ():
-            warned.setdefault(warning, []).append(each.number)
-    warnings += [f"Trial {', '.join(map(str, warned[text]))}: {text}" for text in warned]
+        failure = [f" failed: {each.trial.error}"] if each.trial.error else []
+        for text in [f": {text}" for text in each.result.warnings] if each.result else failure:
+            numbers.setdefault(text, []).append(str(each.trial.number))
+    warnings = [
+        f"{'Trials' if len(who) > 1 else 'Trial'} {', '.join(who)}{text}"
+        for text, who in numbers.items()
+    ]
     if len({each.trial.samples for each, _ in standings.finished}) > 1:
         warnings.append("The trials' samples differ, so each set of them has a front of its own.")
     return warnings
@@ -82,24 +88,21 @@ def trials_table(standings: Standings) -> Table:
     measure, finished = standings.record.measure, standings.finished
     metric = fmt.metric_name(finished[0][1].metric) if finished else "score"
     cost = COST_LABELS.get(measure, measure)
-    header = ("trial", "state", cost, "reward samples", "test", "uniform", "from")
+    header = ("trial", "state", cost, "reward\nsamples", "test", "uniform", "from")
     rows = tuple(_row(each, measure) for each in standings.trials)
-    caption = f"Changes and shares are against the original. {FRONT_RULE}"
-    return Table(
-        f"Cost and {metric} of each trial", header, rows, caption, header.index("test") + 1
-    )
+    return Table(f"Cost and {metric} of each trial", header, rows, _CAPTION, header.index("test"))
 
 
 def _row(standing: Standing, measure: str) -> Row:
     trial, result = standing.trial, standing.result
     if result is None:
-        state = Cell(trial.state, fmt.count(trial.episodes, "episode") if trial.episodes else "")
+        state = Cell(trial.state, f"at {trial.episodes:,}" if trial.episodes else "")
         return (Cell(label(standing)), state, *[Cell(fmt.MISSING)] * 5)
     metric, original, best = result.metric, result.original, result.best
     tested = (best.score, result.uniform.score if result.uniform else None)
     return (
         Cell(label(standing)),
-        Cell(trial.state, "on the front" if standing.on_front else ""),
+        Cell(trial.state, "front" if standing.on_front else ""),
         cost_cell(measure, getattr(best, measure), getattr(original, measure)),
         Cell(fmt.score(metric, best.reward_score)),
         *(Cell(fmt.score(metric, s), fmt.score_change(metric, original.score, s)) for s in tested),

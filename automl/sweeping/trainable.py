@@ -1,5 +1,6 @@
 """A trial as Tune sees it: a process on the driver's node, used again for later trials."""
 
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -20,7 +21,7 @@ def beside_the_driver() -> tune.PlacementGroupFactory:
 
 class SearchTrainable(tune.Trainable):
     def setup(  # type: ignore[override]
-        self, config: dict[str, Any], cargo: Cargo, waiting: dict[str, TrialRecord]
+        self, config: dict[str, Any], cargo: Cargo, waiting: dict[str, TrialRecord], scratch: Path
     ) -> None:
         cargo.surroundings.adopt()
         # Tune has a trial's actors captured by its placement group, from whichever thread they
@@ -28,7 +29,7 @@ class SearchTrainable(tune.Trainable):
         patch(
             "ray._private.worker.Worker.should_capture_child_tasks_in_placement_group", False
         ).start()
-        self._cargo, self._waiting = cargo, waiting
+        self._cargo, self._waiting, self._lock = cargo, waiting, scratch / "calibrating"
         self._start(config["name"])
 
     def step(self) -> Report:
@@ -46,5 +47,5 @@ class SearchTrainable(tune.Trainable):
 
     def _start(self, name: str) -> None:
         trials_left = len(self._waiting) - list(self._waiting).index(name)
-        self._search = TrialSearch(self._cargo, self._waiting[name], trials_left)
+        self._search = TrialSearch(self._cargo, self._waiting[name], trials_left, self._lock)
         self._search.start()

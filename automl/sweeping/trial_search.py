@@ -4,21 +4,24 @@ import queue
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from automl.distributed.shipping import unpack
 from automl.errors import AutomlError
-from automl.job.grid import job_at
 from automl.records.status import Status
 from automl.records.sweep import SHARED_FOLDER, TrialRecord
 from automl.searching.effort import CALIBRATING, PROBING, SEARCHING
 from automl.searching.tracker import Tracker
 from automl.storage.locations import open_store
+from automl.storage.runs import read_clock
 from automl.storage.store import StorageError
+from automl.storage.uris import without_secrets
 from automl.sweeping.cargo import Cargo
 from automl.sweeping.stopping import rung_episodes
+from automl.sweeping.trials import trial_job
 from automl.workflows.inputs import Inputs
 from automl.workflows.search_run import run_search
 
@@ -28,17 +31,12 @@ _STOP_SECONDS = 10.0
 Report = dict[str, Any]
 
 
-class _Stopped(Exception):
+class _Stopped(AutomlError):
     pass
 
 
-def trial_inputs(inputs: Inputs, trial: TrialRecord) -> Inputs:
-    recorded = job_at(inputs.recorded or inputs.job, trial.settings)
-    return replace(inputs, job=job_at(inputs.job, trial.settings), recorded=recorded)
-
-
 class TrialSearch(threading.Thread):
-    def __init__(self, cargo: Cargo, trial: TrialRecord, trials_left: int) -> None:
+    def __init__(self, cargo: Cargo, trial: TrialRecord, trials_left: int, lock: Path) -> None:
         super().__init__(daemon=True)
         self._cargo, self._trial, self._trials_left = cargo, trial, trials_left
         self._tracker = Tracker([self._listen])
@@ -47,7 +45,7 @@ class TrialSearch(threading.Thread):
         self._verdicts = queue.Queue[None]()
         self._awaits_verdict = self._stopping = False
         # The system frees a file's lock when its holder crashes.
-        self._calibrating = FileLock(cargo.calibration_lock)
+        self._calibrating = FileLock(lock)
 
     def next_report(self) -> Report:
         """Asking again after a rung lets the search go on."""
@@ -78,22 +76,27 @@ class TrialSearch(threading.Thread):
         except AutomlError as error:
             ending = {"state": "failed", "error": str(error), "exit_status": error.exit_status}
         except BaseException as error:  # The user's own code may raise anything, or exit.
-            ending = {"state": "failed", "error": f"{type(error).__name__}: {error}"}
+            ending = {
+                "state": "failed",
+                "error": without_secrets(f"{type(error).__name__}: {error}"),
+            }
         finally:
             self._calibrating.release(force=True)
         self._reports.put({**self._progress(), **ending, "done": True})
 
     def _search(self) -> None:
-        cargo = self._cargo
-        inputs = trial_inputs(unpack(cargo.inputs, "model or data"), self._trial)
-        job = cargo.allotment.restrict(inputs.job)
+        cargo, trial = self._cargo, self._trial
+        sweep = open_store(cargo.location)
+        store, shared = sweep.child(trial.folder), sweep.child(SHARED_FOLDER)
+        whole: Inputs = unpack(cargo.inputs, "model or data")
+        job = cargo.allotment.restrict(trial_job(whole.job, trial))
         if cargo.deadline is not None:
             seconds = cargo.allotment.seconds_each(cargo.deadline - time.time(), self._trials_left)
-            job = job.model_copy(update={"time_limit": seconds})
+            # A search counts its limit from its first start.
+            job = job.model_copy(update={"time_limit": read_clock(store).seconds + seconds})
         self._rungs = rung_episodes(job.search.episodes)
-        sweep = open_store(cargo.location)
-        store, shared = sweep.child(self._trial.folder), sweep.child(SHARED_FOLDER)
-        run_search(replace(inputs, job=job), store, self._tracker, None, resume=True, shared=shared)
+        inputs = replace(whole, job=job, recorded=trial_job(whole.recorded or whole.job, trial))
+        run_search(inputs, store, self._tracker, None, resume=True, shared=shared)
 
     def _listen(self, status: Status) -> None:
         if status.stage in (CALIBRATING, PROBING):
@@ -106,7 +109,7 @@ class TrialSearch(threading.Thread):
                 self._reports.put({**self._progress(), "rung": rung})
                 self._verdicts.get()
         if self._stopping:
-            raise _Stopped
+            raise _Stopped("Its sweep stopped it.")
 
     def _wait_to_calibrate(self) -> None:
         """One trial at a time, so that the others find its results instead of repeating them."""

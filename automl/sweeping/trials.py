@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from automl.errors import InputError
@@ -37,6 +38,7 @@ def plan_trials(job: Job) -> list[TrialRecord]:
         scored_on = repr((trial.data, trial.samples.reward))
         trials.append(
             TrialRecord(
+                number=number,
                 name=_name(f"{number:0{len(str(count))}d}", point),
                 settings=point,
                 rivals=rivals.setdefault(contest, len(rivals)),
@@ -44,6 +46,11 @@ def plan_trials(job: Job) -> list[TrialRecord]:
             )
         )
     return trials
+
+
+def trial_job(job: Job, trial: TrialRecord) -> Job:
+    """Found by its place, as a submitted job's swept paths differ from the recorded ones."""
+    return job_at(job, next(islice(grid_points(job), trial.number - 1, None)))
 
 
 def curve_measure(job: Job) -> str:

@@ -8,12 +8,16 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from ray import tune
 
 from automl.job.schema import Job
 from automl.job.sweep import options_of
+from automl.records.sweep import SweepRecord
+from automl.searching.tracker import Tracker
+from automl.storage.store import Store
 from automl.sweeping.cargo import Cargo
 from automl.sweeping.monitor import Monitor
 from automl.sweeping.stopping import HalvingAmongRivals
@@ -30,12 +34,14 @@ _ENVIRONMENT = {
 _LOGGERS = ("ray.tune", "ray.air", "ray.train")
 
 
-def run_trials(job: Job, cargo: Cargo, monitor: Monitor, scratch: Path) -> None:
-    trials = monitor.record.trials
+def run_trials(job: Job, cargo: Cargo, record: SweepRecord, store: Store, tracker: Tracker) -> None:
+    trials, monitor = record.trials, Monitor(record, store, tracker)
     waiting = {trial.name: trial for trial in trials if not trial.has_ended}
-    trainable = tune.with_parameters(SearchTrainable, cargo=cargo, waiting=waiting)
     stops_early = options_of(job.sweep).early_stopping
-    with _contained():
+    with _contained() as scratch:
+        trainable = tune.with_parameters(
+            SearchTrainable, cargo=cargo, waiting=waiting, scratch=scratch
+        )
         tune.Tuner(
             tune.with_resources(trainable, beside_the_driver()),
             param_space={"name": tune.grid_search(list(waiting))},
@@ -59,8 +65,8 @@ def run_trials(job: Job, cargo: Cargo, monitor: Monitor, scratch: Path) -> None:
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
-    """Leaves the caller's environment, loggers and signal handlers as they were."""
+def _contained() -> Iterator[Path]:
+    """Gives a temporary folder, and leaves the caller's environment, loggers and signals alone."""
     with ExitStack() as undo:
         undo.enter_context(patch.dict(os.environ, _ENVIRONMENT))
         undo.enter_context(warnings.catch_warnings(action="ignore"))
@@ -70,4 +76,5 @@ def _contained() -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             for number in {signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT)}:
                 undo.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
-        yield
+        scratch = TemporaryDirectory(prefix="automl-", ignore_cleanup_errors=True)
+        yield Path(undo.enter_context(scratch))
