@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import psutil
 
-_ENVIRONMENT = {
+QUIET_ENVIRONMENT = {
     # Without this, Ray takes the outward address and listens on every interface.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -35,7 +35,7 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[None]:
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         with (
-            patch.dict(os.environ, _ENVIRONMENT),
+            patch.dict(os.environ, QUIET_ENVIRONMENT),
             # Ray reads that variable on import, which the caller may have done already.
             patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             # That process asks cloud metadata addresses who it is even with the dashboard off.

@@ -45,6 +45,8 @@ class Horizon:
             if schedule is not None and not self._goes_on(schedule, start, stop):
                 schedule.report(self._what, start, self._wanted)
                 return
+            if schedule is not None:
+                schedule.has_trained = True
             yield start, stop
 
     def _goes_on(self, schedule: Schedule, start: int, stop: int) -> bool:

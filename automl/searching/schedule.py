@@ -31,6 +31,8 @@ class Schedule:
         self.pace, self.limit = pace, limit
         self._tracker, self._store = tracker, store
         self._cuts: dict[str, str] = {}
+        self.has_trained = False
+        """False to the end if the limit left no time for any fine-tuning."""
         content = store.read(DECISIONS_FILE)
         stored = Decisions.parse(content, store.locate(DECISIONS_FILE)) if content else Decisions()
         # Under a new limit all is decided anew, but for what the journal's episodes rest on.

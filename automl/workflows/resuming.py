@@ -1,7 +1,7 @@
 """`resume`: the inputs of a stored run, and how to get back to one."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -56,10 +56,16 @@ def saying_how_to_resume(store: Store, inputs: Inputs) -> Iterator[None]:
     except (InputError, BudgetError, LeaseLost):
         raise  # Resuming would only give the same error.
     except BaseException as error:
-        with suppress(StorageError):
-            if not isinstance(store, MemoryStore) and store.exists(JOB_FILE):
-                error.add_note(f"Finished work is kept. To carry on: {_how(store, inputs)}")
+        if not isinstance(store, MemoryStore) and _may_hold_run(store):
+            error.add_note(f"Finished work is kept. To carry on: {_how(store, inputs)}")
         raise
+
+
+def _may_hold_run(store: Store) -> bool:
+    try:
+        return store.exists(JOB_FILE)
+    except StorageError:
+        return True
 
 
 def _how(store: Store, inputs: Inputs) -> str:

@@ -120,7 +120,7 @@ class _Search:
                 searched = run_stages(context, self._limits, store, shared)
                 result, delivery = conclude(context, searched.winner, searched.rivals, "search")
             facts = {
-                "search": _summary(job, searched, len(pool.devices)),
+                "search": _summary(job, searched, max(len(pool.devices), 1)),
                 "device": "+".join(sorted(set(pool.devices))) or result.device,
                 "apply_command": _apply_command(self._inputs, store),
                 "notes": (*result.notes, *schedule.notes(), *_idle_workers_note(job)),

@@ -1,0 +1,63 @@
+"""Work that misbehaves on a real worker. Each try leaves a line in a log."""
+
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+import torch
+
+from automl.distributed.shipping import pack
+from automl.evaluation.bench import make_bench
+from automl.evaluation.work import Work
+from automl.job.reading import read_job
+from automl.methods.catalog import make_space
+from automl.training.recipe import Recipe
+from automl.workflows.inputs import Inputs
+
+# Workers cannot import the tests.
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+@dataclass(frozen=True)
+class Chore(Work):
+    log: Path
+    tries: tuple[str, ...] = ()
+    """What each try does: die, hang or raise. Later ones succeed."""
+
+    def run(self, evaluator):
+        earlier = len(self.log.read_text().splitlines()) if self.log.exists() else 0
+        with self.log.open("a") as log:
+            print(os.getpid(), file=log)
+        action = self.tries[earlier] if earlier < len(self.tries) else None
+        if action == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if action == "hang":
+            time.sleep(3600)
+        if action == "raise":
+            raise RuntimeError("no good")
+        context = ray.get_runtime_context()
+        return {
+            "try": earlier + 1,
+            "process": os.getpid(),
+            "node": context.get_node_id(),
+            "holds": context.get_assigned_resources(),
+            "threads": torch.get_num_threads(),
+        }
+
+
+def packed(job_file):
+    job = read_job(job_file)
+    task = Inputs(job).load()
+    bench = make_bench(job, task, make_space(job, task), Recipe(job.finetune))
+    return pack(bench, "model"), pack(task.data, "data")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

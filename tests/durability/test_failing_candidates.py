@@ -1,0 +1,70 @@
+"""The episodes and the ledger, over real work that is spoilt for some policies."""
+
+from concurrent.futures import Future
+
+import pytest
+
+from automl.errors import AutomlError
+from automl.evaluation.bench import make_bench
+from automl.evaluation.products import Scores
+from automl.evaluation.work import WorkFailed
+from automl.job.reading import read_job
+from automl.methods.catalog import make_space
+from automl.searching.calibration import calibrate
+from automl.searching.context import Context
+from automl.searching.goals import Start
+from automl.searching.ledger import Ledger
+from automl.searching.screening import Screening, forget_hopeless_episodes
+from automl.searching.tracker import Tracker
+from automl.space.budgeted import BudgetedSpace, reachable_limits
+from automl.storage.store import MemoryStore
+from automl.training.recipe import Recipe
+from automl.workflows.inputs import Inputs
+from automl.workflows.local import local_context
+
+
+class Spoilt:
+    def __init__(self, pool, outcomes):
+        self._pool, self._outcomes = pool, iter(outcomes)
+
+    def submit(self, work):
+        outcome, future = next(self._outcomes, None), Future()
+        if outcome == "nan":
+            future.set_result(Scores.of(0.5, 0.5, float("nan")))
+        elif outcome == "fail":
+            future.set_exception(WorkFailed("it broke"))
+        return future if outcome else self._pool.submit(work)
+
+
+@pytest.fixture(scope="module")
+def calibrated(tiny_job):
+    job = read_job(tiny_job)
+    task = Inputs(job).load()
+    bench = make_bench(job, task, make_space(job, task), Recipe(job.finetune))
+    context = local_context(bench, task, Tracker())
+    calibrate(context)
+    return context
+
+
+def play(context, store, outcomes):
+    space = BudgetedSpace(context.space, reachable_limits(context.space, context.job.budget))
+    retry = forget_hopeless_episodes(store)
+    ledger = Ledger(Spoilt(context.pool, outcomes), store, retry_failures=retry)
+    start = Start(space, space.uniform(), space.uniform())
+    return Screening(Context(context.bench, ledger, Tracker()), store, start).run()
+
+
+def test_failures_and_nan_are_recorded_skipped_and_remembered(calibrated):
+    store = MemoryStore()
+    episodes = play(calibrated, store, [None, "nan", "fail"])
+    assert {e.error for e in episodes} == {None, "its outputs or its loss were NaN", "it broke"}
+    assert all((e.reward is None) == (e.error is not None) for e in episodes)
+    store.write("episodes.jsonl", store.read("episodes.jsonl").splitlines(keepends=True)[0])
+    assert play(calibrated, store, ["fail"] * 99) == episodes
+
+
+def test_a_search_in_which_all_fails_stops_and_may_be_tried_again(calibrated):
+    store = MemoryStore()
+    with pytest.raises(AutomlError, match="candidates all failed: it broke"):
+        play(calibrated, store, ["fail"] * 99)
+    assert play(calibrated, store, []) == play(calibrated, MemoryStore(), [])
