@@ -11,6 +11,8 @@ from automl.records.sweep import TrialRecord
 from automl.sweeping.cargo import Cargo
 from automl.sweeping.trial_search import Report, TrialSearch
 
+_CAPTURES_CHILDREN = "ray._private.worker.Worker.should_capture_child_tasks_in_placement_group"
+
 
 def beside_the_driver() -> tune.PlacementGroupFactory:
     """Only this node has the inputs and a local `--out`. A trial takes no CPU from the workers."""
@@ -26,11 +28,9 @@ class SearchTrainable(tune.Trainable):
         cargo.surroundings.adopt()
         # Tune has a trial's actors captured by its placement group, from whichever thread they
         # are made. Workers must go anywhere, one by one, as nodes come and go.
-        patch(
-            "ray._private.worker.Worker.should_capture_child_tasks_in_placement_group", False
-        ).start()
+        patch(_CAPTURES_CHILDREN, False).start()
         self._cargo, self._waiting, self._lock = cargo, waiting, scratch / "calibrating"
-        self._start(config["name"])
+        self._take(config["name"])
 
     def step(self) -> Report:
         return self._search.next_report()
@@ -39,13 +39,12 @@ class SearchTrainable(tune.Trainable):
         if not self._search.stop():
             return False
         self._cargo.surroundings.adopt()
-        self._start(new_config["name"])
+        self._take(new_config["name"])
         return True
 
     def cleanup(self) -> None:
         self._search.stop()
 
-    def _start(self, name: str) -> None:
+    def _take(self, name: str) -> None:
         trials_left = len(self._waiting) - list(self._waiting).index(name)
         self._search = TrialSearch(self._cargo, self._waiting[name], trials_left, self._lock)
-        self._search.start()

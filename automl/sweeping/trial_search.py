@@ -49,6 +49,8 @@ class TrialSearch(threading.Thread):
 
     def next_report(self) -> Report:
         """Asking again after a rung lets the search go on."""
+        if self.ident is None:
+            self.start()  # No sooner, as Tune counts a crash only while it waits for a report.
         if self._awaits_verdict:
             self._verdicts.put(None)
         try:
@@ -62,7 +64,8 @@ class TrialSearch(threading.Thread):
         """Whether it has ended and given its workers back."""
         self._stopping = True
         self._verdicts.put(None)
-        self.join(_STOP_SECONDS)
+        if self.is_alive():
+            self.join(_STOP_SECONDS)
         return not self.is_alive()
 
     def run(self) -> None:

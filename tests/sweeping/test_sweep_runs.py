@@ -127,9 +127,16 @@ def test_an_interrupted_sweep_remembers_its_trials_and_their_rewards(project, sh
     with pytest.raises(automl.InputError, match="automl resume"):
         automl.sweep(project / "job.yaml", out=out, overrides=grid)
 
+    # Which of two real trials leads is chance, so the remembered rewards are made unbeatable.
+    record = json.loads((out / "sweep.json").read_text())
+    assert set(record["trials"][2]["rungs"]) == {"1", "2"}
+    record["trials"][2]["rungs"] = {"1": 1.0, "2": 1.0}
+    (out / "sweep.json").write_text(json.dumps(record))
+
     result = automl.resume(out, overrides=["sweep.concurrent=1"], progress=False)
     assert states(out) == ["failed", "failed", "finished", "stopped"]
-    assert result.table["episodes"][3] in (3, 6)
+    assert result.table["episodes"][3] == 3
+    assert not (out / "trials" / "4_flops-0.25_prior-false" / "result.json").exists()
     assert "cannot be reached" in result.table["error"][0]
     assert contents(out / "trials" / "3_flops-0.25_prior-true") == leader
     assert not [path for path in out.rglob("*") if path.suffix in (".pkl", ".pickle")]
