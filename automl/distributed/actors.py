@@ -15,6 +15,7 @@ from automl.evaluation.bench import Bench
 from automl.evaluation.evaluator import Evaluator
 from automl.evaluation.work import P, Work
 from automl.task.batch import Batch
+from automl.task.data import Data
 from automl.training.shards import Shard, read_shard
 
 _READER_CACHE_BYTES = 192 * 2**20
@@ -24,13 +25,16 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 class Reader:
     """Runs beside the driver, the only place that can open the data."""
 
-    def __init__(self, stored: list[Any]) -> None:
-        """The data's reference comes in a list, or Ray warns that a restart might not find it."""
+    def __init__(self) -> None:
+        """It is not given the data here: Ray would warn that a restart might not find it."""
         torch.set_num_threads(1)
-        self._data = unpack(ray.get(stored)[0], "data")
+        self._data: Data | None = None
         self._recent = LRUCache[Shard, list[Batch]](_READER_CACHE_BYTES, _size_of)
 
-    def read(self, shard: Shard) -> list[Batch]:
+    def read(self, stored: list[Any], shard: Shard) -> list[Batch]:
+        """The data's reference comes in a list, so that it is fetched only when needed."""
+        if self._data is None:
+            self._data = unpack(ray.get(stored)[0], "data")
         batches = self._recent.get(shard) or read_shard(self._data, shard)
         if _size_of(batches) <= _READER_CACHE_BYTES:
             self._recent[shard] = batches
@@ -45,14 +49,14 @@ class Worker:
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
-    def prepare(self, packed_bench: bytes, reader: Any) -> str:
+    def prepare(self, packed_bench: bytes, reader: Any, stored: list[Any]) -> str:
         """Tries the imports and one batch, and returns the device's type."""
         _keep_freed_memory()
         bench: Bench = unpack(packed_bench, "model")
         torch.set_num_threads(bench.job.workers.threads)
         has_gpu = bool(ray.get_gpu_ids()) and torch.cuda.is_available()
         device = torch.device("cuda", 0) if has_gpu else torch.device("cpu")
-        self._evaluator = Evaluator(bench, partial(_request, reader), device)
+        self._evaluator = Evaluator(bench, partial(_request, reader, stored), device)
         self._evaluator.reward_scores(self._evaluator.original, 2)
         return device.type
 
@@ -63,8 +67,8 @@ class Worker:
         return work.run(self._evaluator)
 
 
-def _request(reader: Any, shard: Shard) -> Callable[[], list[Batch]]:
-    return partial(ray.get, reader.read.remote(shard))
+def _request(reader: Any, stored: list[Any], shard: Shard) -> Callable[[], list[Batch]]:
+    return partial(ray.get, reader.read.remote(stored, shard))
 
 
 def _keep_freed_memory() -> None:

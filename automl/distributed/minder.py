@@ -28,6 +28,7 @@ class Supplies:
     """References into the object store, so that each thing travels to a node once."""
 
     bench: Any
+    data: Any
     reader: Any
     study: Any = None
 
@@ -74,7 +75,9 @@ class Minder(threading.Thread):
         try:
             self._node = self._wait(actor.node.remote(), None)
             supplies = self._supplies
-            self.device = self._call(actor.prepare.remote, supplies.bench, supplies.reader)
+            self.device = self._call(
+                actor.prepare.remote, supplies.bench, supplies.reader, [supplies.data]
+            )
         except (RayError, TimeoutError) as error:
             if isinstance(cause := _root(error), AutomlError):
                 raise cause from None

@@ -33,11 +33,10 @@ class RayPool:
         self._demand, self._settings, self._observer = demand, settings, observer
         self._queue = TicketQueue(settings.retries)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._data = ray.put(data)
         reader = ray.remote(Reader).options(
             num_cpus=0, scheduling_strategy=here, max_restarts=-1, max_task_retries=settings.retries
         )
-        self._supplies = Supplies(ray.put(bench), reader.remote([self._data]))
+        self._supplies = Supplies(ray.put(bench), ray.put(data), reader.remote())
         self._minders: list[Minder] = []
         self._stopping = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)

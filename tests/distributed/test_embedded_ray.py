@@ -20,7 +20,8 @@ ip route add default dev outward
 exec "$@"
 """
 SEALED = ["unshare", "--net", "sh", "-c", NETWORK, "sh"]
-CALLS = "trace=bind,listen,connect,sendto,sendmsg,sendmmsg"
+JOB = ("search.agent=ddpg", "export.formats=[]", "workers.count=1")
+CALLS = "trace=bind,connect,sendto,sendmsg,sendmmsg"
 ADDRESS = re.compile(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"')
 OUR_LINES = re.compile(r"[a-z][A-Za-z ]+( \d+/\d+)?(  (best reward|about) .*)?")
 
@@ -40,17 +41,6 @@ def outward_calls(trace):
     return found
 
 
-def listens_outward(trace):
-    """Ray also binds to every interface to find a free port, but does not listen there."""
-    outward, bound = set(outward_calls(trace)), {}
-    for line in trace.read_text().splitlines():
-        if call := re.match(r"(\d+) +(bind|listen)\((\d+)", line):
-            if call[2] == "bind":
-                bound[call[1], call[3]] = line
-            elif bound.get((call[1], call[3])) in outward:
-                yield bound[call[1], call[3]]
-
-
 @pytest.fixture
 def trace(tmp_path):
     """Proves first that the tracing sees a listener on the namespace's own outward address."""
@@ -60,18 +50,18 @@ def trace(tmp_path):
     listening = f"import socket; socket.create_server(({OUTWARD!r}, 0))"
     if subprocess.run(traced(path, sys.executable, "-c", listening)).returncode:
         pytest.skip("cannot trace in a network namespace here")
-    assert list(listens_outward(path))
+    assert outward_calls(path)
     return path
 
 
 def test_a_search_stays_on_loopback_is_quiet_and_leaves_no_process(trace, tiny_job, tmp_path):
-    search = ["-m", "automl", "search", tiny_job, "--out", tmp_path / "run", "search.agent=ddpg"]
+    search = ["-m", "automl", "search", tiny_job, "--out", tmp_path / "run", *JOB]
     # strace waits for every descendant, so the survivors are counted when the command ends.
-    command = traced(trace, "sh", "-c", '"$@" >&3; echo $?', "sh", sys.executable, *search)
+    command = traced(trace, "sh", "-c", '"$@" >/dev/null; echo $?', "sh", sys.executable, *search)
     with (
         (tmp_path / "said").open("w") as said,
         subprocess.Popen(
-            ["sh", "-c", 'exec "$@" 3>/dev/null', "sh", *command],
+            command,
             env=marked_environment(tmp_path),
             stdout=subprocess.PIPE,
             stderr=said,
@@ -84,5 +74,4 @@ def test_a_search_stays_on_loopback_is_quiet_and_leaves_no_process(trace, tiny_j
     assert (status, left) == ("0\n", []), lines
     assert [line for line in lines if not OUR_LINES.fullmatch(line)] == []
     assert "connect(" in trace.read_text()
-    assert [call for call in outward_calls(trace) if " bind(" not in call] == []
-    assert list(listens_outward(trace)) == []
+    assert outward_calls(trace) == []
