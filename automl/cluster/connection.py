@@ -37,6 +37,8 @@ class Connection(JobSubmissionClient):
                 super().__init__(url, headers=headers)
         except AuthenticationError:
             raise self._without_token(url, headers) from None
+        except AutomlError:
+            raise
         except (RuntimeError, ValueError, KeyError, TypeError, requests.HTTPError):
             raise self._not_ray() from None
 

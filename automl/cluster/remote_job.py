@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 
 from ray.job_submission import JobDetails
@@ -25,12 +25,12 @@ class RemoteJob:
         self.id = self.outline.id
 
     def status(self) -> JobStatus:
-        status = self.outline
+        status, shared = self.outline, {each.name for each in fields(JobStatus)} - {"error"}
         with suppress(NodeLost):  # Ray's own word on the job still holds.
             if self.place is not None:
                 status = replace(status, location=self.place.location)
             if self.files is not None and (progress := read_status(self.files)) is not None:
-                status = replace(status, **progress.model_dump(exclude={"format", "error"}))
+                status = replace(status, **progress.model_dump(include=shared))
         if status.state == "failed" and self._details.driver_exit_code == status.exit_status:
             # Ray's message holds only the log's last lines.
             status = replace(status, error=last_error(self.logs()) or status.error)

@@ -25,18 +25,10 @@ class ServedStore(Store):
         return ServedStore(self._connection, self._node_id, f"{self._folder}/{name}")
 
     def read(self, name: str) -> bytes | None:
-        response = self._connection.get(
-            "/api/v0/logs/file",
-            node_id=self._node_id,
-            filename=f"{self._folder}/{name}",
-            lines=-1,
-            timeout=_TRANSFER_SECONDS,
-        )
-        if response.ok:
-            return response.content
-        if _NO_SUCH_FILE in response.text:
-            return None
-        raise self._lost(response.status_code)
+        if content := self._download(name):
+            return content
+        # Ray may serve a missing file as an empty one. Or it has only just appeared.
+        return self._download(name) if self.exists(name) else None
 
     def names(self, folder: str = "") -> list[str]:
         start = f"{self._folder}/{folder}".rstrip("/")
@@ -56,6 +48,20 @@ class ServedStore(Store):
 
     def exclusive(self) -> AbstractContextManager[None]:
         self._refuse()
+
+    def _download(self, name: str) -> bytes | None:
+        response = self._connection.get(
+            "/api/v0/logs/file",
+            node_id=self._node_id,
+            filename=f"{self._folder}/{name}",
+            lines=-1,
+            timeout=_TRANSFER_SECONDS,
+        )
+        if response.ok:
+            return response.content
+        if _NO_SUCH_FILE in response.text:
+            return None
+        raise self._lost(response.status_code)
 
     def _matching(self, pattern: str) -> set[str]:
         response = self._connection.get("/api/v0/logs", node_id=self._node_id, glob=pattern)

@@ -1,0 +1,171 @@
+"""What goes to the cluster, and what is refused before anything does."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from cluster_projects import make_project
+
+import automl
+from automl.cluster.bundle import START_FILE, UPLOAD_LIMIT, make_order, write_bundle
+from automl.cluster.cargo import gather_cargo
+from automl.cluster.order import place_in_bundle
+from automl.cluster.relocating import recorded_job, relocated
+from automl.cluster.submitting import Submission
+from automl.job.reading import dump_job, read_job
+
+SECRET = "s3cr3t-0f-the-submitter"
+
+
+@pytest.fixture
+def project(tiny_job, tmp_path, monkeypatch):
+    folder = make_project(tiny_job, tmp_path)
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def unpacked(project, *overrides, warn=pytest.fail, name="bundle", **changes):
+    submission = Submission.of(project / "job.yaml", overrides, None)
+    cargo = gather_cargo(submission.job, submission.base)
+    order = make_order(submission.job, cargo, None).model_copy(update=changes)
+    write_bundle(project.with_name("job.zip"), order, cargo, warn)
+    with zipfile.ZipFile(project.with_name("job.zip")) as archive:
+        archive.extractall(project.with_name(name))
+    return project.with_name(name), order
+
+
+def sent_files(bundle, project):
+    copy = bundle / place_in_bundle(project)
+    return {path.relative_to(copy).as_posix() for path in copy.rglob("*") if path.is_file()}
+
+
+def submit_nowhere(job, *overrides, out=None):
+    def connect():
+        pytest.fail("A bad job must be refused before the cluster is asked.")
+
+    Submission.of(job, overrides, out).send(connect, check=True, warn=print)
+
+
+def test_a_bundle_holds_what_the_job_needs_and_nothing_else(project):
+    bundle, order = unpacked(project, f"cluster.env.TOKEN={SECRET}")
+    code = {"nets.py", "parts/tiny.py", "late.py", "notes.cfg"}
+    assert sent_files(bundle, project) == code | {"weights.safetensors", "data.npz"}
+    assert (bundle / "automl/agents/factory.py").is_file()
+    assert (bundle / "automl/reporting/templates/report.css").is_file()
+    assert SECRET not in (bundle / "order.json").read_text()
+    assert recorded_job(order).model.weights == str(project / "weights.safetensors")
+    job = relocated(recorded_job(order), order, bundle)
+    assert job.model.source == f"{bundle / place_in_bundle(project)}/nets.py:Net"
+
+
+def test_the_same_job_gives_the_same_bytes_so_ray_uploads_it_once(project):
+    unpacked(project)
+    first = project.with_name("job.zip").read_bytes()
+    os.utime(project / "nets.py", (0, 0))
+    unpacked(project)
+    assert project.with_name("job.zip").read_bytes() == first
+
+
+def test_extra_files_arguments_and_swept_paths_travel_and_are_found(project):
+    for name in ("extra/a.txt", "extra/b.bin", "rows/train.csv", "rows/.key"):
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(name)
+    (project / "rows" / "loop").symlink_to(project / "rows")
+    shutil.copy(project / "weights.safetensors", project / "other.safetensors")
+    overrides = ["cluster.files=[extra/*.txt]", f"data.args.root={json.dumps(f'{project}/rows')}"]
+    overrides += ["sweep.model.weights=[weights.safetensors, other.safetensors]"]
+    bundle, order = unpacked(project, *overrides)
+    sent = sent_files(bundle, project)
+    assert {"extra/a.txt", "rows/train.csv", "other.safetensors"} <= sent
+    assert not {"extra/b.bin", "rows/.key"} & sent
+    job, there = relocated(recorded_job(order), order, bundle), bundle / order.working_folder
+    for path in (job.data.args["root"], *job.sweep["model.weights"]):
+        assert (there / path).exists()
+        assert (there / path).is_relative_to(bundle)
+
+
+def test_a_module_in_the_working_folder_travels_with_its_package(project):
+    (project / "parts" / "more.py").write_text("")
+    bundle, _ = unpacked(project, "model.source=parts.tiny:TinyNet")
+    assert {"parts/tiny.py", "parts/more.py"} <= sent_files(bundle, project)
+
+
+def test_what_the_cluster_has_is_not_sent(project):
+    places = json.dumps([str(project / "data.npz")])
+    bundle, order = unpacked(project, "model.weights=s3://bucket/w.pt", f"cluster.paths={places}")
+    assert not {"data.npz", "weights.safetensors"} & sent_files(bundle, project)
+    job = relocated(recorded_job(order), order, bundle)
+    assert (job.data.source, job.model.weights) == (str(project / "data.npz"), "s3://bucket/w.pt")
+
+
+def test_past_the_upload_limit_the_message_names_the_input_and_the_way_out(project):
+    (project / "notes.cfg").write_bytes(os.urandom(UPLOAD_LIMIT))
+    warnings = []
+    bundle, _ = unpacked(project, warn=warnings.append)
+    assert "notes.cfg" not in sent_files(bundle, project)
+    assert "notes.cfg, which is too large" in warnings[0]
+    (project / "notes.cfg").replace(project / "data.npz")
+    with pytest.raises(automl.InputError, match=r"data\.source .* 100 MiB.* URI.* cluster\.paths"):
+        unpacked(project)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"oldest_python": (9, 0)}, "this release needs 9.0 or newer"),
+        ({"requirements": ("numpy>=2", "not.here>=1")}, 'cluster: {pip: ["not.here>=1"]}'),
+    ],
+)
+def test_a_cluster_that_cannot_run_the_job_says_so_in_one_line(project, changes, cause):
+    bundle, _ = unpacked(project, **changes)
+    done = subprocess.run([sys.executable, bundle / START_FILE], capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, cause in line) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("model.weights=weight.safetensors", "Did you mean weights.safetensors"),
+        ("model.source=nets.py:Nett", "has no 'Nett'"),
+        ("budget={}", "needs a budget"),
+        ("cluster.files=[absent.txt]", "no such file"),
+        ("cluster.env=[AUTOML_UNSET]", "takes AUTOML_UNSET from your environment"),
+        (f"cluster.env=[TOKEN={SECRET}]", "a list of names"),
+        (f"cluster.env={{TOKEN: [{SECRET}]}}", "a list of names"),
+        (f"cluster.pip=['a @ https://me:{SECRET}@host/a.whl']", "a password"),
+        (f"data.source=s3://key:{SECRET}@bucket/data.npz", "holds credentials"),
+    ],
+)
+def test_a_bad_job_is_refused_here(project, override, cause):
+    with pytest.raises(automl.InputError, match=cause) as raised:
+        submit_nowhere("job.yaml", override)
+    assert SECRET not in str(raised.value)
+
+
+def test_an_unreachable_budget_and_a_relative_out_are_refused_here(project):
+    with pytest.raises(automl.BudgetError):
+        submit_nowhere("job.yaml", "budget.flops=0.0001")
+    with pytest.raises(automl.InputError, match="would be a folder on the cluster"):
+        submit_nowhere("job.yaml", out="runs/first")
+
+
+def test_a_variable_reaches_the_check_but_not_its_message(project):
+    (project / "loud.py").write_text("import os\ndef net():\n  raise OSError(os.environ['TOKEN'])")
+    with pytest.raises(automl.InputError, match=r"OSError: \$\{TOKEN\}"):
+        submit_nowhere("job.yaml", "model.source=loud.py:net", f"cluster.env.TOKEN={SECRET}")
+
+
+def test_a_stored_run_is_submitted_again_by_its_uri(project, tmp_path, monkeypatch):
+    job = read_job("job.yaml", [f"cluster.env.TOKEN={SECRET}"])
+    assert SECRET not in dump_job(job) + repr(job)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "job.yaml").write_text(dump_job(job))
+    monkeypatch.setenv("TOKEN", "anew")
+    again = Submission.of((tmp_path / "run").as_uri(), ["workers.count=3"], None)
+    assert (again.out, again.variables) == ((tmp_path / "run").as_uri(), {"TOKEN": "anew"})
+    assert (again.job.model, again.job.workers.count) == (job.model, 3)
