@@ -13,6 +13,8 @@ from unittest.mock import patch
 
 import psutil
 
+from automl.distributed.janitor import end, is_rays, janitor
+
 QUIET_ENVIRONMENT = {
     # Without this, Ray takes the outward address and listens on every interface.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -26,6 +28,12 @@ QUIET_ENVIRONMENT = {
 
 @contextmanager
 def embedded_ray(cpus: int, gpus: int) -> Iterator[None]:
+    with janitor(), _started(cpus, gpus):
+        yield
+
+
+@contextmanager
+def _started(cpus: int, gpus: int) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
     from ray._private.node import Node
@@ -53,9 +61,10 @@ def embedded_ray(cpus: int, gpus: int) -> Iterator[None]:
         yield
     finally:
         with _uninterrupted():
-            started = [each for each in _descendants_since(before) if _is_rays(each)]
+            started = [each for each in _descendants_since(before) if is_rays(each)]
             ray.shutdown()
-            _end(started)
+            end(started)
+            psutil.wait_procs(started, timeout=2)
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)
 
@@ -73,21 +82,6 @@ def _ensure_token() -> None:
 
 def _descendants_since(before: set[psutil.Process]) -> list[psutil.Process]:
     return [each for each in psutil.Process().children(recursive=True) if each not in before]
-
-
-def _is_rays(process: psutil.Process) -> bool:
-    """The caller's other threads may have started processes meanwhile; those are not ours."""
-    with suppress(psutil.Error):
-        command = " ".join(process.cmdline())
-        return command.startswith("ray::") or f"{os.sep}ray{os.sep}" in command
-    return False
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(processes, timeout=2)
 
 
 @contextmanager
