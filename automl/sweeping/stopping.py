@@ -19,7 +19,7 @@ class HalvingAmongRivals(FIFOScheduler):
 
     def __init__(self, trials: Iterable[TrialRecord]) -> None:
         super().__init__()
-        self._schedulers: dict[str, ASHAScheduler] = {}
+        self._schedulers: dict[str, Any] = {}  # ASHA never uses the controller that it is passed.
         by_rivals: dict[int, ASHAScheduler] = {}
         for trial in trials:
             if trial.rivals not in by_rivals:
