@@ -26,7 +26,7 @@ def jobs_url(address: str | None) -> str:
         raise InputError(
             f"No cluster is named. Give --address, such as {EXAMPLE}, or set RAY_ADDRESS."
         )
-    address = address.strip().rstrip("/")
+    address = address.strip()
     if address == "auto":
         return _ask_ray(address)
     try:
@@ -36,6 +36,7 @@ def jobs_url(address: str | None) -> str:
         host = None
     if not host or parts.scheme not in ("", "http", "https", "ray"):
         raise InputError(f"{shown(address)!r} is not an address. Write it like {EXAMPLE}.")
+    address = address.rstrip("/")
     if parts.scheme.startswith("http"):
         return address
     # A bare host:port in RAY_ADDRESS is the head's own port, as for `ray.init`.

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from cluster_projects import make_project
-from ray_hosts import PACKAGE, Cluster, can_make_hosts
+from ray_hosts import HEAD_IP, PACKAGE, Cluster, can_make_hosts
 
 from automl.job.reading import read_job
 
@@ -148,6 +148,12 @@ def test_a_refusal_is_one_line(cluster, variables, cause):
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()
     assert cause in line
+
+
+def test_the_heads_own_port_leads_to_its_dashboard(cluster):
+    if not can_make_hosts():
+        pytest.skip("the head's port is known only in a namespace")
+    assert cluster.json("jobs", "list", RAY_ADDRESS=f"{HEAD_IP}:6379").keys() == {"jobs"}
 
 
 def test_a_search_outlives_the_gpu_node_that_scored_it(cluster, tiny_job, tmp_path):
