@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import re
+import runpy
 import sys
 from importlib import metadata, util
 from pathlib import Path
@@ -30,10 +31,9 @@ def main() -> None:
     if problem:
         print(f"Error: {problem}", file=sys.stderr)
         sys.exit(_BAD_INPUT)
-
-    from automl.cli.main import make_app
-
-    make_app()(["run-order", str(root)], prog_name="automl")
+    # `python -m automl`, with the package that lies beside this file.
+    sys.argv[1:] = ["run-order", str(root)]
+    runpy.run_module("automl", run_name="__main__")
 
 
 def _rays_python() -> str | None:
