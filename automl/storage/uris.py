@@ -89,7 +89,8 @@ def _at_endpoint(uri: str) -> tuple[Any, str] | None:
     scheme, _, host = options["endpoint_override"].rstrip("/").rpartition("://")
     refuse_credentials(f"s3://{host}")
     options |= {"endpoint_override": host, "scheme": scheme or options.get("scheme", "https")}
-    options |= _stated_keys() or {"anonymous": True}
+    keys = _stated_keys()
+    options |= {**keys, "anonymous": not keys}
     with patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"):
         filesystem = S3FileSystem(
             **options,
