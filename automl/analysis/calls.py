@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from automl.analysis.layers import LAYER_OPERATIONS, Layer, operation_name
+from automl.analysis.dataflow import operation_name
+from automl.analysis.layers import LAYER_OPERATIONS, Layer
 
 _ARGUMENT_NAMES = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _PIECE_ELEMENTS = 2**18

@@ -1,15 +1,13 @@
 """The convolutions and linear layers of a model, in the order in which they run."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
-from automl.task.batch import Batch, run_model, tensors_in
+from automl.analysis.dataflow import Dataflow, Step
+from automl.task.batch import Batch
 
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
 TRANSPOSED = frozenset({"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"})
@@ -48,83 +46,31 @@ class Layer:
         return f"{self.name}.weight" if self.name else "weight"
 
 
-@dataclass(eq=False)
-class _Step:
-    operation: str
-    arguments: list[Tensor]
-    output: Tensor
-    readers: list["_Step"] = field(default_factory=list)
-
-    @property
-    def only_reader(self) -> "_Step | None":
-        return self.readers[0] if len(self.readers) == 1 else None
-
-
-class _Recorder(TorchFunctionMode):
-    """Notes which operation reads whose result. It needs no graph, so any model will do."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps: list[_Step] = []
-        self._makers: dict[int, _Step] = {}
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        operation, outputs = operation_name(func), tensors_in(result)
-        arguments = tensors_in((args, kwargs))
-        idle_dropout = "dropout" in operation and result is arguments[0]
-        if outputs and not idle_dropout:
-            step = _Step(operation, arguments, outputs[0])
-            self.read(step)
-            self.steps.append(step)
-            self._makers.update({id(output): step for output in outputs})
-        return result
-
-    def read(self, step: _Step) -> None:
-        for argument in step.arguments:
-            maker = self._makers.get(id(argument))
-            if maker is not None and maker.output is argument:
-                maker.readers.append(step)
-
-
-def operation_name(func: Callable[..., Any]) -> str:
-    return str(getattr(func, "__name__", ""))
-
-
-@torch.no_grad()
 def find_layers(model: nn.Module, example: Batch) -> list[Layer]:
-    with _Recorder() as recorder:
-        outputs = tensors_in(run_model(model, example.inputs))
-    recorder.read(_Step("output", outputs, outputs[0]))
-    uses: dict[int, list[_Step]] = {}
-    for step in recorder.steps:
-        for argument in step.arguments:
-            uses.setdefault(id(argument), []).append(step)
+    flow = Dataflow.of(model, example)
     owners: dict[int, tuple[str, Any]] = {}
     norms: dict[int, str] = {}
     for name, module in model.named_modules():
         if isinstance(module, LAYER_TYPES) and isinstance(module.weight, nn.Parameter):
             owners.setdefault(id(module.weight), (name, module))
-        elif isinstance(module, BatchNorm) and len(uses.get(id(module.running_mean), [])) == 1:
+        elif isinstance(module, BatchNorm) and len(flow.uses(module.running_mean)) == 1:
             norms[id(module.running_mean)] = name
     layers: list[Layer] = []
-    claimed: set[_Step] = set()
-    for step in recorder.steps:
+    claimed: set[Step] = set()
+    for step in flow.steps:
         if step.operation in LAYER_OPERATIONS and id(step.arguments[1]) in owners:
             name, module = owners.pop(id(step.arguments[1]))
-            steps = uses[id(module.weight)]
-            layers.append(_describe(name, module, steps, norms, claimed, len(example)))
+            uses = flow.uses(module.weight)
+            layers.append(_describe(name, module, uses, norms, claimed, len(example)))
     return layers
 
 
 def _describe(
     name: str,
     module: Any,
-    uses: list[_Step],
+    uses: list[Step],
     norms: dict[int, str],
-    claimed: set[_Step],
+    claimed: set[Step],
     batch_size: int,
 ) -> Layer:
     calls = [step for step in uses if step.operation in LAYER_OPERATIONS]
@@ -158,9 +104,7 @@ def _kind(operation: str, shape: tuple[int, ...], groups: int) -> str:
     return "depthwise" if groups > 1 and shape[1] == 1 else "conv"
 
 
-def _follow(
-    call: _Step, norms: dict[int, str], claimed: set[_Step]
-) -> tuple[str | None, bool, bool]:
+def _follow(call: Step, norms: dict[int, str], claimed: set[Step]) -> tuple[str | None, bool, bool]:
     """Follows a layer's output through a batch norm, a residual addition and a ReLU."""
     norm, residual, reader = None, False, call.only_reader
     channels_second = call.operation != "linear" or call.output.ndim == 2

@@ -1,15 +1,17 @@
 """Batch norms as affine maps: folding them away, and fitting their statistics to new inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from automl.analysis.dataflow import operation_name
 from automl.analysis.layers import BatchNorm, Layer
 from automl.task.batch import Batch, run_model
 
-_PLAIN_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _PLAIN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
@@ -23,20 +25,38 @@ def norm_affine(norm: Any) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def fold_norms(model: nn.Module, layers: Sequence[Layer]) -> None:
-    """Merges batch norms into the layers before them. The model is then only for evaluation."""
+def fold_norms(model: nn.Module, layers: Sequence[Layer]) -> dict[str, Tensor]:
+    """Merges batch norms into the layers before them, and returns each layer's new factors.
+
+    The model is then only for evaluation.
+    """
+    folded = {}
     for layer in layers:
-        if layer.norm is None:
-            continue
         module: Any = model.get_submodule(layer.name)
-        norm = model.get_submodule(layer.norm)
-        # Subclasses may do more than their base class, such as apply an activation.
-        if type(module) in _PLAIN_LAYERS and type(norm) in _PLAIN_NORMS:
-            scale, shift = norm_affine(norm)
-            weight = module.weight * scale.view(-1, *[1] * (module.weight.ndim - 1))
-            bias = shift if module.bias is None else module.bias * scale + shift
-            module.weight, module.bias = nn.Parameter(weight), nn.Parameter(bias)
-            norm.forward = _unchanged
+        if layer.norm is None or type(module) not in _PLAIN_LAYERS:
+            continue
+        norm: Any = model.get_submodule(layer.norm)
+        scale, shift = norm_affine(norm)
+        weight = module.weight * scale.view(-1, *[1] * (module.weight.ndim - 1))
+        bias = shift if module.bias is None else module.bias * scale + shift
+        module.weight, module.bias = nn.Parameter(weight), nn.Parameter(bias)
+        folded[layer.name] = scale
+        # A subclass may do more than normalise, such as apply an activation.
+        is_plain = type(norm).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward)
+        norm.forward = _unchanged if is_plain else partial(_without_norm, norm.forward)
+    return folded
+
+
+class _SkipNorm(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return args[0] if operation_name(func) == "batch_norm" else func(*args, **(kwargs or {}))
+
+
+def _without_norm(forward: Callable[..., Any], *args: Any) -> Any:
+    with _SkipNorm():
+        return forward(*args)
 
 
 def _unchanged(value: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def gather_inputs(
     if is_job_file:
         if data is None and all(value is None for value in sections.values()):
             return Inputs(read_job(str(model), overrides))
-        mapping = read_job(str(model)).model_dump()
+        mapping = read_job(str(model)).model_dump(exclude_unset=True)
     elif data is None:
         raise InputError("Give `data` too: a DataLoader, a Dataset, a dict of them, or a path.")
     else:

@@ -49,7 +49,7 @@ def search(
     from automl.api.progress import tracking
     from automl.workflows.search_run import run_search
 
-    inputs = _inputs(model, data, {"budget": budget, **sections}, overrides)
+    inputs = inputs_of(model, data, {"budget": budget, **sections}, overrides)
     with tracking(progress) as tracker:
         return _result_of(run_search(inputs, _store(out), tracker, address))
 
@@ -72,10 +72,12 @@ def resume(
 
     store, overrides = open_store(run), [overrides] if isinstance(overrides, str) else overrides
     if store.exists(SWEEP_FILE):
+        from automl.api.sweeps import SweepResult
         from automl.sweeping.run import resume_sweep
 
         with tracking(progress) as tracker:
-            return resume_sweep(store, overrides, tracker, address)
+            resume_sweep(store, overrides, tracker, address, model=model, data=data)
+        return SweepResult(store, model, trust_code=True)
     require_run(store)
     if store.exists(RESULT_FILE):
         with store.exclusive():
@@ -112,7 +114,7 @@ def apply(
 
     if isinstance(policy, str) and is_uri(policy):
         policy = local_policy(policy)
-    inputs = _inputs(model, data, sections, overrides)
+    inputs = inputs_of(model, data, sections, overrides)
     with tracking(progress) as tracker:
         return _result_of(run_apply(inputs, policy, _store(out), tracker))
 
@@ -130,7 +132,7 @@ def train(
     from automl.api.progress import tracking
     from automl.workflows.train_run import run_train
 
-    inputs = _inputs(model, data, sections, overrides)
+    inputs = inputs_of(model, data, sections, overrides)
     with tracking(progress) as tracker:
         return _result_of(run_train(inputs, _store(out), tracker))
 
@@ -141,7 +143,7 @@ def evaluate(
     """The model's test score and costs, as `automl evaluate --json` prints them."""
     from automl.workflows.inspection import evaluate_job
 
-    return evaluate_job(_inputs(model, data, sections, overrides))
+    return evaluate_job(inputs_of(model, data, sections, overrides))
 
 
 def inspect(
@@ -150,7 +152,7 @@ def inspect(
     """The slots, their costs and what is frozen, as `automl inspect --json` prints them."""
     from automl.workflows.inspection import inspect_job
 
-    return inspect_job(_inputs(model, data, sections, overrides))
+    return inspect_job(inputs_of(model, data, sections, overrides))
 
 
 def demo(
@@ -186,7 +188,7 @@ def load(
     return load_model_folder(path, model, trust_code)
 
 
-def _inputs(
+def inputs_of(
     model: "ModelArgument", data: Any, sections: Mapping[str, Any], overrides: Sequence[str]
 ) -> "Inputs":
     from automl.api.arguments import gather_inputs

@@ -113,11 +113,11 @@ def sweep(
     `sweep={"budget.flops": [0.3, 0.5]}`. The other arguments are those of `search`. A trial that
     fails is marked in the table; an error is raised only if none finishes.
     """
-    from automl.api.functions import _inputs
+    from automl.api.functions import inputs_of
     from automl.api.progress import tracking
     from automl.sweeping.run import run_sweep
 
-    inputs = _inputs(model, data, {"budget": budget, **sections}, overrides)
+    inputs = inputs_of(model, data, {"budget": budget, **sections}, overrides)
     store = MemoryStore() if out is None else open_store(out)
     with tracking(progress) as tracker:
         run_sweep(inputs, store, tracker, address)

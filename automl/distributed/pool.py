@@ -86,6 +86,8 @@ class RayPool:
         resources = dict(self._demand.resources)
         options: dict[str, Any] = {"num_cpus": resources.pop("CPU")}
         options |= {"num_gpus": resources.pop("GPU", 0), "resources": resources}
+        # Inside a Tune trial, its placement group would otherwise capture the workers.
+        options["scheduling_strategy"] = "DEFAULT"
         minder = Minder(self._queue, self._supplies, options, self._settings, self._observer)
         minder.start()
         self._minders.append(minder)

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import get_args
 
 from torch import nn
 
 from automl.analysis.counting import largest_activation
-from automl.job.schema import Job
+from automl.job.schema import Job, Repair
 from automl.space.space import Space
 from automl.task.batch import Batch
 from automl.task.objective import Objective
@@ -30,6 +31,13 @@ class Bench:
     repair_samples: int
     test_samples: int
     accepts_channels_last: bool
+
+    @property
+    def screening_repair(self) -> Repair:
+        repair = self.job.repair
+        if repair.screening != "auto":
+            return repair.screening
+        return min(self.space.screening_repair, repair.final, key=get_args(Repair).index)
 
     @property
     def sample_counts(self) -> Mapping[str, int]:

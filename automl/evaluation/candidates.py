@@ -8,7 +8,8 @@ from automl.analysis.statistics import collect_statistics
 from automl.evaluation.evaluator import Evaluator
 from automl.evaluation.products import Built, Product, Scores, Tuned
 from automl.evaluation.work import Work
-from automl.exporting.tensors import from_bytes, to_bytes, weight_bytes, weights_of
+from automl.exporting.tensors import from_bytes, to_bytes
+from automl.exporting.weights_file import dump_weights, weight_bytes
 from automl.job.schema import Repair
 from automl.records.policy import Policy
 from automl.space.builder import study_model
@@ -27,7 +28,8 @@ class Calibrate(Work[Product]):
         batches = evaluator.calibration.chunks(bench.job.samples.batch_size)
         with torch_threads(bench.job.workers.threads), torch.no_grad():
             statistics = collect_statistics(model, bench.space.layers, bench.objective, batches)
-            return Product(files={"study": to_bytes(study_model(bench.space, model, statistics))})
+            study = study_model(bench.space, model, statistics, evaluator.repair_samples)
+        return Product(files={"study": to_bytes(study)})
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Build(Work[Built]):
         with torch_threads(job.workers.threads):
             model, policy = evaluator.builder.build(self.policy, job.repair.final)
             evaluator.align(model)
-        weights, size = to_bytes(weights_of(model)), weight_bytes(model)
+        weights, size = dump_weights(model, resumable=job.delivery_steps > 0), weight_bytes(model)
         scores = evaluator.reward_scores(evaluator.folded(model))
         return Built(policy=policy, scores=scores, size=size, files={"weights": weights})
 
@@ -85,7 +87,10 @@ class Tune(Work[Tuned]):
             trainer.load_state(from_bytes(self.optimizer))
         if not trainer.train(evaluator.lessons.steps(self.start, self.stop), self.start).isfinite():
             return Tuned(scores=Scores())
-        files = {"weights": to_bytes(weights_of(model)), "optimizer": to_bytes(trainer.state())}
+        files = {
+            "weights": dump_weights(model, resumable=True),
+            "optimizer": to_bytes(trainer.state()),
+        }
         return Tuned(scores=evaluator.reward_scores(evaluator.folded(model)), files=files)
 
 

@@ -10,7 +10,7 @@ from automl.errors import InputError
 from automl.evaluation.evaluator import Evaluator
 from automl.evaluation.products import Exported, Scores, Timed
 from automl.evaluation.work import Work
-from automl.exporting.formats import Runner, export_program, format_named
+from automl.exporting.formats import Runner, Source, format_named
 from automl.exporting.latency import median_milliseconds
 from automl.job.schema import ExportFormat
 from automl.records.result import Latency
@@ -29,17 +29,18 @@ class Export(Work[Exported]):
     weights: bytes | None = None
 
     def run(self, evaluator: Evaluator) -> Exported:
-        settings, example = evaluator.bench.job.export, evaluator.bench.example
+        bench, settings = evaluator.bench, evaluator.bench.job.export
+        model = evaluator.restore(self.weights).cpu()
+        source = Source(model, bench.space.layers, bench.example, settings)
         try:
-            program = export_program(evaluator.restore(self.weights).cpu(), example, settings)
+            flops = count_flops(source.program.module(), source.blank) if settings.formats else None
         except InputError as error:
             return Exported(flops=None, failures=dict.fromkeys(settings.formats, str(error)))
-        flops = count_flops(program.module(), example.resized(settings.batch_size or 2))
         files: dict[str, bytes] = {}
         failures: dict[str, str] = {}
         for name in settings.formats:
             try:
-                content = format_named(name).write(program, settings)
+                content = format_named(name).write(source)
                 format_named(name).open(content, torch.device("cpu"), 1)
                 files[name] = content
             except Exception as error:  # Exporters and runtimes have no common error.

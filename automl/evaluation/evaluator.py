@@ -13,7 +13,8 @@ from automl.analysis.norms import align_norms, fold_norms
 from automl.evaluation.bench import Bench
 from automl.evaluation.products import Scores
 from automl.exporting.formats import Runner
-from automl.exporting.tensors import from_bytes, restore_weights
+from automl.exporting.tensors import from_bytes
+from automl.exporting.weights_file import restore_weights
 from automl.space.builder import Builder
 from automl.task.batch import Batch, run_model
 from automl.task.cloning import clone_model
@@ -48,14 +49,18 @@ class Evaluator:
 
     def adopt(self, study: bytes) -> None:
         tensors = {name: value.to(self.device) for name, value in from_bytes(study).items()}
-        samples = self.calibration.slice(0, self.bench.repair_samples)
-        self.builder = Builder(self.original, self.bench.space, tensors, samples)
+        self.builder = Builder(self.original, self.bench.space, tensors, self.repair_samples)
+
+    @property
+    def repair_samples(self) -> Batch:
+        """As many calibration samples as can go through the model at once."""
+        return self.calibration.slice(0, self.bench.repair_samples)
 
     def restore(self, weights: bytes | None) -> nn.Module:
         """A model with these weights, or a copy of the original."""
         model = clone_model(self.original)
         if weights is not None:
-            restore_weights(model, from_bytes(weights))
+            restore_weights(model, weights)
         return model
 
     def folded(self, model: nn.Module) -> nn.Module:
@@ -64,8 +69,7 @@ class Evaluator:
         return model
 
     def align(self, model: nn.Module) -> None:
-        count = min(_ALIGNING_SAMPLES, self.bench.repair_samples)
-        align_norms(model, self.calibration.slice(0, count))
+        align_norms(model, self.repair_samples.slice(0, _ALIGNING_SAMPLES))
 
     def trainer(self, model: nn.Module, steps: int) -> Trainer:
         return Trainer(model, self.bench.objective, self.bench.recipe, steps, self.device)

@@ -1,8 +1,9 @@
 """Each exported format: how it is written, and how it is run without this package."""
 
 import io
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,22 +11,39 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
+from automl.analysis.layers import Layer
+from automl.analysis.norms import fold_norms
 from automl.analysis.tracing import quietly, trace
 from automl.job.schema import ExportFormat, ExportSettings
+from automl.space.attachments import attachments_of
 from automl.task.batch import Batch, run_model, tensors_in
+from automl.task.cloning import clone_model
 
 Runner = Callable[[Any], Any]
 """Takes a batch's inputs and gives the outputs."""
 
 
-def export_program(model: nn.Module, example: Batch, settings: ExportSettings) -> ExportedProgram:
-    # The example is stored in the file, so it is zeros and not the user's data.
-    blank = example.resized(settings.batch_size or 2).map(torch.zeros_like)
-    return trace(model, blank, any_batch_size=settings.batch_size is None)
+@dataclass(frozen=True)
+class Source:
+    """A model to export. It is traced once, however many formats want the trace."""
+
+    model: nn.Module
+    layers: Sequence[Layer]
+    example: Batch
+    settings: ExportSettings
+
+    @property
+    def blank(self) -> Batch:
+        """The example is stored in the files, so it is zeros and not the user's data."""
+        return self.example.resized(self.settings.batch_size or 2).map(torch.zeros_like)
+
+    @cached_property
+    def program(self) -> ExportedProgram:
+        return trace(self.model, self.blank, any_batch_size=self.settings.batch_size is None)
 
 
-def _write_pt2(program: ExportedProgram, settings: ExportSettings) -> bytes:
-    buffer = io.BytesIO()
+def _write_pt2(source: Source) -> bytes:
+    buffer, program = io.BytesIO(), source.program
     with quietly():
         torch.export.save(program, buffer)
     return buffer.getvalue()
@@ -40,9 +58,16 @@ def _open_pt2(content: bytes, device: torch.device, threads: int) -> Runner:
     return lambda inputs: run_model(module, Batch(inputs).to(device).inputs)
 
 
-def _write_onnx(program: ExportedProgram, settings: ExportSettings) -> bytes:
+def _write_onnx(source: Source) -> bytes:
+    if attachments_of(source.model):
+        model = clone_model(source.model)
+        folded = fold_norms(model, source.layers)
+        for attachment in attachments_of(model):
+            attachment.prepare_onnx(model, source.model, folded)
+        source = replace(source, model=model)
+    program = source.program
     with quietly():
-        exported = torch.onnx.export(program, opset_version=settings.opset, verbose=False)
+        exported = torch.onnx.export(program, opset_version=source.settings.opset, verbose=False)
     assert exported is not None
     proto = exported.model_proto
     for node in proto.graph.node:
@@ -77,7 +102,7 @@ def _open_onnx(content: bytes, device: torch.device, threads: int) -> Runner:
 @dataclass(frozen=True)
 class Format:
     file: str
-    write: Callable[[ExportedProgram, ExportSettings], bytes]
+    write: Callable[[Source], bytes]
     open: Callable[[bytes, torch.device, int], Runner]
 
 

@@ -6,7 +6,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from automl.errors import InputError
-from automl.exporting.tensors import from_bytes, restore_weights
+from automl.exporting.weights_file import restore_weights
 from automl.job.inputs import IN_MEMORY, ModelSettings
 from automl.records.model_card import CARD_FILE, WEIGHTS_FILE, ModelCard
 from automl.records.result import MODEL_FOLDER
@@ -29,12 +29,11 @@ def read_card(folder: Path) -> ModelCard:
 
 def load_model_folder(folder: Path, original: nn.Module | None, trust_code: bool) -> nn.Module:
     card, path = read_card(folder), find_model_folder(folder) / WEIGHTS_FILE
+    model = _rebuild(card, trust_code) if original is None else clone_model(unwrap(original))
     try:
-        weights = from_bytes(path.read_bytes())
+        restore_weights(model, path.read_bytes())
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} cannot be read ({error}). Copy the folder again.") from error
-    model = _rebuild(card, trust_code) if original is None else clone_model(unwrap(original))
-    restore_weights(model, weights)
     return model.eval()
 
 

@@ -3,13 +3,20 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated
 
-from pydantic import NonNegativeFloat, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator
 
 from automl.job.section import Section
 
 _COUNT_UNITS = {"k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9}
-_UNITS: Mapping[str, Mapping[str, float]] = {"flops": _COUNT_UNITS, "params": _COUNT_UNITS}
+_BYTE_UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_UNITS: Mapping[str, Mapping[str, float]] = {
+    "flops": _COUNT_UNITS,
+    "params": _COUNT_UNITS,
+    "bytes": _BYTE_UNITS,
+    "bitops": {**_COUNT_UNITS, "t": 1e12},
+}
 _AMOUNT = re.compile(r"\s*(\d*\.?\d+(?:e[-+]?\d+)?)\s*([a-z%]*)\s*", re.IGNORECASE)
 
 
@@ -24,7 +31,10 @@ class Limit:
 
 def parse_limit(measure: str, written: float | str) -> Limit:
     units = _UNITS[measure]
-    advice = "write a share of the original, such as 0.5, or an amount with a unit, such as 300M"
+    example = "2MB" if units is _BYTE_UNITS else "300M"
+    advice = (
+        f"write a share of the original, such as 0.5, or an amount with a unit, such as {example}"
+    )
     match = _AMOUNT.fullmatch(str(written))
     if match is None or float(match[1]) == 0:
         raise ValueError(f"{written!r} is not a positive amount: {advice}")
@@ -42,6 +52,10 @@ def parse_limit(measure: str, written: float | str) -> Limit:
 class Budget(Section):
     flops: float | str | None = None
     params: float | str | None = None
+    bytes: float | str | None = None
+    bitops: float | str | None = None
+    bits: Annotated[float, Field(ge=1, le=32)] | None = None
+    """The mean over all layers' weights."""
     score_drop: NonNegativeFloat | None = None
 
     @field_validator(*_UNITS)
@@ -54,4 +68,5 @@ class Budget(Section):
     def limits(self) -> dict[str, Limit]:
         """The limit of each cost that has one."""
         written = {measure: getattr(self, measure) for measure in _UNITS}
-        return {key: parse_limit(key, value) for key, value in written.items() if value is not None}
+        limits = {key: parse_limit(key, each) for key, each in written.items() if each is not None}
+        return limits if self.bits is None else {**limits, "bits": Limit(self.bits, is_share=False)}

@@ -14,7 +14,7 @@ from pydantic import (
 from automl.job.budget import Budget
 from automl.job.cluster import ClusterSettings
 from automl.job.inputs import DataSettings, ModelSettings
-from automl.job.methods import ChannelSettings, MethodName
+from automl.job.methods import BitsSettings, ChannelSettings, CodebookSettings, MethodName
 from automl.job.running import TimeLimit, WorkerSettings
 from automl.job.section import Auto, Section
 from automl.job.sweep import SweepSettings
@@ -35,7 +35,7 @@ class SampleSettings(Section):
 
 
 class RepairSettings(Section):
-    screening: Repair = "quick"
+    screening: Repair | Auto = "auto"
     final: Repair = "sequential"
 
 
@@ -79,6 +79,7 @@ class FinetuneSettings(Section):
     warmup: Fraction = 0.05
     distill: Fraction | Auto = "auto"
     temperature: PositiveFloat = 4.0
+    freeze_norms: NonNegativeInt | None = None
     checkpoint_every: PositiveInt = 500
     seed: NonNegativeInt = 0
 
@@ -96,6 +97,8 @@ class Job(Section):
     data: DataSettings
     compress: Annotated[list[MethodName], Field(min_length=1)] = ["channels"]
     channels: ChannelSettings = ChannelSettings()
+    bits: BitsSettings = BitsSettings()
+    codebook: CodebookSettings = CodebookSettings()
     budget: Budget = Budget()
     samples: SampleSettings = SampleSettings()
     repair: RepairSettings = RepairSettings()

@@ -4,17 +4,29 @@ from automl.analysis.layers import find_layers
 from automl.errors import InputError
 from automl.job.schema import Job
 from automl.methods.channels.method import Channels
+from automl.methods.quantisation.bits_method import Bits
+from automl.methods.quantisation.weight_method import Codebooks
+from automl.space.attachments import Attachment
+from automl.space.method import Method
 from automl.space.plan import CostModel
 from automl.space.space import Space
 from automl.task.task import Task
 
 # In the order in which they are applied, whatever order the job names them in.
-_METHODS = (Channels,)
+_METHODS = (Channels, Bits, Codebooks)
 
 
 def make_space(job: Job, task: Task) -> Space:
+    if {Bits.name, Codebooks.name} <= set(job.compress):
+        raise InputError("bits and codebook both set each weight's values. Keep one in `compress`.")
     layers = find_layers(task.model, task.example)
     if not layers:
         raise InputError("The model has no convolution or linear layer to compress.")
-    methods = [method(job, task, layers) for method in _METHODS if method.name in job.compress]
+    methods: list[Method] = [
+        each(job, task, layers) for each in _METHODS if each.name in job.compress
+    ]
     return Space(methods, layers, CostModel(task.model, layers, task.example))
+
+
+def attachment_kinds() -> dict[str, type[Attachment]]:
+    return {kind.kind: kind for method in _METHODS for kind in method.attachments}

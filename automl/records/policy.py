@@ -1,6 +1,7 @@
 """policy.json: the choice for every slot, and which model it was made for."""
 
 import json
+from typing import Any
 
 from automl.records.record import Part, Record
 
@@ -31,6 +32,8 @@ def values_of(policy: Policy) -> tuple[int, ...]:
 class PolicyFile(Record):
     architecture: str
     weights: str
+    settings: dict[str, dict[str, Any]] = {}
+    """For each method, the settings that say what its slots' values mean."""
     slots: Policy
 
     def dump(self) -> bytes:

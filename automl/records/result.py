@@ -26,6 +26,10 @@ class Figures(Part):
     flops: int
     params: int
     bytes: int
+    """Of the tensors in the weights file."""
+    bits: float = 32.0
+    """The mean over all layers' weights."""
+    bitops: int = 0
     score_before_finetuning: float | None = None
     """None if it was not fine-tuned."""
     finetune_steps: int = 0

@@ -9,14 +9,15 @@ from automl.records.episode import Episode
 from automl.records.result import RunResult
 from automl.reporting import drawing
 from automl.reporting import formatting as fmt
-from automl.reporting.models import COST_LABELS, models_of
+from automl.reporting.models import cost_labels, models_of
 from automl.reporting.ranges import readable_range
 
 _NARROWEST_COST_RANGE = 0.02
 
 
 def cost_charts(result: RunResult, episodes: Sequence[Episode]) -> list[drawing.Chart]:
-    measure = next((name for name in result.budget if name in COST_LABELS), "flops")
+    shrunk = "flops" if result.best.flops < result.original.flops else "bytes"
+    measure = next((name for name in result.budget if name in cost_labels(result)), shrunk)
     if result.search is None or not getattr(result.original, measure):
         return []
     charts = (_episodes_chart(result, episodes, measure), _finalists_chart(result, measure))
@@ -87,7 +88,9 @@ def _percent(share: float, _position: float) -> str:
 
 
 def _new_axes(result: RunResult, measure: str) -> Axes:
-    axes = drawing.new_axes(drawing.HALF_WIDTH, f"{COST_LABELS[measure]}, share of the original")
+    axes = drawing.new_axes(
+        drawing.HALF_WIDTH, f"{cost_labels(result)[measure]}, share of the original"
+    )
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(_percent)
     if result.metric.is_share:

@@ -7,11 +7,18 @@ from automl.reporting import formatting as fmt
 from automl.reporting.table import Cell, Row, Table
 
 COST_LABELS = {"flops": "FLOPs", "params": "Parameters", "bytes": "Size"}
+_PRECISION_LABELS = {"bits": "Bits a weight", "bitops": "Bit operations"}
 _DELIVERED_NAMES = {"search": "best", "apply": "applied", "train": "trained"}
 
 
 def delivered_name(result: RunResult) -> str:
     return _DELIVERED_NAMES[result.command]
+
+
+def cost_labels(result: RunResult) -> dict[str, str]:
+    """Precision is shown only where it changed."""
+    changed = result.best.bits != result.original.bits or _PRECISION_LABELS.keys() & result.budget
+    return {**COST_LABELS, **(_PRECISION_LABELS if changed else {})}
 
 
 def models_of(result: RunResult) -> dict[str, Figures]:
@@ -80,7 +87,7 @@ def _reward_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
 
 
 def _cost_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
-    for measure, label in COST_LABELS.items():
+    for measure, label in cost_labels(result).items():
         whole, *parts = (getattr(model, measure) for model in columns)
         limit = result.budget.get(measure)
         yield (

@@ -27,7 +27,7 @@ def measure_sensitivity(context: Context, study: Study) -> list[Curve]:
     """For each open slot, the divergence expected at each of its levels if it alone changed."""
     space, samples = context.space, context.job.samples.screening
     opened = BudgetedSpace(space, {})
-    repair = probe_repair(context.job)
+    repair = probe_repair(context.bench)
     probes = {}
     for number, (index, slot) in enumerate(zip(opened.open, opened.slots, strict=True)):
         for depth, level in enumerate(probe_levels(slot)):

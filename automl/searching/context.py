@@ -48,7 +48,7 @@ class Context:
         """The first rung, which gives episodes their rewards."""
         job = self.job
         steps = job.search.candidate_steps
-        return Screen(tuple(values), job.repair.screening, job.samples.screening, steps)
+        return Screen(tuple(values), self.bench.screening_repair, job.samples.screening, steps)
 
     def recheck(self, values: Sequence[int]) -> Screen:
         """The second rung: the final repair, and more samples."""

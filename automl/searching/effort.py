@@ -6,7 +6,7 @@ from automl.evaluation.bench import Bench
 from automl.evaluation.candidates import Build, Calibrate, ScoreOnTest, Screen, Tune
 from automl.evaluation.deliveries import Export, ScoreFile
 from automl.evaluation.work import Work
-from automl.job.schema import Job, Repair
+from automl.job.schema import Repair
 from automl.searching.tracker import Kind, Stage
 from automl.space.builder import QUICK_SAMPLES
 
@@ -30,9 +30,9 @@ def finalist_steps(bench: Bench) -> int:
     return max(min(job.delivery_steps, job.finetune.finalist_steps), job.search.candidate_steps)
 
 
-def probe_repair(job: Job) -> Repair:
-    """Sensitivity is measured under the cheapest repair that behaves like the final one."""
-    return "quick" if job.repair.final == "sequential" else job.repair.final
+def probe_repair(bench: Bench) -> Repair:
+    """Probes are many, so they never pay for the full repair."""
+    return "quick" if bench.screening_repair == "sequential" else bench.screening_repair
 
 
 def _repairing(bench: Bench, repair: Repair) -> float:
@@ -106,14 +106,14 @@ def search_stages(bench: Bench) -> dict[str, Stage]:
         CALIBRATING: base[CALIBRATING],
         PROBING: Stage(
             2 * len(bench.space.slots),
-            _repairing(bench, probe_repair(job)) + screening,
+            _repairing(bench, probe_repair(bench)) + screening,
             Kind.SCREENING,
         ),
         PLANNING: Stage(0, careful, _kind_of(job.repair.final)),
         SEARCHING: Stage(
             job.search.episodes,
-            _repairing(bench, job.repair.screening) + tuning + screening,
-            _kind_of(job.repair.screening),
+            _repairing(bench, bench.screening_repair) + tuning + screening,
+            _kind_of(bench.screening_repair),
             job.search.lag,
         ),
         SHORTLIST: Stage(job.search.shortlist, careful, _kind_of(job.repair.final)),

@@ -1,5 +1,6 @@
 """A space seen under a budget, in the form that the environment works on."""
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -62,7 +63,16 @@ class BudgetedSpace:
 
     def uniform(self) -> Levels:
         """The same share of every slot, as nearly as whole values and the budget allow."""
-        return spend(self, fit(self, [1.0] * len(self.slots)))
+        even = fit(self, [1.0] * len(self.slots))
+        # Leftover budget raises no slot beyond where the next step of the coarsest would lead.
+        steps = (axis[level + 1 :][:1] for axis, level in zip(self.positions, even, strict=True))
+        ceiling = max((float(each[0]) for each in steps if len(each)), default=1.0)
+        capped = copy.copy(self)
+        capped.positions = [
+            axis[: max(int(axis.searchsorted(ceiling, side="right")), level + 1)]
+            for axis, level in zip(self.positions, even, strict=True)
+        ]
+        return spend(capped, even)
 
 
 def lowest_cost(space: Space) -> dict[str, float]:
@@ -80,7 +90,7 @@ def reachable_limits(space: Space, budget: Budget) -> dict[str, float]:
                 f"The budget of {with_unit(measure, limits[measure])} cannot be reached: with "
                 f"every slot at its minimum the model still has "
                 f"{with_unit(measure, lowest[measure])} ({lowest[measure] / original:.1%} of the "
-                f"original). Raise budget.{measure}, or loosen the bounds and pins; "
-                "`automl inspect` shows them and what is frozen."
+                f"original). Raise budget.{measure}, loosen the bounds and pins, or change what "
+                "`compress` names; `automl inspect` shows the bounds and what is frozen."
             )
     return limits

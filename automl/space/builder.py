@@ -11,7 +11,9 @@ from automl.analysis.statistics import (
 )
 from automl.job.schema import Repair
 from automl.records.policy import Policy
+from automl.space.attachments import remove_attachments
 from automl.space.cached_repair import CachedRepair
+from automl.space.constraints import CachedConstraints
 from automl.space.method import Draft, Findings
 from automl.space.sequential_repair import QUICK, THOROUGH, SequentialRepair
 from automl.space.space import Space
@@ -25,8 +27,8 @@ _STATISTICS = "statistics"
 QUICK_SAMPLES = 128
 
 
-def study_model(space: Space, model: nn.Module, statistics: Statistics) -> Study:
-    parts = {method.name: method.study(model, statistics) for method in space.methods}
+def study_model(space: Space, model: nn.Module, statistics: Statistics, samples: Batch) -> Study:
+    parts = {method.name: method.study(model, statistics, samples) for method in space.methods}
     return {
         f"{owner}/{key}": tensor
         for owner, tensors in {_STATISTICS: pack_statistics(statistics), **parts}.items()
@@ -45,6 +47,8 @@ class Builder:
         self._findings = {method.name: findings_of(study, method.name) for method in space.methods}
         statistics = unpack_statistics(findings_of(study, _STATISTICS))
         self._cached = CachedRepair(original, space.layers, statistics)
+        self._constraints = CachedConstraints(statistics)
+        self._blind_constraints = CachedConstraints({})
         few = samples.slice(0, QUICK_SAMPLES)
         self._sequential = {
             "quick": SequentialRepair(original, space.layers, few, QUICK),
@@ -54,13 +58,24 @@ class Builder:
     def build(self, policy: Policy, repair: Repair) -> tuple[nn.Module, Policy]:
         """A new model, and the policy with all that the methods picked filled in."""
         draft = Draft(clone_model(self._original))
+        # What an earlier compression attached would not fit the new shapes and values.
+        remove_attachments(draft.model)
         settled = tuple(
             choice
             for method, choices in self._space.by_method(policy)
             for choice in method.apply(choices, draft, self._findings[method.name])
         )
-        if repair != "none":
+        sequential = self._sequential.get(repair)
+        constrained = [
+            layer
+            for layer in self._space.layers
+            if layer.name in draft.constraints and not (sequential and sequential.reaches(layer))
+        ]
+        if repair == "none":
+            self._blind_constraints.impose(draft, constrained)
+        else:
             self._cached.repair(draft)
-        if repair in self._sequential and draft.kept:
-            self._sequential[repair].repair(draft)
+            self._constraints.impose(draft, constrained)
+        if sequential and (draft.kept or draft.constraints):
+            sequential.repair(draft)
         return draft.model, settled

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
-from automl.space.least_squares import cholesky, has_intercept, shift_outputs
+from automl.space.least_squares import cholesky, has_intercept, kept_columns, shift_outputs
 from automl.space.method import Draft
 
 _CACHE_BYTES = 256 * 2**20
@@ -52,8 +52,7 @@ class CachedRepair:
         moments = self._statistics[layer.name].moments
         original = self._original.get_parameter(layer.weight_name)
         original = original.flatten(1).unflatten(0, (layer.groups, -1))
-        stays = torch.zeros(layer.weight_shape[1], dtype=torch.bool, device=original.device)
-        stays = stays.index_fill_(0, inputs, True).repeat_interleave(layer.kernel)
+        stays = kept_columns(layer, inputs)
         weight = original * stays
         for columns, second in moments.blocks(has_intercept(self._original, layer)):
             kept = stays[columns].nonzero().flatten()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from automl.analysis.layers import Layer
+from automl.analysis.norms import norm_affine
 
 DAMPING = 1e-4
 _PANEL = 96
@@ -19,6 +20,10 @@ def gram(patches: Tensor) -> Tensor:
         stop = start + _PANEL
         result[:, start:stop, :stop] = patches[..., start:stop].mT @ patches[..., :stop]
     return result
+
+
+def mirrored(lower: Tensor) -> Tensor:
+    return lower.tril() + lower.tril(-1).mT
 
 
 def ridge(second_moments: Tensor, strength: float = DAMPING) -> Tensor:
@@ -46,6 +51,10 @@ def has_intercept(model: nn.Module, layer: Layer) -> bool:
     return layer.norm is not None or model.get_submodule(layer.name).bias is not None
 
 
+def norm_scale(model: nn.Module, layer: Layer) -> Tensor | None:
+    return None if layer.norm is None else norm_affine(model.get_submodule(layer.norm))[0]
+
+
 def shift_outputs(model: nn.Module, layer: Layer, offsets: Tensor) -> None:
     """Adds to the layer's outputs, through its batch norm if it has no bias."""
     module: Any = model.get_submodule(layer.name)
@@ -53,3 +62,9 @@ def shift_outputs(model: nn.Module, layer: Layer, offsets: Tensor) -> None:
         module.bias += offsets
     elif layer.norm is not None:
         model.get_submodule(layer.norm).get_buffer("running_mean").sub_(offsets)
+
+
+def kept_columns(layer: Layer, inputs: Tensor) -> Tensor:
+    """Which of the original weight's columns belong to these input channels."""
+    stays = torch.zeros(layer.weight_shape[1], dtype=torch.bool, device=inputs.device)
+    return stays.index_fill_(0, inputs, True).repeat_interleave(layer.kernel)

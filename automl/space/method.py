@@ -1,8 +1,8 @@
 """All that the rest of the program knows about a compression method."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +10,40 @@ from torch import Tensor, nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
+from automl.job.schema import Repair
 from automl.records.policy import Choice
+from automl.space.attachments import Attachment
 from automl.space.plan import Plan
 from automl.space.slots import Slot
+from automl.task.batch import Batch
 
 Findings = Mapping[str, Tensor]
 """What a method learnt from the statistics, in a form that can be stored and sent to workers."""
+
+
+Blocks = Sequence[tuple[slice, Tensor]]
+"""Runs of a layer's columns, each with its inputs' second moments as [group, column, column]."""
+
+
+@dataclass(frozen=True)
+class LayerFit:
+    layer: Layer
+    weight: Tensor
+    """[group, output, column]: the best weights, were there no constraint."""
+    blocks: Blocks
+    """Empty where the inputs are not known."""
+    norm_scale: Tensor | None
+
+
+class Constraint(Protocol):
+    """A limit on the values of one layer's weights, imposed while the layer is repaired."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for constraints of one job that give the same result."""
+
+    def impose(self, fit: LayerFit) -> tuple[Tensor, Attachment]:
+        """The weights that obey it and change the outputs least, and what keeps them so."""
 
 
 @dataclass
@@ -25,6 +53,7 @@ class Draft:
     model: nn.Module
     kept: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     """The original indices left on each cut dimension of each named tensor."""
+    constraints: dict[str, Constraint] = field(default_factory=dict)
 
     def kept_outputs(self, layer: Layer) -> Tensor | None:
         return self.kept.get((layer.weight_name, 0))
@@ -46,18 +75,33 @@ class Method(Protocol):
         """The cost that the method is meant to lower."""
 
     @property
+    def screening_repair(self) -> Repair:
+        """The cheapest repair that ranks this method's policies as the final one would."""
+
+    @property
+    def speed_advice(self) -> str:
+        """What to tell a user whose model did not get faster."""
+
+    @property
+    def recorded_settings(self) -> dict[str, Any]:
+        """The settings that a policy must carry to mean the same under another job."""
+
+    @property
     def slots(self) -> Sequence[Slot]: ...
 
     def write(self, values: NDArray[np.int64], plan: Plan) -> None:
         """Enters one value for each slot into the plan. It is called for every cost estimate."""
 
-    def study(self, model: nn.Module, statistics: Statistics) -> Findings: ...
+    def study(self, model: nn.Module, statistics: Statistics, samples: Batch) -> Findings: ...
 
     def errors(self, slot: Slot, findings: Findings) -> NDArray[np.float64]:
         """The estimated error at each of the slot's values, up to a factor."""
 
     def apply(self, choices: Sequence[Choice], draft: Draft, findings: Findings) -> list[Choice]:
         """Changes the draft, and returns the choices with all that it picked filled in."""
+
+    def remarks(self, choices: Sequence[Choice]) -> Iterable[str]:
+        """What the report should say about the model that these choices give."""
 
     def check(self, choice: Choice) -> None:
         """Raises InputError if a choice from a file cannot be applied."""

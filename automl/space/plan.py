@@ -9,7 +9,9 @@ from torch import nn
 
 from automl.analysis.counting import count_flops, count_params
 from automl.analysis.layers import Layer
+from automl.job.methods import FLOAT_BITS
 from automl.task.batch import Batch
+from automl.task.cloning import unique_state
 
 Cost = dict[str, float]
 """The amount of each measure that a budget can limit."""
@@ -21,8 +23,12 @@ class Plan:
 
     sizes: NDArray[np.float64]
     """The first two dimensions of the weight: outputs and inputs."""
+    bits: NDArray[np.int64]
+    activation_bits: NDArray[np.int64]
     other_params: float
     """Biases, norms and everything else that is not a layer's weight."""
+    other_bytes: float
+    """All that is stored beside the layers' weights, their ranges and codebooks included."""
 
 
 class CostModel:
@@ -34,13 +40,24 @@ class CostModel:
         weights = self._sizes.prod(1) * self._kernels
         self._other_params = count_params(model) - weights.sum()
         self._other_flops = max(count_flops(model, example) - weights @ self._positions, 0)
+        stored = sum(tensor.nbytes for tensor in unique_state(model).values())
+        self._other_bytes = stored - weights.sum() * FLOAT_BITS / 8
+        self._floats = np.full(len(layers), FLOAT_BITS)
 
     def untouched(self) -> Plan:
-        return Plan(self._sizes.copy(), self._other_params)
+        bits, activation_bits = self._floats.copy(), self._floats.copy()
+        return Plan(
+            self._sizes.copy(), bits, activation_bits, self._other_params, self._other_bytes
+        )
 
     def cost(self, plan: Plan) -> Cost:
         weights = plan.sizes[:, 0] * plan.sizes[:, 1] * self._kernels
+        count, bits = weights.sum(), weights * plan.bits
+        bitops = bits @ (self._positions * plan.activation_bits)
         return {
             "flops": float(weights @ self._positions + self._other_flops),
-            "params": float(weights.sum() + plan.other_params),
+            "params": float(count + plan.other_params),
+            "bytes": float(np.ceil(bits / 8).sum() + plan.other_bytes),
+            "bits": float(bits.sum() / count),
+            "bitops": float(bitops + self._other_flops * FLOAT_BITS**2),
         }

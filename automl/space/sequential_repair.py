@@ -10,15 +10,13 @@ from torch import Tensor, nn
 from automl.analysis.calls import LayerCall, output_rows, sample_positions
 from automl.analysis.layers import Layer
 from automl.analysis.norms import norm_affine
-from automl.analysis.statistics import column_blocks, rows_wanted
-from automl.space.least_squares import DAMPING, cholesky, gram, has_intercept, ridge, shift_outputs
+from automl.analysis.statistics import rows_wanted
+from automl.space.constraints import Imposed
+from automl.space.least_squares import has_intercept, norm_scale, shift_outputs
 from automl.space.method import Draft
+from automl.space.regression import Regression
 from automl.space.walk import LayerWalk
 from automl.task.batch import Batch, run_model
-
-_MOMENTUM = 0.6
-_SCARCITY_DAMPING = 0.3
-"""Extra pull towards the starting weights for each column per row, against overfitting."""
 
 
 class Thoroughness(NamedTuple):
@@ -45,6 +43,10 @@ class SequentialRepair:
     ) -> None:
         self._original, self._layers, self._samples, self._care = original, layers, samples, care
 
+    @staticmethod
+    def reaches(layer: Layer) -> bool:
+        return layer.refittable and layer.calls == 1
+
     @cached_property
     def _targets(self) -> dict[str, _Target]:
         targets: dict[str, _Target] = {}
@@ -65,12 +67,14 @@ class SequentialRepair:
 
         def refit(call: LayerCall, shortcut: Tensor | None) -> None:
             nonlocal disturbed
-            disturbed = disturbed or draft.kept_inputs(call.layer) is not None
+            layer = call.layer
+            changed = layer.name in draft.constraints or draft.kept_inputs(layer) is not None
+            disturbed = disturbed or changed
             if disturbed:
-                positions, values = targets[call.layer.name]
-                outputs = draft.kept_outputs(call.layer)
+                positions, values = targets[layer.name]
+                outputs = draft.kept_outputs(layer)
                 wanted = values if outputs is None else values.index_select(1, outputs)
-                _refit(draft.model, call, _Target(positions, wanted), shortcut, self._care.rounds)
+                _refit(draft, call, _Target(positions, wanted), shortcut, self._care.rounds)
 
         with LayerWalk(draft.model, self._layers, refit):
             run_model(draft.model, self._samples.inputs)
@@ -90,55 +94,21 @@ def _outputs(
 
 
 def _refit(
-    model: nn.Module, call: LayerCall, target: _Target, shortcut: Tensor | None, rounds: int
+    draft: Draft, call: LayerCall, target: _Target, shortcut: Tensor | None, rounds: int
 ) -> None:
-    layer, weight = call.layer, call.arguments["weight"]
+    model, layer, weight = draft.model, call.layer, call.arguments["weight"]
     patches = call.patches(target.positions)
     actual = _outputs(model, call, patches, target.positions, shortcut)
-    by_group = [v.unflatten(1, (call.groups, -1)).transpose(0, 1) for v in (actual, target.values)]
-    change, offsets = _solve(
-        layer, patches, *by_group, intercept=has_intercept(model, layer), rounds=rounds
+    regression = Regression(patches, layer.kernel, intercept=has_intercept(model, layer))
+    actual, wanted = (
+        each.unflatten(1, (call.groups, -1)).transpose(0, 1) for each in (actual, target.values)
     )
-    scale = weight.new_ones(len(weight))
-    if layer.norm is not None:
-        scale, _ = norm_affine(model.get_submodule(layer.norm))
+    change, offsets = regression.solve(actual, wanted, rounds, rectified=layer.rectified)
+    scale = norm_scale(model, layer)
+    scale = weight.new_ones(len(weight)) if scale is None else scale
     # A channel that its norm all but silences would need enormous weights, so it is left alone.
     inverse = torch.where(scale.abs() > 1e-3 * scale.abs().max(), 1 / scale, 0)
     weight += (change.flatten(0, 1) * inverse.unsqueeze(1)).view(weight.shape)
     shift_outputs(model, layer, offsets.flatten() * inverse)
-
-
-def _solve(
-    layer: Layer, patches: Tensor, actual: Tensor, wanted: Tensor, *, intercept: bool, rounds: int
-) -> tuple[Tensor, Tensor]:
-    """The change of weights [group, output, column] and of offsets that best turns the actual
-    outputs into the wanted ones. Before a ReLU, any negative value will do for a negative one.
-    """
-    groups, rows, columns = patches.shape
-    mean = patches.mean(1, keepdim=True) * intercept
-    patches -= mean
-    strength = DAMPING + _SCARCITY_DAMPING * columns / rows
-    blocks = []
-    for block in column_blocks(columns, layer.kernel):
-        second = gram(patches[..., block])
-        blocks.append((block, cholesky(second, strength), ridge(second, strength)))
-    change = patches.new_zeros(groups, columns, wanted.shape[-1])
-    offsets = torch.zeros_like(wanted[:, :1])
-    previous = (change, offsets, actual)
-    free = (wanted <= 0) if layer.rectified else None
-    for _ in range(rounds if layer.rectified or len(blocks) > 1 else 1):
-        current = (change, offsets, actual)
-        change, offsets, actual = (
-            old.lerp(new, 1 + _MOMENTUM) for old, new in zip(previous, current, strict=True)
-        )
-        previous = current
-        goal = wanted if free is None else torch.where(free, actual.clamp_max(0), wanted)
-        drift = (goal - actual).mean(1, keepdim=True) * intercept
-        offsets += drift
-        actual += drift
-        for block, factor, damping in blocks:
-            pull = patches[..., block].mT @ (goal - actual) - damping * change[:, block]
-            step = torch.cholesky_solve(pull, factor).to(change.dtype)
-            change[:, block] += step
-            actual += patches[..., block] @ step
-    return change.mT, offsets - mean @ change
+    if layer.name in draft.constraints:
+        Imposed.on(draft, layer, regression.blocks(), regression.mean[:, 0]).write(draft, layer)

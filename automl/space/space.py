@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
+from typing import get_args
 
 import numpy as np
 
 from automl.analysis.layers import Layer
+from automl.job.schema import Repair
 from automl.records.policy import Choice, Policy
 from automl.space.method import Method
 from automl.space.plan import Cost, CostModel
@@ -24,6 +26,11 @@ class Space:
     def measure(self) -> str:
         """The cost by which one model counts as smaller than another."""
         return self.methods[-1].measure
+
+    @property
+    def screening_repair(self) -> Repair:
+        """The most careful that any of the methods needs."""
+        return max((method.screening_repair for method in self.methods), key=get_args(Repair).index)
 
     @property
     def full_values(self) -> list[int]:

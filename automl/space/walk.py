@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from automl.analysis.calls import LayerCall, LayerInterceptor
-from automl.analysis.layers import ADDITIONS, Layer, operation_name
+from automl.analysis.dataflow import operation_name
+from automl.analysis.layers import ADDITIONS, Layer
 
 Visit = Callable[[LayerCall, Tensor | None], None]
 """Gets a call that has not run yet and its shortcut. It may change the layer's weights."""
@@ -44,16 +45,16 @@ class LayerWalk(LayerInterceptor):
         if waiting is None:
             return func(*args, **kwargs)
         placeholder, compute, call = self._put_off[waiting]
-        if operation_name(func) == "batch_norm":
-            self._put_off[waiting] = (
-                placeholder,
-                lambda: func(compute(), *args[1:], **kwargs),
-                call,
-            )
-            return placeholder
-        if operation_name(func) in ADDITIONS:
+        operation = operation_name(func)
+        if operation in ADDITIONS:
             del self._put_off[waiting]
             others = [each for each in operands if isinstance(each, Tensor)]
             self._visit(call, others[1] if others[0] is placeholder else others[0])
             placeholder.copy_(compute())
-        return func(*args, **kwargs)
+            return func(*args, **kwargs)
+        result = placeholder if operation == "batch_norm" else func(*args, **kwargs)
+        if not isinstance(result, Tensor):  # A question about its shape or type.
+            return result
+        # The norm, and whatever hooks do to the output, are put off with the layer.
+        self._put_off[waiting] = (placeholder, lambda: func(compute(), *args[1:], **kwargs), call)
+        return placeholder

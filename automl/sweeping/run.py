@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -32,9 +32,6 @@ from automl.sweeping.trials import plan_trials
 from automl.workflows.inputs import Inputs
 from automl.workflows.resuming import saying_how_to_resume, stored_inputs
 from automl.workflows.search_run import require_goal
-
-if TYPE_CHECKING:
-    from automl.api.sweeps import SweepResult
 
 
 def check_sweep(job: Job) -> None:
@@ -73,10 +70,8 @@ def resume_sweep(
     *,
     model: nn.Module | None = None,
     data: Any = None,
-) -> "SweepResult":
+) -> None:
     """A `model` or `data` that was passed from Python has to be passed again."""
-    from automl.api.sweeps import SweepResult
-
     require_run(store)
     if not overrides and all(trial.has_ended for trial in read_record(store).trials):
         with store.exclusive(), recording_status(store, tracker):
@@ -87,7 +82,6 @@ def resume_sweep(
         inputs = stored_inputs(store, model, data, [each for each in overrides if each not in own])
         job = job_from_mapping(inputs.job.model_dump(), Path.cwd(), own)
         run_sweep(replace(inputs, job=job), store, tracker, address, resume=True)
-    return SweepResult(store, model, trust_code=True)
 
 
 def _require_room(store: Store, resume: bool) -> None:

@@ -10,8 +10,8 @@ from automl.records.result import REPORT_FILE
 from automl.records.sweep import TABLE_FILE
 from automl.reporting import formatting as fmt
 from automl.reporting.models import COST_LABELS, cost_cell
+from automl.reporting.printing import plain_text, print_remarks, print_table, print_title
 from automl.reporting.table import Cell, Row, Table
-from automl.reporting.terminal import _print_remarks, _print_table, _print_title, _text
 from automl.storage.store import Store
 from automl.sweeping.rows import trial_rows
 from automl.sweeping.standings import Standing, Standings, read_standings
@@ -40,19 +40,19 @@ def sweep_summary(store: Store) -> dict[str, Any]:
 
 def print_sweep(console: Console, store: Store) -> None:
     standings = read_standings(store)
-    _print_title(console, f"automl sweep: {standings.record.name}")
-    console.print(_text(tally(standings)))
-    _print_table(console, trials_table(standings))
-    _print_remarks(console, warnings_of(standings), notes=())
+    print_title(console, f"automl sweep: {standings.record.name}")
+    console.print(plain_text(tally(standings)))
+    print_table(console, trials_table(standings))
+    print_remarks(console, warnings_of(standings), notes=())
     front = [each for each, _ in standings.finished if each.on_front]
     if front:
-        _print_title(console, "Apply a policy from the front")
+        print_title(console, "Apply a policy from the front")
     for each in front:
-        console.print(_text(f"# {label(each)}", "dim"), soft_wrap=True)
-        console.print(_text(standings.apply_command(each.trial)), soft_wrap=True)
+        console.print(plain_text(f"# {label(each)}", "dim"), soft_wrap=True)
+        console.print(plain_text(standings.apply_command(each.trial)), soft_wrap=True)
     if standings.location is not None and store.exists(REPORT_FILE):
-        console.print(_text(f"\nTable: {store.locate(TABLE_FILE)}"), soft_wrap=True)
-        console.print(_text(f"Trade-off curve: {store.locate(REPORT_FILE)}"), soft_wrap=True)
+        console.print(plain_text(f"\nTable: {store.locate(TABLE_FILE)}"), soft_wrap=True)
+        console.print(plain_text(f"Trade-off curve: {store.locate(REPORT_FILE)}"), soft_wrap=True)
 
 
 def label(standing: Standing) -> str:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray import tune
@@ -10,8 +9,6 @@ from ray import tune
 from automl.records.sweep import TrialRecord
 from automl.sweeping.cargo import Cargo
 from automl.sweeping.trial_search import Report, TrialSearch
-
-_CAPTURES_CHILDREN = "ray._private.worker.Worker.should_capture_child_tasks_in_placement_group"
 
 
 def beside_the_driver() -> tune.PlacementGroupFactory:
@@ -26,9 +23,6 @@ class SearchTrainable(tune.Trainable):
         self, config: dict[str, Any], cargo: Cargo, waiting: dict[str, TrialRecord], scratch: Path
     ) -> None:
         cargo.surroundings.adopt()
-        # Tune has a trial's actors captured by its placement group, from whichever thread they
-        # are made. Workers must go anywhere, one by one, as nodes come and go.
-        patch(_CAPTURES_CHILDREN, False).start()
         self._cargo, self._waiting, self._lock = cargo, waiting, scratch / "calibrating"
         self._take(config["name"])
 

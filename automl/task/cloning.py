@@ -26,3 +26,14 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
         **dict(model.named_parameters(remove_duplicate=False)),
         **dict(model.named_buffers(remove_duplicate=False)),
     }
+
+
+def unique_state(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors of the model's state, with each tied one under its first name only."""
+    state = model.state_dict(keep_vars=True)
+    names = {id(value): name for name, value in reversed(state.items())}
+    return {
+        name: value
+        for name, value in state.items()
+        if isinstance(value, Tensor) and names[id(value)] == name
+    }

@@ -1,10 +1,11 @@
 """The training settings, with `auto` decided."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from automl.job.schema import FinetuneSettings
 
@@ -41,10 +42,12 @@ class Recipe:
             return self.peak_lr * (step + 1) / warmup
         return self.peak_lr * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
-    def optimizer(self, model: nn.Module, device: torch.device) -> torch.optim.Optimizer:
+    def optimizer(
+        self, parameters: Sequence[Tensor], undecayed: Sequence[Tensor], device: torch.device
+    ) -> torch.optim.Optimizer:
         settings = self.settings
-        weights = [each for each in model.parameters() if each.ndim > 1]
-        others = [each for each in model.parameters() if each.ndim <= 1]
+        weights = [each for each in parameters if each.ndim > 1]
+        others = [*(each for each in parameters if each.ndim <= 1), *undecayed]
         groups = [
             {"params": weights, "weight_decay": settings.weight_decay},
             {"params": others, "weight_decay": 0.0},

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from automl.task.batch import run_model
+from automl.analysis.layers import BatchNorm
+from automl.space.attachments import attachments_of
+from automl.task.batch import call_arguments
 from automl.task.devices import autocast, half_precision
 from automl.task.objective import Objective
 from automl.task.seeding import seeded
@@ -28,7 +31,10 @@ class Trainer:
         self._steps, self._device = steps, device
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
-        self._optimizer = recipe.optimizer(model, device)
+        self._attachments = attachments_of(model)
+        own = [tensor for each in self._attachments for tensor in each.trained_tensors(model)]
+        self._trained = [*model.parameters(), *own]
+        self._optimizer = recipe.optimizer(list(model.parameters()), own, device)
         needs_scaling = half_precision(device) == torch.float16
         self._scaler = torch.amp.GradScaler(device.type, enabled=needs_scaling)
 
@@ -36,24 +42,39 @@ class Trainer:
         """Takes a step on each lesson. The mean loss stays on the device: reading it waits."""
         total, taken = torch.zeros((), device=self._device), 0
         self._model.train()
+        for attachment in self._attachments:
+            attachment.begin_training(self._model)
         with seeded(self._recipe.settings.seed + first_step, self._device), torch.enable_grad():
             for taken, lesson in enumerate(lessons, 1):
+                step = first_step + taken - 1
                 for group in self._optimizer.param_groups:
-                    group["lr"] = self._recipe.lr(first_step + taken - 1, self._steps)
-                loss = self._loss(lesson)
+                    group["lr"] = self._recipe.lr(step, self._steps)
+                self._freeze_norms(step)
+                loss = self._loss(lesson, step)
                 self._scaler.scale(loss).backward()
                 self._scaler.unscale_(self._optimizer)
-                nn.utils.clip_grad_norm_(self._model.parameters(), _MAX_GRADIENT_NORM)
+                nn.utils.clip_grad_norm_(self._trained, _MAX_GRADIENT_NORM)
                 self._scaler.step(self._optimizer)
                 self._scaler.update()
                 self._optimizer.zero_grad()
                 total += loss.detach()
+        for attachment in self._attachments:
+            attachment.end_training(self._model)
         self._model.eval()
         return total / max(taken, 1)
 
-    def _loss(self, lesson: Lesson) -> Tensor:
+    def _freeze_norms(self, step: int) -> None:
+        first = self._recipe.settings.freeze_norms
+        for module in self._model.modules() if first is not None and step >= first else ():
+            if isinstance(module, BatchNorm):
+                module.eval()
+
+    def _loss(self, lesson: Lesson, step: int) -> Tensor:
+        stand_ins: dict[str, Tensor] = {}
+        for attachment in self._attachments:
+            stand_ins |= attachment.at_step(self._model, step)
         with autocast(self._device):
-            outputs = run_model(self._model, lesson.batch.inputs)
+            outputs = functional_call(self._model, stand_ins, *call_arguments(lesson.batch.inputs))
         if lesson.reference is None:
             return self._objective.loss(outputs, lesson.batch.target)
         temperature, share = self._recipe.settings.temperature, self._recipe.distill

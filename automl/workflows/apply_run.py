@@ -2,11 +2,9 @@
 
 import time
 from dataclasses import replace
-from typing import get_args
 
-from automl.errors import AutomlError, InputError
+from automl.errors import AutomlError
 from automl.evaluation.bench import make_bench
-from automl.job.methods import MethodName
 from automl.job.reading import dump_job
 from automl.methods.catalog import make_space
 from automl.records.result import JOB_FILE, Origin
@@ -22,7 +20,7 @@ from automl.workflows.inputs import Inputs
 from automl.workflows.local import local_context, local_device
 from automl.workflows.policies import (
     PolicyArgument,
-    methods_named,
+    job_for_policy,
     read_given_policy,
     resolve_policy,
 )
@@ -33,7 +31,7 @@ def run_apply(inputs: Inputs, policy: PolicyArgument, store: Store, tracker: Tra
     started = time.monotonic()
     require_unused(store)
     given = read_given_policy(policy)
-    inputs = _with_methods(inputs, methods_named(given))
+    inputs = replace(inputs, job=job_for_policy(inputs.job, given))
     job, task = inputs.job, inputs.load()
     space = make_space(job, task)
     chosen, notes = resolve_policy(given, space, task.model, job.budget)
@@ -54,13 +52,3 @@ def run_apply(inputs: Inputs, policy: PolicyArgument, store: Store, tracker: Tra
         result = result.model_copy(update={"notes": notes, "device": local_device(job).type})
         store.write(JOB_FILE, job_text.encode())
         return Run(inputs, task, store, started).finish(context, winner, result, delivery)
-
-
-def _with_methods(inputs: Inputs, methods: list[str]) -> Inputs:
-    if unknown := set(methods) - set(get_args(MethodName)):
-        raise InputError(
-            f"The policy is for the method {min(unknown)!r}, which this release does not have. "
-            "Check its spelling, or upgrade automl-compress."
-        )
-    job = inputs.job
-    return replace(inputs, job=job.model_copy(update={"compress": methods or job.compress}))

@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from automl.errors import AutomlError
-from automl.job.ratio_list import format_ratio_list
 from automl.records.clock import CLOCK_FILE
 from automl.records.identity import Identity
-from automl.records.policy import POLICY_FILE, RATIOS_FILE, PolicyFile
 from automl.records.status import BEST_FOLDER, STATUS_FILE
 from automl.searching.pace import Pace
 from automl.searching.tracker import Tracker
 from automl.space.space import Space
 from automl.storage.store import StorageError, Store
 from automl.storage.uris import without_secrets
+from automl.workflows.policy_files import policy_files
 
 _SECONDS_BETWEEN_WRITES = 2.0
 
@@ -66,17 +65,8 @@ class Bulletin:
         space, identity = self._space, self._identity
         if (values := self._tracker.best) is None:
             return {}
-        slots = space.policy(values)
-        ratios = format_ratio_list(
-            "+".join(method.name for method in space.methods),
-            [choice.slot for choice in slots],
-            [space.method(choice.method).to_ratio(choice) for choice in slots],
-        )
-        file = PolicyFile(architecture=identity.architecture, weights=identity.weights, slots=slots)
-        return {
-            f"{BEST_FOLDER}/{POLICY_FILE}": file.dump(),
-            f"{BEST_FOLDER}/{RATIOS_FILE}": ratios.encode(),
-        }
+        files = policy_files(space, space.policy(values), identity.architecture, identity.weights)
+        return {f"{BEST_FOLDER}/{name}": content for name, content in files.items()}
 
 
 def _describe(error: BaseException) -> str:

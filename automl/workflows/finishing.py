@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from automl.analysis.fingerprints import architecture_fingerprint, weights_fingerprint
-from automl.exporting.tensors import from_bytes, restore_weights
-from automl.job.ratio_list import format_ratio_list
+from automl.exporting.weights_file import dump_weights, restore_weights
 from automl.records.episode import Episode
 from automl.records.model_card import CARD_FILE, WEIGHTS_FILE
-from automl.records.policy import POLICY_FILE, RATIOS_FILE, PolicyFile
+from automl.records.policy import POLICY_FILE
 from automl.records.result import MODEL_FOLDER, REPORT_FILE, RESULT_FILE, RunResult
 from automl.reporting.html import render_report
 from automl.searching.context import Context
@@ -21,6 +20,7 @@ from automl.storage.store import Store
 from automl.task.cloning import clone_model
 from automl.task.task import Task
 from automl.workflows.inputs import Inputs
+from automl.workflows.policy_files import policy_files
 from automl.workflows.remarks import notes_about, warnings_about
 
 
@@ -54,34 +54,20 @@ class Run:
                 "notes": (*result.notes, *notes_about(result, context, winner, self.task.data)),
             }
         )
-        files = {WEIGHTS_FILE: winner.weights, CARD_FILE: self.inputs.card(self.task).dump()}
+        model = clone_model(self.task.model)
+        restore_weights(model, winner.weights)
+        weights = dump_weights(model)  # Without what only further fine-tuning would need.
+        restore_weights(model, weights)
+        files = {WEIGHTS_FILE: weights, CARD_FILE: self.inputs.card(self.task).dump()}
         files = {
             f"{MODEL_FOLDER}/{name}": each for name, each in {**files, **delivery.files}.items()
         }
         if winner.policy:
-            files |= self._policy_files(context, winner)
+            prints = architecture_fingerprint(self.task.model), weights_fingerprint(self.task.model)
+            files |= policy_files(context.space, winner.policy, *prints)
+            files[f"{MODEL_FOLDER}/{POLICY_FILE}"] = files[POLICY_FILE]
         files[REPORT_FILE] = render_report(result, episodes).encode()
         # The result goes last: it says that the run is complete.
         for name, content in {**files, RESULT_FILE: result.dump()}.items():
             self.store.write(name, content)
-        model = clone_model(self.task.model)
-        restore_weights(model, from_bytes(winner.weights))
         return Finished(self.store, model)
-
-    def _policy_files(self, context: Context, winner: Finalist) -> dict[str, bytes]:
-        space, model = context.space, self.task.model
-        policy = PolicyFile(
-            architecture=architecture_fingerprint(model),
-            weights=weights_fingerprint(model),
-            slots=winner.policy,
-        ).dump()
-        ratios = format_ratio_list(
-            "+".join(method.name for method in space.methods),
-            [choice.slot for choice in winner.policy],
-            [space.method(choice.method).to_ratio(choice) for choice in winner.policy],
-        )
-        return {
-            POLICY_FILE: policy,
-            f"{MODEL_FOLDER}/{POLICY_FILE}": policy,
-            RATIOS_FILE: ratios.encode(),
-        }

@@ -6,7 +6,7 @@ from automl.analysis.counting import count_flops, count_params
 from automl.errors import BudgetError
 from automl.evaluation.bench import make_bench
 from automl.evaluation.candidates import ScoreOnTest
-from automl.exporting.tensors import weight_bytes
+from automl.exporting.weights_file import weight_bytes
 from automl.methods.catalog import make_space
 from automl.searching.tracker import Tracker
 from automl.space.budgeted import lowest_cost, reachable_limits

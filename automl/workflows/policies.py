@@ -3,14 +3,17 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torch import nn
 
 from automl.analysis.fingerprints import architecture_fingerprint, weights_fingerprint
 from automl.errors import InputError
 from automl.job.budget import Budget
+from automl.job.methods import MethodName
 from automl.job.ratio_list import RatioList, read_ratio_list
+from automl.job.reading import job_from_mapping
+from automl.job.schema import Job
 from automl.job.suggestions import did_you_mean
 from automl.job.text import read_text
 from automl.records.policy import POLICY_FILE, Choice, Policy, PolicyFile
@@ -41,11 +44,25 @@ def read_given_policy(given: PolicyArgument) -> GivenPolicy:
     return read_ratio_list(path)
 
 
-def methods_named(given: GivenPolicy) -> list[str]:
+def _methods_named(given: GivenPolicy) -> list[str]:
     """The methods that the policy says it is for; none if it does not say."""
     if isinstance(given, PolicyFile):
         return list(dict.fromkeys(choice.method for choice in given.slots))
-    return [given.method] if isinstance(given, RatioList) and given.method else []
+    return given.method.split("+") if isinstance(given, RatioList) and given.method else []
+
+
+def job_for_policy(job: Job, given: GivenPolicy) -> Job:
+    """The job with the policy's methods, and the policy's settings where the job has none."""
+    methods = _methods_named(given)
+    recorded = given.settings if isinstance(given, PolicyFile) else {}
+    if unknown := {*methods, *recorded} - set(get_args(MethodName)):
+        raise InputError(
+            f"The policy is for the method {min(unknown)!r}, which this release does not have. "
+            "Check its spelling, or upgrade automl-compress."
+        )
+    own = job.model_dump(exclude_unset=True)
+    sections = {name: {**settings, **own.get(name, {})} for name, settings in recorded.items()}
+    return job_from_mapping({**own, **sections, "compress": methods or job.compress}, Path.cwd())
 
 
 def resolve_policy(
@@ -59,15 +76,18 @@ def resolve_policy(
             policy = space.policy([choice.value for choice in policy])
             notes.append(
                 "The policy was made for other weights of this architecture. Its widths were "
-                "kept; the channels were chosen anew and the layers repaired for these weights."
+                "kept; what stays within them was chosen anew and repaired for these weights."
             )
     elif isinstance(given, RatioList):
         policy = _from_ratios(given, space)
-    elif not budget.limits():
-        raise InputError("`uniform` needs a budget to fill. Give one, such as budget.flops=0.5.")
     else:
         budgeted = BudgetedSpace(space, reachable_limits(space, budget))
-        policy = space.policy(budgeted.values(budgeted.uniform()))
+        values = budgeted.values(budgeted.uniform() if budgeted.limits else budgeted.highest)
+        if values == space.full_values and not budgeted.limits:
+            raise InputError(
+                "`uniform` needs a budget to fill. Give one, such as budget.flops=0.5."
+            )
+        policy = space.policy(values)
     for choice in policy:
         space.method(choice.method).check(choice)
     return policy, notes

@@ -18,10 +18,8 @@ def warnings_about(
     slow = [row for row in result.latency if row.original_ms < _CLEARLY_FASTER * row.best_ms]
     if slow:
         cases = ", ".join(f"{row.format} at batch {row.batch_size}" for row in slow)
-        yield (
-            f"The smaller model is not faster than the original here: {cases}. Small layers are "
-            "limited by overhead, and runtimes favour round widths: try channels.multiple=8 or 16."
-        )
+        advice = " ".join(method.speed_advice for method in context.space.methods)
+        yield f"The smaller model is not faster than the original here: {cases}. {advice}"
     for name, cause in delivery.failures.items():
         yield f"The {name} file could not be written: {cause}"
     cost = context.space.cost(winner.values) | {"flops": result.best.flops}
@@ -44,7 +42,7 @@ def warnings_about(
 
 
 def notes_about(result: RunResult, context: Context, winner: Finalist, data: Data) -> Iterator[str]:
-    if result.search is not None and result.best_from != "agent":
+    if result.search is not None and result.search.episodes and result.best_from != "agent":
         yield (
             f"The agent did not beat the {result.best_from} policy on the reward samples, "
             f"so the {result.best_from} policy is the one delivered."
@@ -54,9 +52,11 @@ def notes_about(result: RunResult, context: Context, winner: Finalist, data: Dat
             f"{result.search.failed_episodes} candidates failed and were skipped; "
             "episodes.jsonl has their errors."
         )
+    for method, choices in context.space.by_method(winner.policy):
+        yield from method.remarks(choices)
     if context.job.delivery_steps == 0:
         yield "Nothing was fine-tuned: no gradient step was taken. Set finetune.steps to do better."
-    elif winner.steps == 0 and not winner.diverged:
+    elif winner.steps == 0 and not winner.diverged and _had_time_to_train(context):
         yield (
             "Fine-tuning made the model worse on the reward samples, so it is delivered without. "
             "Try a lower finetune.lr or more steps."
@@ -73,3 +73,7 @@ def notes_about(result: RunResult, context: Context, winner: Finalist, data: Dat
         )
     if context.bench.example.target is None:
         yield "The data has no labels, so scores compare outputs with the original model's."
+
+
+def _had_time_to_train(context: Context) -> bool:
+    return context.schedule is None or context.schedule.has_trained

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from automl.evaluation.candidates import Score
-from automl.exporting.tensors import weight_bytes
+from automl.exporting.weights_file import weight_bytes
 from automl.job.inputs import IN_MEMORY
 from automl.job.schema import Job
 from automl.records.result import Figures, Metric, Origin, RunResult, SlotSummary
@@ -48,6 +48,7 @@ def conclude(
                 flops=round(space.original["flops"]),
                 params=round(space.original["params"]),
                 bytes=weight_bytes(bench.model),
+                bitops=round(space.original["bitops"]),
                 reward=context.reward(space.full_values, scoring.result(), final=True),
                 reward_score=scoring.result().score,
                 values=tuple(space.full_values),
@@ -83,6 +84,8 @@ def _figures(context: Context, finalist: Finalist, delivery: Delivery) -> Figure
         flops=round(cost["flops"]),
         params=round(cost["params"]),
         bytes=finalist.size,
+        bits=cost["bits"],
+        bitops=round(cost["bitops"]),
         reward=finalist.reward(context),
         reward_score=finalist.scores.score,
         values=finalist.values,

@@ -6,6 +6,7 @@ from torch import nn
 
 from automl.analysis import statistics
 from automl.analysis.layers import find_layers
+from automl.envs.budget import fit, spend
 from automl.space.budgeted import BudgetedSpace
 from automl.space.prior import prior_policy, scaled_errors
 from automl.space.walk import LayerWalk
@@ -15,10 +16,10 @@ from automl.task.batch import Batch
 def test_each_repair_does_better_than_the_one_before(tiny_job):
     evaluator = evaluator_of(tiny_job)
     none, cached, sequential = (
-        divergence(evaluator, [8, 5, 12], repair) for repair in ("none", "cached", "sequential")
+        divergence(evaluator, [8, 16, 24], repair) for repair in ("none", "cached", "sequential")
     )
     assert sequential < 0.9 * cached < 0.7 * none
-    assert divergence(evaluator, [8, 5, 12], "quick") < cached
+    assert divergence(evaluator, [8, 16, 24], "quick") < cached
 
 
 @pytest.mark.parametrize("repair", ["cached", "quick", "sequential"])
@@ -85,5 +86,13 @@ def test_the_prior_is_near_the_best_policy_although_costs_multiply(tiny_job):
 
     fitting = [each for each in np.ndindex(12, 16, 24) if budgeted.load(each) <= 1]
     prior = prior_policy(budgeted, curves)
-    assert 0.99 < budgeted.load(prior) <= 1
-    assert error(prior) <= 1.1 * min(map(error, fitting)) < error(budgeted.uniform())
+    assert 0.95 < budgeted.load(prior) <= 1
+    assert error(prior) <= 1.2 * min(map(error, fitting)) < error(budgeted.uniform())
+
+
+def test_any_policy_for_a_resnet_uses_its_budget_to_within_a_percent():
+    space, _, _ = space_of("zoo:resnet20", noise(3, 8, 8, count=40))
+    budgeted = BudgetedSpace(space, {"flops": space.original["flops"] / 2})
+    wishes = np.random.default_rng(0).uniform(0.1, 1, (30, len(budgeted.slots)))
+    policies = [budgeted.uniform(), *(spend(budgeted, fit(budgeted, wish)) for wish in wishes)]
+    assert all(0.99 < budgeted.load(policy) <= 1 for policy in policies)

@@ -84,7 +84,7 @@ def spoilt(tmp_path, monkeypatch):
     [
         ("search.epsiodes=3", 2, "episodes"),
         ("model.weights=missing.pt", 2, "missing.pt"),
-        ("model.weights=other.safetensors", 2, "conv1.weight"),
+        ("model.weights=other.safetensors", 2, "1 unexpected (other)"),
         ("data.source=nan.npz", 2, "NaN"),
         ("data.source=grey.npz", 2, "[8, 1, 8, 8]"),
         ("data.source=many.npz", 2, "the model has 4 outputs"),

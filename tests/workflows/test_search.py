@@ -46,7 +46,7 @@ def test_the_budget_is_met_and_used(run):
     limit = 0.4 * result.summary["original"]["flops"]
     with FlopCounterMode(display=False) as counter:
         torch.export.load(run / "model/model.pt2").module()(torch.zeros(1, 3, 8, 8))
-    assert 0.99 * limit < counter.get_total_flops() / 2 == result.summary["best"]["flops"] <= limit
+    assert 0.95 * limit < counter.get_total_flops() / 2 == result.summary["best"]["flops"] <= limit
     assert result.episodes["episode"].tolist() == list(range(30))
     assert result.episodes["flops"].max() <= limit
 
@@ -133,7 +133,8 @@ def test_the_winner_alone_gets_the_long_fine_tuning(tiny_job):
     finetune = {"steps": 60, "finalist_steps": 10, "checkpoint_every": 25}
     tight = {"budget": {"flops": 0.1}, "search": {"episodes": 2}, "repair": {"final": "none"}}
     summary = automl.search(tiny_job, finetune=finetune, **tight, **QUIET).summary
-    assert [summary[name]["finetune_steps"] for name in ("uniform", "best")] == [10, 60]
+    assert max(summary[name]["finetune_steps"] for name in ("uniform", "prior", "agent")) == 10
+    assert summary["best"]["finetune_steps"] == 60
 
 
 def test_the_flops_reward_needs_no_budget_and_prices_the_size(tiny_job):

@@ -73,7 +73,8 @@ def find_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> li
             for axis in places[units[0]]
         )
         reason = flow.units.reason(units[0])
-        if any(member.consumes for member in members) or reason not in (None, _IS_OUTPUT):
+        is_result = reason in (None, _IS_OUTPUT) or layer_name == layers[-1].name
+        if any(member.consumes for member in members) or not is_result:
             uses[layer_name] += 1
             name = layer_name if uses[layer_name] == 1 else f"{layer_name}:{uses[layer_name]}"
             groups.append(Group(name, len(units), members, reason))

@@ -1,6 +1,7 @@
 """Channel pruning as a method: a slot is a group, and its value the number of units kept."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from torch import nn
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
 from automl.errors import InputError
-from automl.job.schema import Job
+from automl.job.schema import Job, Repair
 from automl.methods.channels.cutting import cut_channels
 from automl.methods.channels.groups import find_groups
 from automl.methods.channels.proof import Prover, prove_groups
@@ -19,6 +20,8 @@ from automl.records.policy import Choice
 from automl.space.method import Draft, Findings
 from automl.space.plan import Plan
 from automl.space.slots import Slot
+from automl.task.batch import Batch
+from automl.task.cloning import unique_state
 from automl.task.task import Task
 
 
@@ -26,6 +29,13 @@ class Channels:
     name = "channels"
     unit = "channels"
     measure = "flops"
+    attachments = ()
+    # Cached repair cannot see what later layers make up for, and misranks good policies.
+    screening_repair: Repair = "quick"
+    speed_advice = (
+        "Small layers are limited by overhead, and runtimes favour round widths: "
+        "try channels.multiple=8 or 16."
+    )
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         found = find_groups(task.model, layers, task.example)
@@ -33,18 +43,20 @@ class Channels:
         self.groups = {group.name: group for group in groups}
         self._layers, self._selector = layers, job.channels.selector
         rows = {layer.weight_name: row for row, layer in enumerate(layers)}
-        parameters = dict(task.model.named_parameters())
+        parameters, stored = dict(task.model.named_parameters()), unique_state(task.model)
         # What each unit of each group adds to the weights' dimensions, and to other parameters.
         sizes = np.zeros((len(layers), 2, len(groups)))
-        self._other_params = np.zeros(len(groups))
+        self._other_params, self._other_bytes = np.zeros((2, len(groups)))
         producers: dict[str, list[str]] = {group.name: [] for group in groups}
         for column, group in enumerate(groups):
             for member in group.members:
                 if member.tensor in rows:
                     sizes[rows[member.tensor], member.dim, column] = member.indices.shape[1]
                     producers[group.name] += [] if member.consumes else [member.module]
-                elif member.tensor in parameters:
-                    self._other_params[column] += member.indices.shape[1]
+                elif member.tensor in stored:
+                    count = member.indices.shape[1]
+                    self._other_params[column] += count * (member.tensor in parameters)
+                    self._other_bytes[column] += count * stored[member.tensor].element_size()
         self._sizes = sizes.reshape(2 * len(layers), len(groups))
         self._full = np.array([group.width for group in groups], dtype=float)
         self.slots = [
@@ -52,12 +64,17 @@ class Channels:
             for g, w in zip(groups, allowed_widths(job.channels, groups, producers), strict=True)
         ]
 
+    @property
+    def recorded_settings(self) -> dict[str, Any]:
+        return {}
+
     def write(self, values: NDArray[np.int64], plan: Plan) -> None:
         removed = self._full - values
         plan.sizes -= (self._sizes @ removed).reshape(-1, 2)
         plan.other_params -= self._other_params @ removed
+        plan.other_bytes -= self._other_bytes @ removed
 
-    def study(self, model: nn.Module, statistics: Statistics) -> Findings:
+    def study(self, model: nn.Module, statistics: Statistics, samples: Batch) -> Findings:
         findings = {}
         for name, group in self.groups.items():
             if not group.frozen:
@@ -80,6 +97,9 @@ class Channels:
             return choice
         kept = findings[f"{choice.slot}/order"][: choice.value].sort().values
         return choice.model_copy(update={"kept": tuple(kept.tolist())})
+
+    def remarks(self, choices: Sequence[Choice]) -> Iterable[str]:
+        return ()
 
     def check(self, choice: Choice) -> None:
         group = self.groups[choice.slot]

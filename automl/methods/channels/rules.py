@@ -173,7 +173,7 @@ _NAMES: tuple[tuple[Rule, str], ...] = (
         "add sub rsub mul div neg abs pow square sqrt rsqrt exp log log1p erf sin cos sign clamp "
         "clamp_min clamp_max clip maximum minimum where addcmul gt lt ge le relu relu6 leaky_relu "
         "elu selu celu gelu silu mish sigmoid tanh hardtanh hardsigmoid hardswish softplus "
-        "log_sigmoid threshold reciprocal masked_fill",
+        "log_sigmoid threshold reciprocal masked_fill round",
     ),
     (
         _moved,

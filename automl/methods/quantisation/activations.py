@@ -1,0 +1,97 @@
+"""A quantised activation on a model: a hook at a module's input or output."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from automl.methods.quantisation.onnx_weights import onnx_operator
+from automl.space.attachments import Attachment
+
+Side = Literal["input", "output"]
+
+
+@dataclass(eq=False)
+class QuantisedActivation(Attachment):
+    kind = "activation"
+
+    target: str
+    side: Side
+    bits: int
+    step: float
+    zero: int
+    delay: int = 0
+    mode: Literal["on", "off", "onnx"] = "on"
+
+    def install(self, model: nn.Module) -> None:
+        super().install(model)
+        module = model.get_submodule(self.target)
+        if self.side == "input":
+            self._hook = module.register_forward_pre_hook(self._on_input).id
+        else:
+            self._hook = module.register_forward_hook(self._on_output).id
+
+    def uninstall(self, model: nn.Module) -> None:
+        super().uninstall(model)
+        module = model.get_submodule(self.target)
+        del (module._forward_pre_hooks if self.side == "input" else module._forward_hooks)[
+            self._hook
+        ]
+
+    def store(
+        self, model: nn.Module, *, resumable: bool
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        facts = {
+            "side": self.side,
+            "bits": self.bits,
+            **({"delay": self.delay} if self.delay else {}),
+        }
+        return facts, {f"{self.side}_range": torch.tensor([self.step, self.zero])}
+
+    @classmethod
+    def restore(
+        cls, target: str, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> tuple[Self, dict[str, Tensor]]:
+        step, zero = tensors[f"{facts['side']}_range"].tolist()
+        return cls(target, facts["side"], facts["bits"], step, int(zero), facts.get("delay", 0)), {}
+
+    def at_step(self, model: nn.Module, step: int) -> dict[str, Tensor]:
+        self.mode = "on" if step >= self.delay else "off"
+        return {}
+
+    def end_training(self, model: nn.Module) -> None:
+        self.mode = "on"
+
+    def prepare_onnx(
+        self, model: nn.Module, unfolded: nn.Module, factors: Mapping[str, Tensor]
+    ) -> None:
+        self.mode = "onnx"
+
+    def _on_input(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (self._quantise(args[0]), *args[1:])
+
+    def _on_output(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self._quantise(output)
+
+    def _quantise(self, values: Tensor) -> Tensor:
+        top = 2**self.bits - 1
+        if self.mode != "on":
+            return values if self.mode == "off" else self._in_onnx(values, top)
+        if values.requires_grad and not torch.compiler.is_exporting():
+            # The gradient passes straight through, except where the value is clipped.
+            return torch.fake_quantize_per_tensor_affine(
+                values.float(), self.step, self.zero, 0, top
+            )
+        levels = (values.float() / self.step).round_().clamp_(-self.zero, top - self.zero)
+        return levels.mul_(self.step)
+
+    def _in_onnx(self, values: Tensor, top: int) -> Tensor:
+        grid = torch.tensor(self.step), torch.tensor(self.zero, dtype=torch.uint8)
+        levels = onnx_operator("QuantizeLinear", values, *grid, dtype=torch.uint8, like=values)
+        if self.bits < 8:
+            # Clipping the integers leaves the layer before fused with its QuantizeLinear.
+            ends = (torch.tensor(end, dtype=torch.uint8) for end in (0, top))
+            levels = onnx_operator("Clip", levels, *ends, dtype=torch.uint8, like=values)
+        return onnx_operator("DequantizeLinear", levels, *grid, dtype=torch.float32, like=values)

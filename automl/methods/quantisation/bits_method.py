@@ -1,0 +1,108 @@
+"""Uniform quantisation as a method: the weights' slots, then one for each layer's input."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from automl.analysis.layers import Layer
+from automl.analysis.statistics import Statistics
+from automl.job.methods import FLOAT_BITS, MAX_BITS
+from automl.job.schema import Job
+from automl.methods.quantisation.activation_ranges import measure_ranges
+from automl.methods.quantisation.activations import QuantisedActivation
+from automl.methods.quantisation.grid_weights import GridWeights
+from automl.methods.quantisation.sites import Outlet, Site, find_sites
+from automl.methods.quantisation.weight_method import WeightMethod, listed
+from automl.records.policy import Choice
+from automl.space.method import Draft, Findings
+from automl.space.plan import Plan
+from automl.space.slots import Slot
+from automl.task.batch import Batch
+from automl.task.task import Task
+
+_ACTIVATION_RANGE_BYTES = 8
+
+
+class Bits(WeightMethod):
+    name = "bits"
+    attachments = (GridWeights, QuantisedActivation)
+
+    def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
+        self._inputs: dict[str, Site] = {}
+        self._outlets: list[Outlet] = []
+        activations = job.bits.activations
+        if activations != FLOAT_BITS:
+            self._inputs, self._outlets = find_sites(task.model, layers, task.example)
+            self.speed_advice = (
+                "model.pt2 only simulates integers; model.onnx is the one meant to be fast, and "
+                "gains most on large layers."
+            )
+        fixed = None if activations == "search" else activations
+        slots = {site.name: (layer, fixed) for layer, site in self._inputs.items()}
+        super().__init__(job.bits, task, layers, slots)
+        self._input_rows = [row for row, layer in enumerate(layers) if layer.name in self._inputs]
+
+    def _range_bytes(self, bits: NDArray[np.int64]) -> float:
+        return 4
+
+    def write(self, values: NDArray[np.int64], plan: Plan) -> None:
+        super().write(values, plan)
+        if self._inputs:
+            widths = values[len(self._layers) :]
+            plan.activation_bits[self._input_rows] = widths
+            plan.other_bytes += _ACTIVATION_RANGE_BYTES * len(self._quantised(widths.tolist()))
+
+    def study(self, model: nn.Module, statistics: Statistics, samples: Batch) -> Findings:
+        sites = [*self._inputs.values(), *(outlet.site for outlet in self._outlets)]
+        return measure_ranges(model, sites, samples) if sites else {}
+
+    def errors(self, slot: Slot, findings: Findings) -> NDArray[np.float64]:
+        if slot.name not in findings:
+            return super().errors(slot, findings)
+        return np.asarray(findings[slot.name][:, 2].cpu(), dtype=float)[slot.values]
+
+    def apply(self, choices: Sequence[Choice], draft: Draft, findings: Findings) -> list[Choice]:
+        widths = [choice.value for choice in choices[len(self._layers) :]]
+        for site, bits in self._quantised(widths):
+            step, zero, _ = findings[site.name][bits].tolist()
+            delay = self._settings.delay
+            activation = QuantisedActivation(site.module, site.side, bits, step, int(zero), delay)
+            activation.install(draft.model)
+        return super().apply(choices, draft, findings)
+
+    def _quantised(self, widths: Sequence[int]) -> list[tuple[Site, int]]:
+        """The sites that get a range, leaving out those that a neighbour's range serves."""
+        bits: Mapping[str | None, int] = {
+            layer: width
+            for layer, width in zip(self._inputs, widths, strict=True)
+            if width < FLOAT_BITS
+        }
+        outlets = [o for o in self._outlets if o.layer in bits and o.feeds_only not in bits]
+        served = {layer for outlet in outlets for layer in outlet.feeds}
+        return [(outlet.site, MAX_BITS) for outlet in outlets] + [
+            (site, bits[layer])
+            for layer, site in self._inputs.items()
+            if layer in bits and not (layer in served and bits[layer] == MAX_BITS)
+        ]
+
+    def remarks(self, choices: Sequence[Choice]) -> Iterator[str]:
+        yield from super().remarks(choices)
+        widths = {choice.slot: choice.value for choice in choices}
+        in_float = [
+            layer.name
+            for layer in self._layers
+            if FLOAT_BITS in (widths[layer.name], widths.get(f"{layer.name}:input", FLOAT_BITS))
+            or layer.kind == "transposed"
+        ]
+        if not self._inputs:
+            yield (
+                "Activations stay in float, so these bits save storage, not time. "
+                "Set bits.activations=8 for integer kernels in ONNX Runtime."
+            )
+        elif self._settings.range == "bucket":
+            yield "Integer kernels take no buckets, so every layer computes in float."
+        else:
+            others = "operations other than convolutions, linear layers and residual sums"
+            yield f"Computed in float in model.onnx: {listed([*in_float, others])}."

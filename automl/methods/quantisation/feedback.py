@@ -1,0 +1,49 @@
+"""Rounding with error feedback: each column's error is pushed into the columns still to come.
+
+This is the optimal-brain-surgeon update that GPTQ (Frantar et al., 2022) applies to rounding.
+"""
+
+import torch
+from torch import Tensor
+
+from automl.methods.quantisation.levels import Levels
+from automl.space.least_squares import cholesky
+
+_DAMPING = 0.01
+_PANEL = 64
+
+
+def round_with_feedback(weights: Tensor, ranges: Tensor, levels: Levels, second: Tensor) -> Tensor:
+    """Moves weights so that rounding them to the nearest level changes the outputs least.
+
+    `weights` is [group, row, column], `ranges` gives each weight's row of the levels' table, and
+    `second` holds the inputs' second moments for each group.
+    """
+    # The inputs that vary most go first, while there are most columns left to make up for them.
+    order = second.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
+    spread = _spreading(second[:, order][:, :, order]).to(weights.dtype)
+    moved, ranges = weights[..., order].mT.contiguous(), ranges[..., order].mT
+    groups, columns, rows = moved.shape
+    one_range_a_row = bool((ranges == ranges[:, :1]).all())
+    own = levels.with_table(levels.table[ranges[:, 0].flatten()])
+    for start in range(0, columns, _PANEL):
+        stop = min(start + _PANEL, columns)
+        errors = moved.new_empty(groups, stop - start, rows)
+        for column in range(start, stop):
+            if not one_range_a_row:
+                own = levels.with_table(levels.table[ranges[:, column].flatten()])
+            wanted = moved[:, column].reshape(-1, 1)
+            error = (wanted - own.nearest(wanted)).view(groups, 1, rows)
+            errors[:, column - start] = error[:, 0]
+            shares = spread[:, column, column + 1 : stop, None]
+            moved[:, column + 1 : stop].addcmul_(shares, error, value=-1)
+        moved[:, stop:].baddbmm_(spread[:, start:stop, stop:].mT, errors, alpha=-1)
+    return moved.mT[..., order.argsort()]
+
+
+def _spreading(second: Tensor) -> Tensor:
+    """Row i: how much of column i's error each later column takes up."""
+    lower = cholesky(second.flip(1, 2), _DAMPING)
+    identity = torch.eye(second.shape[-1], dtype=lower.dtype, device=lower.device)
+    upper = torch.linalg.solve_triangular(lower, identity.expand_as(lower), upper=False).flip(1, 2)
+    return upper / upper.diagonal(dim1=1, dim2=2).unsqueeze(2)

@@ -1,0 +1,144 @@
+"""Quantises one layer: fits its levels, rounds to them, and tunes the result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from automl.job.methods import BitsSettings, CodebookSettings
+from automl.methods.quantisation.codebook_weights import CodebookWeights
+from automl.methods.quantisation.feedback import round_with_feedback
+from automl.methods.quantisation.grid_weights import GridWeights
+from automl.methods.quantisation.levels import Levels, from_ranges, in_ranges
+from automl.methods.quantisation.starts import codebooks_for, grids_for
+from automl.methods.quantisation.weights import QuantisedWeights
+from automl.space.method import Blocks, LayerFit
+
+_TUNING_RATE = 0.02
+"""Of a typical rounding error, for each step of layer-wise tuning."""
+
+
+@dataclass(frozen=True)
+class Rounding:
+    bits: int
+    settings: BitsSettings | CodebookSettings
+
+    @property
+    def key(self) -> int:
+        return self.bits
+
+    def impose(self, fit: LayerFit) -> tuple[Tensor, QuantisedWeights]:
+        settings = self.settings
+        row_scale = _safe(fit.norm_scale) if settings.fold_norms else None
+        scale = 1.0 if row_scale is None else row_scale.view(len(fit.weight), -1, 1)
+        weights = (fit.weight * scale).float()
+        size = settings.range_size(weights.numel(), weights.shape[-1])
+        levels, moved = self._round(weights, size, fit.blocks)
+        if settings.layer_steps and fit.blocks:
+            moved = _tune(weights, moved, _rounder(levels, size), fit.blocks, settings.layer_steps)
+        rounded = _rounder(levels, size)(moved)
+        if size == weights.shape[-1] and fit.blocks and settings.feedback:
+            levels, moved, rounded = _rescale(weights, moved, rounded, levels, fit.blocks)
+        kind = GridWeights if isinstance(settings, BitsSettings) else CodebookWeights
+        # A delay trains in float first, which should start from the float weights.
+        latent = (weights if settings.delay else moved) / scale
+        attachment = kind(
+            target=fit.layer.name,
+            levels=levels,
+            range_size=size,
+            norm=None if row_scale is None else fit.layer.norm,
+            row_scale=row_scale,
+            delay=settings.delay,
+            trains=settings.train if isinstance(settings, CodebookSettings) else "weights",
+            latent=latent.flatten(0, 1),
+        )
+        return rounded / scale, attachment
+
+    def _round(self, weights: Tensor, size: int, blocks: Blocks) -> tuple[Levels, Tensor]:
+        """Tries several sets of levels at once, as further rows, and keeps the best."""
+        candidates = self._candidates(weights, size, blocks)
+        if not blocks or not self.settings.feedback:
+            return candidates[0], weights
+        count, (groups, rows, columns) = len(candidates[0].table), weights.shape
+        stacked = candidates[0].with_table(torch.cat([each.table for each in candidates]))
+        places = torch.arange(weights.numel(), device=weights.device).view(weights.shape) // size
+        ranges = torch.cat([places + count * index for index in range(len(candidates))], 1)
+        moved = weights.repeat(1, len(candidates), 1)
+        for block, second in blocks:
+            moved[..., block] = round_with_feedback(
+                moved[..., block], ranges[..., block], stacked, second
+            )
+        tries = moved.view(groups, -1, rows, columns).transpose(0, 1)
+        errors = torch.stack(
+            [
+                _output_errors(_rounder(levels, size)(each) - weights, blocks).flatten()
+                for levels, each in zip(candidates, tries, strict=True)
+            ]
+        )
+        if size != columns:  # Rows share ranges, so they have to agree.
+            best = int(errors.sum(1).argmin())
+            return candidates[best], tries[best]
+        choices, each_row = errors.argmin(0), torch.arange(count, device=weights.device)
+        levels = stacked.with_table(stacked.table[choices * count + each_row])
+        return levels, tries.flatten(1, 2)[choices, each_row].view(weights.shape)
+
+    def _candidates(self, weights: Tensor, size: int, blocks: Blocks) -> list[Levels]:
+        emphasis = torch.ones_like(weights)
+        if blocks:
+            variances = torch.cat([second.diagonal(dim1=1, dim2=2) for _, second in blocks], 1)
+            relative = variances.clamp_min(0) / variances.mean().clamp_min(1e-30)
+            emphasis *= relative.unsqueeze(1) + 0.01
+        ranges = in_ranges(weights, size), in_ranges(emphasis, size)
+        if isinstance(self.settings, BitsSettings):
+            return grids_for(*ranges, self.bits, clip=self.settings.clip)
+        return codebooks_for(*ranges, self.bits, start=self.settings.start)
+
+
+def _safe(scale: Tensor | None) -> Tensor | None:
+    return None if scale is None else torch.where(scale.abs() < 1e-12, 1e-12, scale)
+
+
+def _rounder(levels: Levels, size: int) -> Callable[[Tensor], Tensor]:
+    return lambda weights: from_ranges(levels.nearest(in_ranges(weights, size)), weights.shape)
+
+
+def _products(first: Tensor, second: Tensor, blocks: Blocks) -> Tensor:
+    """For each row, the mean product of the outputs that two sets of weights give."""
+    parts = [((first[..., part] @ moments) * second[..., part]).sum(2) for part, moments in blocks]
+    return torch.stack(parts).sum(0)
+
+
+def _output_errors(difference: Tensor, blocks: Blocks) -> Tensor:
+    return _products(difference, difference, blocks)
+
+
+def _rescale(
+    weights: Tensor, moved: Tensor, rounded: Tensor, levels: Levels, blocks: Blocks
+) -> tuple[Levels, Tensor, Tensor]:
+    """With its indices settled, each row takes the scale that fits its outputs best."""
+    factors = _products(rounded, weights, blocks) / _products(rounded, rounded, blocks)
+    factors = factors.nan_to_num(1.0, 1.0, 1.0).clamp(0.8, 1.25)
+    scaled = levels.scaled(factors.flatten())
+    rounded = scaled.values(levels.indices(rounded.flatten(0, 1))).view(weights.shape)
+    moved = moved * factors.unsqueeze(2)
+    # The new step is itself rounded, which can tip a weight on a border over it.
+    agrees = _rounder(scaled, weights.shape[-1])(moved) == rounded
+    return scaled, torch.where(agrees, moved, rounded), rounded
+
+
+def _tune(
+    weights: Tensor, moved: Tensor, rounder: Callable[[Tensor], Tensor], blocks: Blocks, steps: int
+) -> Tensor:
+    """Straight-through steps on the error of the layer's outputs. Each row keeps its best."""
+    best, difference = moved, rounder(moved) - weights
+    least = _output_errors(difference, blocks)
+    rate = _TUNING_RATE * (rounder(moved) - moved).abs().mean(2, keepdim=True)
+    for _ in range(steps):
+        gradient = torch.cat([difference[..., part] @ second for part, second in blocks], 2)
+        moved = moved - rate * gradient / gradient.abs().mean(2, keepdim=True).clamp_min(1e-30)
+        difference = rounder(moved) - weights
+        errors = _output_errors(difference, blocks)
+        best = torch.where((errors < least).unsqueeze(2), moved, best)
+        least = torch.minimum(errors, least)
+    return best

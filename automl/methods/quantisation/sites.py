@@ -1,0 +1,99 @@
+"""Where activations are quantised: every place where an integer runtime needs a range.
+
+That is each layer's input, each convolution's output, and each residual sum with its shortcut.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from automl.analysis.dataflow import Dataflow, Step
+from automl.analysis.layers import ADDITIONS, LAYER_OPERATIONS, Layer
+from automl.methods.quantisation.activations import Side
+from automl.task.batch import Batch
+
+_FUSED_ACTIVATIONS = frozenset({"relu", "relu_", "relu6", "hardtanh", "hardtanh_"})
+
+
+@dataclass(frozen=True)
+class Site:
+    module: str
+    side: Side
+    rectified: bool = False
+    """Whether a ReLU follows, so that negative values need no levels."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}:{self.side}"
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """A result that is held in 8 bits whenever its layer's input is quantised."""
+
+    site: Site
+    layer: str
+    feeds: tuple[str, ...]
+    """The convolutions that read it directly."""
+    feeds_only: str | None
+    """Its one reader, if that is a layer, whose own input range then serves."""
+
+
+def find_sites(
+    model: nn.Module, layers: Sequence[Layer], example: Batch
+) -> tuple[dict[str, Site], list[Outlet]]:
+    """The input of each layer that is called as a module, and the outlets."""
+    flow = Dataflow.of(model, example)
+    inputs = {
+        layer.name: Site(layer.name, "input")
+        for layer in layers
+        if len(flow.module_calls.get(layer.name, ())) == layer.calls
+    }
+    calls = {
+        step: layer
+        for layer in layers
+        if layer.name in inputs and layer.calls == 1
+        for step in flow.uses(model.get_parameter(layer.weight_name))
+        if step.operation in LAYER_OPERATIONS
+    }
+    outlets: dict[str, Outlet] = {}
+    for step, layer in calls.items():
+        for before, result in _results(step, layer):
+            readers = [calls[reader] for reader in result.readers if reader in calls]
+            only = readers[0].name if readers and len(result.readers) == 1 else None
+            site = _site_of(flow, result, set(inputs))
+            if site is None and before is not result:
+                site = _site_of(flow, before, set(inputs), rectified=True)
+            if site is not None:
+                feeds = tuple(r.name for r in readers if r.kind != "linear" and not site.rectified)
+                outlets.setdefault(site.name, Outlet(site, layer.name, feeds, only))
+    return inputs, list(outlets.values())
+
+
+def _results(call: Step, layer: Layer) -> Iterator[tuple[Step, Step]]:
+    """What integer kernels give or take, before and after the activation fused into them."""
+    if layer.kind == "linear":  # Its integer kernels can give floats.
+        return
+    step = call.readers[0] if layer.norm else call
+    yield step, _activated(step)
+    if layer.residual:
+        total = next(reader for reader in step.readers if reader.operation in ADDITIONS)
+        yield total, _activated(total)
+        yield from ((shortcut, shortcut) for shortcut in total.sources if shortcut is not step)
+
+
+def _activated(step: Step) -> Step:
+    reader = step.only_reader
+    return reader if reader and reader.operation in _FUSED_ACTIVATIONS else step
+
+
+def _site_of(flow: Dataflow, step: Step, layers: set[str], rectified: bool = False) -> Site | None:
+    """A module that gives this result, or else the outermost one that takes it."""
+    once = {name: calls[0] for name, calls in flow.module_calls.items() if len(calls) == 1}
+    rectified = rectified and _activated(step).operation.startswith("relu")
+    for name, call in reversed(once.items()):
+        if call.result is step:
+            return Site(name, "output", rectified)
+    takers = (name for name, call in once.items() if call.source is step and name not in layers)
+    return next((Site(name, "input", rectified) for name in takers), None)

@@ -1,0 +1,116 @@
+"""What `bits` and `codebook` share: a slot for each layer's weights, whose value is their width."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from automl.analysis.layers import Layer
+from automl.analysis.statistics import Statistics
+from automl.job.methods import FLOAT_BITS, BitsSettings, CodebookSettings
+from automl.job.schema import Job, Repair
+from automl.methods.quantisation.codebook_weights import CodebookWeights
+from automl.methods.quantisation.rounding import Rounding
+from automl.methods.quantisation.widths import bit_slots, require_width
+from automl.records.policy import Choice
+from automl.space.attachments import Attachment
+from automl.space.method import Draft, Findings
+from automl.space.plan import Plan
+from automl.space.slots import Slot
+from automl.task.batch import Batch
+from automl.task.task import Task
+
+_NAMES_SHOWN = 6
+
+
+class WeightMethod:
+    name: ClassVar[str]
+    attachments: ClassVar[tuple[type[Attachment], ...]]
+    unit = "bits"
+    measure = "bytes"
+    # Rounding errors are small and nearly independent, so cached repair ranks them well.
+    screening_repair: Repair = "cached"
+    speed_advice = "Quantised weights alone save storage; the arithmetic is still in float."
+
+    def __init__(
+        self,
+        settings: BitsSettings | CodebookSettings,
+        task: Task,
+        layers: Sequence[Layer],
+        other_slots: Mapping[str, tuple[str, int | None]],
+    ) -> None:
+        self._settings, self._layers = settings, layers
+        wanted = {**{layer.name: (layer.name, None) for layer in layers}, **other_slots}
+        self.slots = bit_slots(self.name, settings, wanted, (layers[0].name, layers[-1].name))
+        self._kernels = np.array([layer.kernel for layer in layers])
+        self._folds = np.array([settings.fold_norms and bool(layer.norm) for layer in layers])
+        owned = {layer.weight_name for layer in layers}
+        self._other_matrices = [
+            name
+            for name, each in task.model.named_parameters()
+            if each.ndim > 1 and name not in owned
+        ]
+
+    @property
+    def recorded_settings(self) -> dict[str, Any]:
+        return self._settings.model_dump(exclude={"min", "max", "first_and_last", "bounds", "pins"})
+
+    def write(self, values: NDArray[np.int64], plan: Plan) -> None:
+        plan.bits = bits = values[: len(self._layers)]
+        rows, columns = plan.sizes[:, 0], plan.sizes[:, 1] * self._kernels
+        sizes = {"tensor": rows * columns, "channel": columns, "bucket": self._settings.bucket}
+        ranges = np.ceil(rows * columns / sizes[self._settings.range])
+        extra = ranges * self._range_bytes(bits) + 4 * rows * self._folds
+        plan.other_bytes += extra @ (bits < FLOAT_BITS)
+
+    def _range_bytes(self, bits: NDArray[np.int64]) -> NDArray[np.float64] | float:
+        raise NotImplementedError
+
+    def study(self, model: nn.Module, statistics: Statistics, samples: Batch) -> Findings:
+        return {}
+
+    def errors(self, slot: Slot, findings: Findings) -> NDArray[np.float64]:
+        return np.asarray(0.25**slot.values, dtype=float)
+
+    def apply(self, choices: Sequence[Choice], draft: Draft, findings: Findings) -> list[Choice]:
+        for layer, choice in zip(self._layers, choices, strict=False):
+            if choice.value < FLOAT_BITS:
+                draft.constraints[layer.name] = Rounding(choice.value, self._settings)
+        return list(choices)
+
+    def remarks(self, choices: Sequence[Choice]) -> Iterator[str]:
+        weights = choices[: len(self._layers)]
+        left = [choice.slot for choice in weights if choice.value == FLOAT_BITS]
+        yield f"Stored in float: {listed([*left, *self._other_matrices, 'biases', 'norms'])}."
+
+    def check(self, choice: Choice) -> None:
+        require_width(choice.slot, choice.value)
+
+    def to_ratio(self, choice: Choice) -> str:
+        return str(choice.value)
+
+    def from_ratio(self, slot: Slot, ratio: float) -> int:
+        return require_width(slot.name, ratio)
+
+
+def listed(names: Sequence[str]) -> str:
+    if len(names) <= _NAMES_SHOWN + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:_NAMES_SHOWN])} and {len(names) - _NAMES_SHOWN} more"
+
+
+class Codebooks(WeightMethod):
+    name = "codebook"
+    attachments = (CodebookWeights,)
+
+    def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
+        super().__init__(job.codebook, task, layers, {})
+
+    def _range_bytes(self, bits: NDArray[np.int64]) -> NDArray[np.float64]:
+        return 4 * 2.0**bits
+
+    def remarks(self, choices: Sequence[Choice]) -> Iterator[str]:
+        yield from super().remarks(choices)
+        yield "Codebooks save storage, not time: every layer computes in float."

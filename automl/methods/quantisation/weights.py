@@ -1,0 +1,133 @@
+"""A quantised weight on a model: how it is stored, trained and exported.
+
+Between trainings the layer's own weight holds the quantised values, so the model is an ordinary
+one. While it trains, the weight holds the latent float values.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from automl.analysis.norms import norm_affine
+from automl.methods.quantisation.levels import Levels, from_ranges, in_ranges
+from automl.methods.quantisation.packing import pack_bits, unpack_bits
+from automl.space.attachments import Attachment
+
+
+@dataclass(eq=False)
+class QuantisedWeights(Attachment):
+    levels_type: ClassVar[type[Levels]]
+
+    target: str
+    levels: Levels
+    range_size: int
+    norm: str | None = None
+    row_scale: Tensor | None = None
+    """The scale of `norm`, if it is the weights folded with it that lie on the levels."""
+    delay: int = 0
+    trains: str = "weights"
+    latent: Tensor | None = None
+
+    def install(self, model: nn.Module) -> None:
+        super().install(model)
+        self._follow(model)
+
+    def replaces(self, model: nn.Module) -> Sequence[Tensor]:
+        return [self._weight(model)]
+
+    def store(
+        self, model: nn.Module, *, resumable: bool
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        weight, levels = self._weight(model), self.levels
+        facts = {"shape": list(weight.shape), "bits": levels.bits, "range": self.range_size}
+        options = {"norm": self.norm, "delay": self.delay, "trains": self.trains}
+        facts |= {key: value for key, value in options.items() if value != getattr(type(self), key)}
+        tensors = {
+            "packed": pack_bits(from_ranges(self._indices(model), weight.shape), levels.bits),
+            "levels": levels.table.to(levels.stored_as),
+            "row_scale": self.row_scale,
+            "latent": self.latent if resumable else None,
+        }
+        return facts, {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+    @classmethod
+    def restore(
+        cls, target: str, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> tuple[Self, dict[str, Tensor]]:
+        shape, levels = torch.Size(facts["shape"]), tensors["levels"].float()
+        restored = cls(
+            target,
+            cls.levels_type(facts["bits"], levels),
+            facts["range"],
+            row_scale=tensors.get("row_scale"),
+            latent=tensors.get("latent"),
+            **{key: facts[key] for key in ("norm", "delay", "trains") if key in facts},
+        )
+        indices = unpack_bits(tensors["packed"], facts["bits"], shape.numel())
+        values = restored.levels.values(in_ranges(indices, restored.range_size))
+        return restored, {"weight": restored._unfolded(values, shape)}
+
+    def begin_training(self, model: nn.Module) -> None:
+        self._follow(model)
+        if self.latent is not None and self.trains != "codebook":
+            self._weight(model).data.copy_(self.latent.view(self._weight(model).shape))
+
+    def at_step(self, model: nn.Module, step: int) -> dict[str, Tensor]:
+        if step < self.delay:
+            return {}
+        if self.norm is not None and self.trains != "codebook":
+            scale, _ = norm_affine(model.get_submodule(self.norm))
+            self.row_scale = torch.where(scale.abs() < 1e-12, 1e-12, scale)
+        weight = self._weight(model)
+        quantised = self._unfolded(self._training_values(model), weight.shape)
+        straight_through = 0 if self.trains == "codebook" else weight - weight.detach()
+        return {f"{self.target}.weight".lstrip("."): quantised + straight_through}
+
+    @torch.no_grad()
+    def end_training(self, model: nn.Module) -> None:
+        weight = self._weight(model)
+        self.latent = weight.detach().clone()
+        weight.copy_(self._unfolded(self._training_values(model), weight.shape))
+
+    def prepare_onnx(
+        self, model: nn.Module, unfolded: nn.Module, factors: Mapping[str, Tensor]
+    ) -> None:
+        weight = self._weight(model)
+        indices, by_row = self._indices(unfolded), factors.get(self.target, torch.ones(len(weight)))
+        if self.row_scale is not None:
+            by_row = by_row / self.row_scale
+        form = self._onnx_form(model, indices, by_row)
+        for module in [m for m in model.modules() if getattr(m, "weight", None) is weight]:
+            parametrize.register_parametrization(module, "weight", form, unsafe=True)
+
+    def _onnx_form(self, model: nn.Module, indices: Tensor, factors: Tensor) -> nn.Module:
+        raise NotImplementedError
+
+    def _training_values(self, model: nn.Module) -> Tensor:
+        return self.levels.values(self._indices(model))
+
+    def _weight(self, model: nn.Module) -> Tensor:
+        return model.get_submodule(self.target).get_parameter("weight")
+
+    def _indices(self, model: nn.Module) -> Tensor:
+        self._follow(model)
+        return self.levels.indices(self._folded(self._weight(model).detach()))
+
+    def _folded(self, weight: Tensor) -> Tensor:
+        rows = weight.flatten(1)
+        scaled = rows if self.row_scale is None else rows * self.row_scale.unsqueeze(1)
+        return in_ranges(scaled, self.range_size)
+
+    def _unfolded(self, ranges: Tensor, shape: torch.Size) -> Tensor:
+        rows = from_ranges(ranges, shape).flatten(1)
+        return (rows if self.row_scale is None else rows / self.row_scale.unsqueeze(1)).view(shape)
+
+    def _follow(self, model: nn.Module) -> None:
+        """`Module.to` does not reach attachments, so they follow their weight when needed."""
+        device = self._weight(model).device
+        self.levels = self.levels.with_table(self.levels.table.to(device))
+        self.row_scale = None if self.row_scale is None else self.row_scale.to(device)

@@ -1,0 +1,73 @@
+"""What a method leaves on a model: a rule that its weights or activations go on obeying.
+
+Attachments are not submodules, so a model keeps its class and the keys of its `state_dict`. The
+trainer, the weights file and the exporters know them only by this interface.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from torch import Tensor, nn
+
+_ATTRIBUTE = "_automl_attachments"
+
+
+class Attachment:
+    kind: ClassVar[str]
+    """Its name in a weights file."""
+    target: str
+    """The module that it belongs to."""
+
+    def install(self, model: nn.Module) -> None:
+        vars(model).setdefault(_ATTRIBUTE, []).append(self)
+
+    def uninstall(self, model: nn.Module) -> None:
+        vars(model)[_ATTRIBUTE].remove(self)
+
+    def replaces(self, model: nn.Module) -> Sequence[Tensor]:
+        """The model's tensors that `store` takes the place of."""
+        return ()
+
+    def store(
+        self, model: nn.Module, *, resumable: bool
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """JSON facts and tensors. A `resumable` form also has what only training needs."""
+        raise NotImplementedError
+
+    @classmethod
+    def restore(
+        cls, target: str, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> tuple[Self, dict[str, Tensor]]:
+        """The attachment, and the target's own tensors that it replaced."""
+        raise NotImplementedError
+
+    def begin_training(self, model: nn.Module) -> None:
+        pass
+
+    def trained_tensors(self, model: nn.Module) -> Sequence[Tensor]:
+        """Its own tensors for the optimiser."""
+        return ()
+
+    def at_step(self, model: nn.Module, step: int) -> dict[str, Tensor]:
+        """The tensors that stand in for the model's, by name, in one step's forward pass."""
+        return {}
+
+    def end_training(self, model: nn.Module) -> None:
+        pass
+
+    def prepare_onnx(
+        self, model: nn.Module, unfolded: nn.Module, factors: Mapping[str, Tensor]
+    ) -> None:
+        """Makes `model` trace to this rule's ONNX operators.
+
+        It is a copy of `unfolded` whose batch norms were merged into their layers by `factors`.
+        """
+
+
+def attachments_of(model: nn.Module) -> list[Attachment]:
+    return list(vars(model).get(_ATTRIBUTE, ()))
+
+
+def remove_attachments(model: nn.Module) -> None:
+    for attachment in attachments_of(model):
+        attachment.uninstall(model)

@@ -1,0 +1,85 @@
+"""Imposes methods' constraints on layers whose best free weights are known."""
+
+import copy
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from automl.analysis.layers import Layer
+from automl.analysis.statistics import Moments, Statistics
+from automl.space.attachments import Attachment
+from automl.space.least_squares import has_intercept, kept_columns, norm_scale, shift_outputs
+from automl.space.method import Blocks, Draft, LayerFit
+
+_CACHE_BYTES = 512 * 2**20
+
+
+class Imposed(NamedTuple):
+    weight: Tensor
+    offsets: Tensor | None
+    """What brings the outputs' means back to where they were."""
+    attachment: Attachment
+
+    @classmethod
+    def on(cls, draft: Draft, layer: Layer, blocks: Blocks, mean: Tensor | None) -> "Imposed":
+        """`mean` is the inputs' mean as [group, column], where it is known."""
+        weight = draft.model.get_parameter(layer.weight_name).detach()
+        groups = 1 if mean is None else len(mean)
+        free = weight.flatten(1).unflatten(0, (groups, -1))
+        fit = LayerFit(layer, free, blocks, norm_scale(draft.model, layer))
+        bound, attachment = draft.constraints[layer.name].impose(fit)
+        offsets = None if mean is None else ((free - bound) * mean.unsqueeze(1)).sum(2).flatten()
+        return cls(bound.reshape(weight.shape), offsets, attachment)
+
+    def write(self, draft: Draft, layer: Layer) -> None:
+        draft.model.get_parameter(layer.weight_name).copy_(self.weight)
+        if self.offsets is not None:
+            shift_outputs(draft.model, layer, self.offsets)
+        copy.deepcopy(self.attachment).install(draft.model)
+
+
+class CachedConstraints:
+    """Works from the original model's moments, so a layer's result serves every candidate."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self._statistics = statistics
+        self._cache = LRUCache[Hashable, Imposed](_CACHE_BYTES, _size_of)
+
+    @torch.no_grad()
+    def impose(self, draft: Draft, layers: Iterable[Layer]) -> None:
+        for layer in layers:
+            kept = (draft.kept_inputs(layer), draft.kept_outputs(layer))
+            shape = (None if each is None else each.cpu().numpy().tobytes() for each in kept)
+            key = (layer.name, draft.constraints[layer.name].key, *shape)
+            imposed = self._cache.get(key) or self._solve(draft, layer)
+            if _size_of(imposed) <= _CACHE_BYTES:
+                self._cache[key] = imposed
+            imposed.write(draft, layer)
+
+    def _solve(self, draft: Draft, layer: Layer) -> Imposed:
+        if layer.name not in self._statistics:
+            return Imposed.on(draft, layer, (), None)
+        moments = _remaining(self._statistics[layer.name].moments, draft, layer)
+        blocks = moments.blocks(has_intercept(draft.model, layer))
+        return Imposed.on(draft, layer, blocks, moments.mean)
+
+
+def _size_of(imposed: Imposed) -> int:
+    return 2 * imposed.weight.nbytes  # The attachment may hold as much again.
+
+
+def _remaining(moments: Moments, draft: Draft, layer: Layer) -> Moments:
+    """The moments of the inputs that the layer still has."""
+    inputs, outputs = draft.kept_inputs(layer), draft.kept_outputs(layer)
+    if layer.kind == "depthwise" and outputs is not None:
+        groups = (outputs // (layer.weight_shape[0] // layer.groups)).unique()
+        return Moments(moments.mean[groups], tuple(each[groups] for each in moments.covariances))
+    if inputs is None:
+        return moments
+    stays = kept_columns(layer, inputs)
+    blocks = [(stays[columns], second) for columns, second in moments.blocks(centred=True)]
+    covariances = tuple(second[:, own][:, :, own] for own, second in blocks if own.any())
+    return Moments(moments.mean[:, stays], covariances)

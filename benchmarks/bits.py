@@ -1,0 +1,139 @@
+"""Bit-width searches on ResNet-20, and its 8-bit model against ONNX Runtime's own quantiser."""
+
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from harness import cifar_job, parser, print_table, read_episodes, run_automl, workspace
+from onnxruntime import quantization
+
+from automl.job.reading import read_job
+from automl.task.data import load_data
+
+SEEDS = (1, 2, 3)
+BITS = "compress=[bits]"
+
+
+def searches(job: Path, folder: Path) -> None:
+    """Default searches. The fine-tuned one is compared with the original given the same steps."""
+    rows = []
+    for bits, steps in ((3, 0), (2.3, 0), (2.3, 300)):
+        run = folder / f"bits-{bits}-{steps}"
+        settings = (BITS, f"budget.bits={bits}", f"finetune.steps={steps}")
+        measured = run_automl("search", job, *settings, "--out", run)
+        result, weights = measured.result, run / "model" / "weights.safetensors"
+        scores = [f"{result[name]['score']:.2%}" for name in ("uniform", "prior", "agent", "best")]
+        tensors = result["original"]["bytes"] / result["best"]["bytes"]
+        files = Path(str(read_job(job).model.weights)).stat().st_size / weights.stat().st_size
+        sizes = (f"{tensors:.2f}x", f"{files:.2f}x")
+        rows.append([bits, steps, *scores, *sizes, f"{measured.seconds:.0f} s"])
+    headings = [
+        "bits",
+        "steps",
+        "uniform",
+        "prior",
+        "agent",
+        "delivered",
+        "tensors",
+        "file",
+        "time",
+    ]
+    print_table(headings, rows)
+    same = ("finetune.steps=300", "export.formats=[]")
+    trained = run_automl("train", job, *same, "--out", folder / "original-300").result
+    before, after = trained["original"]["score"], trained["best"]["score"]
+    print(f"The original: {before:.2%}, and {after:.2%} after 300 steps.", flush=True)
+
+
+def agents(job: Path, folder: Path) -> None:
+    """Each agent's own best screening reward at 2.3 bits, with the prior off."""
+    cold = ("search.prior=false", "search.shortlist=1", "search.finalists=1")
+    # Only the episodes are read, so what follows them is kept short.
+    brief = ("repair.final=cached", "samples.test=64", "samples.reward=256", "export.formats=[]")
+    rows = []
+    for agent in ("ddpg", "random"):
+        best = []
+        for seed in SEEDS:
+            run, own = folder / f"{agent}-{seed}", (f"search.agent={agent}", f"search.seed={seed}")
+            run_automl("search", job, BITS, "budget.bits=2.3", *own, *cold, *brief, "--out", run)
+            best.append(max(episode["reward"] for episode in read_episodes(run)))
+        rows.append([agent, *(f"{reward:.4f}" for reward in [*best, statistics.mean(best)])])
+    print_table(["agent", *(f"seed {seed}" for seed in SEEDS), "mean"], rows)
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, name: str, images: np.ndarray) -> None:
+        self._batches = ({name: batch} for batch in np.array_split(images, 16))
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self._batches, None)
+
+
+def _session(path: Path) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options)
+
+
+def _run(session: onnxruntime.InferenceSession, images: np.ndarray) -> np.ndarray:
+    return session.run(None, {session.get_inputs()[0].name: images})[0]
+
+
+def _milliseconds(sessions: list[onnxruntime.InferenceSession], images: np.ndarray) -> np.ndarray:
+    """Medians of rounds in which each runs once, so that noise reaches all alike."""
+    times = np.zeros((2000 // len(images) + 50, len(sessions)))
+    for place in np.ndindex(times.shape):
+        started = time.perf_counter()
+        _run(sessions[place[1]], images)
+        times[place] = time.perf_counter() - started
+    return 1e3 * np.median(times, 0)
+
+
+def int8(job: Path, folder: Path) -> None:
+    """The peer gets the same calibration images, its pre-processing, and several settings."""
+    common = (BITS, "export.formats=[onnx]", "samples.test=64")
+    run_automl("apply", job, "uniform", *common, "bits.activations=8", "--out", folder / "ours")
+    floats = ("bits.pins={'*': 32}", "budget.bits=32", "repair.final=none")
+    run_automl("apply", job, "uniform", *common, *floats, "--out", folder / "float")
+    files = {name: folder / name / "model" / "model.onnx" for name in ("float", "ours")}
+    settings = read_job(job)
+    data = load_data(settings.data, settings.samples)
+    calibration = data.calibration.batch(range(len(data.calibration))).inputs.numpy()
+    quantization.quant_pre_process(files["float"], folder / "ready.onnx", skip_symbolic_shape=True)
+    name = _session(files["float"]).get_inputs()[0].name
+    tuned = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
+    for label, options in (("defaults", {}), ("uint8, per channel", tuned)):
+        path = files[f"quantize_static, {label}"] = folder / f"peer-{len(files)}.onnx"
+        reader = Calibration(name, calibration)
+        quantization.quantize_static(folder / "ready.onnx", path, reader, **options)
+
+    test, sessions = data.test.batch(range(len(data.test))), list(map(_session, files.values()))
+    images, labels = test.inputs.numpy(), test.target.numpy()
+    answers = [
+        np.concatenate([_run(session, batch).argmax(1) for batch in np.array_split(images, 200)])
+        for session in sessions
+    ]
+    times = [_milliseconds(sessions, images[:size]) for size in (1, 32)]
+    rows = [
+        [label, f"{(own == labels).mean():.2%}", f"{(own == answers[0]).mean():.2%}"]
+        + [f"{each[index]:.3f} ms" for each in times]
+        for index, (label, own) in enumerate(zip(files, answers, strict=True))
+    ]
+    print_table(["model", "top-1", "agrees with float", "batch 1", "batch 32"], rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (int8, searches, agents)}
+    options = parser(__doc__, cifar=True)
+    options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    given = options.parse_args()
+    with workspace(given.keep) as folder:
+        job = cifar_job(given.data, "resnet20", folder)
+        for name in given.parts:
+            parts[name](job, folder)
+
+
+if __name__ == "__main__":
+    main()

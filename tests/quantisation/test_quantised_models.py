@@ -1,0 +1,238 @@
+import json
+from collections import Counter
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from building import build, evaluator_of, noise, space_of, weights_in
+from safetensors.torch import load_file
+from torch import nn
+from torchvision.models.mobilenetv3 import InvertedResidual, InvertedResidualConfig
+
+import automl
+from automl.evaluation.deliveries import Export
+from automl.exporting.weights_file import dump_weights, weight_bytes
+
+QUIET = {"export": {"formats": []}, "progress": False}
+BITS = {"compress": ["bits"], "budget": {"flops": None}}
+
+
+def kernels(content, folder):
+    """The operators that ONNX Runtime really runs, and a function that runs them."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "ran.onnx"), 3
+    session = onnxruntime.InferenceSession(content, options)
+    name = session.get_inputs()[0].name
+    counts = Counter(node.op_type for node in onnx.load(folder / "ran.onnx").graph.node)
+    return counts, lambda x: torch.tensor(session.run(None, {name: x.contiguous().numpy()})[0])
+
+
+def exported(evaluator, values, folder):
+    """A model, the operators of its ONNX file, and that file's distance from it."""
+    model, _ = build(evaluator, values)
+    product = Export(dump_weights(model)).run(evaluator)
+    assert product.failures == {}
+    counts, run = kernels(product.files["onnx"], folder)
+    inputs = evaluator.calibration.slice(0, 33).inputs
+    with torch.no_grad():
+        expected = model(inputs)
+    return model, counts, float((run(inputs) - expected).norm() / expected.norm())
+
+
+@pytest.fixture(scope="module")
+def applied(tiny_job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bits")
+    result = automl.apply(
+        tiny_job,
+        [8, 3, 2, 5, 8, 8, 8, 4, 6, 8],
+        out=folder,
+        bits={"activations": "search"},
+        export={"formats": ["pt2", "onnx"]},
+        progress=False,
+        **BITS,
+    )
+    return folder, result
+
+
+def test_the_reported_size_is_the_files_and_loading_is_exact(applied):
+    folder, result = applied
+    stored = load_file(folder / "model" / "weights.safetensors")
+    assert result.summary["best"]["bytes"] == sum(tensor.nbytes for tensor in stored.values())
+    assert result.summary["best"]["bytes"] < result.summary["original"]["bytes"] / 4
+    loaded, inputs = automl.load(folder, trust_code=True), torch.randn(5, 3, 8, 8)
+    assert dump_weights(loaded) == weights_in(folder)
+    assert max(len(row.unique()) for row in loaded.conv2.weight) == 4
+    assert torch.equal(loaded(inputs), result.model(inputs))
+    program = torch.export.load(folder / "model" / "model.pt2").module()
+    torch.testing.assert_close(program(inputs), loaded(inputs))
+
+
+def test_the_onnx_file_has_integer_weights_and_runs_on_integer_kernels(applied, tmp_path):
+    folder, result = applied
+    graph = onnx.load(folder / "model" / "model.onnx").graph
+    assert {each.data_type for each in graph.initializer if len(each.dims) > 1} == {
+        onnx.TensorProto.INT8
+    }
+    counts, _ = kernels((folder / "model" / "model.onnx").read_bytes(), tmp_path)
+    assert (counts["QLinearConv"], counts["QLinearAdd"], counts["QGemm"]) == (4, 1, 1)
+    scores = [each["score"] for each in result.summary["exports"].values()]
+    assert scores == pytest.approx([result.summary["original"]["score"]] * 2, abs=0.06)
+
+
+def test_the_report_shows_bits_and_what_stayed_in_float(applied):
+    text = " ".join(str(applied[1]).split())
+    assert "Bits a weight" in text
+    assert "Stored in float: biases, norms" in text
+    assert "Computed in float in model.onnx" in text
+    assert (applied[0] / "ratios.txt").read_text().endswith("\n8,3,2,5,8,8,8,4,6,8\n")
+
+
+def test_a_policy_brings_its_method_and_settings_to_a_plain_job(applied, tiny_job, tmp_path):
+    automl.apply(tiny_job, applied[0] / "policy.json", out=tmp_path, **QUIET)
+    assert weights_in(tmp_path) == weights_in(applied[0])
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"bits": {"range": "tensor", "fold_norms": True}},
+        {"bits": {"range": "bucket", "bucket": 50}},
+        {"codebook": {"range": "bucket", "bucket": 333}},
+        {"channels": {}, "bits": {"activations": 6, "first_and_last": 5}},
+    ],
+    ids=str,
+)
+def test_cost_file_and_onnx_agree_with_the_model(tiny_job, tmp_path, sections):
+    evaluator = evaluator_of(
+        tiny_job, compress=[*sections], export={"formats": ["onnx"]}, **sections
+    )
+    evaluator.original.bn1.weight.data[:3] *= -1
+    space = evaluator.bench.space
+    values = [int(slot.values[len(slot.values) // 3]) for slot in space.slots]
+    model, _, distance = exported(evaluator, values, tmp_path)
+    assert space.cost(values)["bytes"] == weight_bytes(model)
+    # Quantised activations turn a last-digit difference into a whole level.
+    assert distance < (0.1 if "channels" in sections else 1e-4)
+    assert weight_bytes(build(evaluator, values, "cached")[0]) == weight_bytes(model)
+
+
+def test_depthwise_hard_swish_squeeze_excite_and_silenced_channels(tmp_path):
+    block = InvertedResidual(
+        InvertedResidualConfig(8, 3, 16, 8, True, "HS", 1, 1, 1), nn.BatchNorm2d
+    )
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Hardswish(), block, *head).eval()
+    silenced = block.block[0][1]
+    silenced.weight.data[:4], silenced.bias.data[:4] = 0, 2
+    sections = {"compress": ["bits"], "bits": {"activations": 8}, "export": {"formats": ["onnx"]}}
+    evaluator = evaluator_of(model, noise(3, 8, 8), **sections)
+    # With 8-bit weights, x86 kernels without VNNI can saturate.
+    values = [8 if ":" in slot.name else 5 for slot in evaluator.bench.space.slots]
+    quantised, counts, distance = exported(evaluator, values, tmp_path)
+    assert counts["QLinearConv"] == 6
+    assert distance < 0.01
+    assert evaluator.reward_scores(quantised).divergence < 1e-3
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.mix = nn.Embedding(20, 16), nn.Linear(16, 16)
+        self.head = nn.Linear(16, 20, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        return self.head(self.mix(self.mix(self.embedding(tokens)).tanh()).mean(1))
+
+
+def test_tied_weights_are_stored_once_and_stay_tied_through_training(tmp_path):
+    data = torch.utils.data.TensorDataset(torch.randint(20, (300, 4)))
+    options = {"compress": ["bits"], "finetune": {"steps": 5}, "export": {"formats": ["onnx"]}}
+    result = automl.apply(Tied(), [4, 3], data=data, out=tmp_path, progress=False, **options)
+    loaded = automl.load(tmp_path, Tied())
+    assert loaded.head.weight is loaded.embedding.weight
+    assert max(len(row.unique()) for row in loaded.embedding.weight) <= 8
+    assert result.summary["best"]["bytes"] == 256 * 4 / 8 + 320 * 3 / 8 + 4 * (16 + 20) + 4 * 16
+    assert result.summary["exports"]["onnx"]["bytes"] > 0
+
+
+def test_costs_count_bits_and_bit_operations(tiny_job):
+    space, _, _ = space_of(tiny_job, compress=["bits"], bits={"activations": 4})
+    weights, positions = (324, 1728, 1728, 2592, 96), (64, 64, 64, 16, 1)
+    bits, activations = (8, 2, 3, 4, 32), (8, 4, 4, 4, 32)
+    cost = space.cost([*bits, *activations])
+    assert cost["bits"] == sum(map(int.__mul__, weights, bits)) / sum(weights)
+    rows = zip(weights, positions, bits, activations, strict=True)
+    assert cost["bitops"] == sum(w * p * b * a for w, p, b, a in rows)
+
+
+@pytest.mark.parametrize(
+    ("sections", "expected"),
+    [
+        ({"bits": {"max": 4}}, [8, 4, 4, 4, 8]),
+        ({"bits": {"first_and_last": "search"}, "budget": {"flops": None, "bits": 3}}, [3] * 5),
+        ({"budget": {"flops": None, "bits": 4}}, [8, 3, 4, 4, 8]),
+        ({"bits": {"max": 2, "pins": {"conv2": 32}, "first_and_last": 32}}, [32, 2, 32, 2, 32]),
+    ],
+)
+def test_uniform_gives_fixed_bits(tiny_job, sections, expected):
+    summary = automl.apply(tiny_job, "uniform", **{**BITS, **sections}, **QUIET).summary
+    assert summary["best"]["values"] == expected
+
+
+@pytest.mark.parametrize(
+    ("policy", "overrides", "error", "message"),
+    [
+        ([8, 1, 4, 4, 8], [], automl.InputError, "conv1 is given 1 bits"),
+        ([8, 4.5, 4, 4, 8], [], automl.InputError, "whole number from 2 to 8"),
+        ("uniform", ["bits.max=9"], automl.InputError, r"bits\.max"),
+        ("uniform", ["bits.activations=16"], automl.InputError, "2 to 8 bits"),
+        ("uniform", ["compress=[bits, codebook]"], automl.InputError, "Keep one"),
+        ("uniform", ["budget.bits=2"], automl.BudgetError, "2.39 bits a weight"),
+        ("uniform", ["budget.bytes=1kB"], automl.BudgetError, "1k bytes cannot be reached"),
+        ("uniform", ["budget.flops=0.5"], automl.BudgetError, "what `compress` names"),
+    ],
+)
+def test_bad_bits_and_budgets_are_explained(tiny_job, policy, overrides, error, message):
+    with pytest.raises(error, match=message):
+        automl.apply(tiny_job, policy, overrides=overrides, **BITS, **QUIET)
+
+
+def test_damaged_or_newer_packed_weights_are_explained(applied, tmp_path):
+    (tmp_path / "model.json").write_text((applied[0] / "model" / "model.json").read_text())
+    for old, new, message in [(b"grid", b"gird", "later release"), (b":3,", b":4,", "damaged")]:
+        (tmp_path / "weights.safetensors").write_bytes(weights_in(applied[0]).replace(old, new, 1))
+        with pytest.raises(automl.InputError, match=message):
+            automl.load(tmp_path, trust_code=True)
+
+
+@pytest.mark.parametrize(("method", "budget"), [("bits", "bitops"), ("codebook", "bytes")])
+def test_a_search_fine_tunes_candidates_within_the_budget(
+    shared_ray, tiny_job, tmp_path, method, budget
+):
+    result = automl.search(
+        tiny_job,
+        compress=[method],
+        budget={"flops": None, budget: 0.15},
+        search={"episodes": 4, "candidate_steps": 3},
+        out=tmp_path,
+        **QUIET,
+    )
+    summary = json.loads((tmp_path / "result.json").read_text())
+    assert summary["best"][budget] <= 0.15 * summary["original"][budget]
+    assert result.episodes[budget].max() <= 0.15 * summary["original"][budget]
+    assert summary["best"]["score"] > summary["original"]["score"] - 0.06
+    stored = load_file(tmp_path / "model" / "weights.safetensors")
+    assert summary["best"]["bytes"] == sum(tensor.nbytes for tensor in stored.values())
+
+
+@pytest.mark.parametrize(("name", "layers", "sums"), [("resnet20", 19, 9), ("demo", 11, 4)])
+def test_a_resnet_runs_on_integers_from_end_to_end(tmp_path, name, layers, sums):
+    data = noise(1 if name == "demo" else 3, 8, 8, count=60)
+    sections = {"compress": ["bits"], "bits": {"activations": 8}, "export": {"formats": ["onnx"]}}
+    evaluator = evaluator_of(f"zoo:{name}", data, **sections)
+    model, _ = build(evaluator, [8] * len(evaluator.bench.space.slots), "none")
+    counts, _ = kernels(Export(dump_weights(model)).run(evaluator).files["onnx"], tmp_path)
+    assert (counts["QLinearConv"], counts["QLinearAdd"], counts["QGemm"]) == (layers, sums, 1)
+    assert counts["Transpose"] <= 2
