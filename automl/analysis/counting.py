@@ -26,8 +26,13 @@ class _LargestResult(TorchFunctionMode):
 @torch.no_grad()
 def count_flops(model: nn.Module, example: Batch) -> int:
     """Multiply-accumulates of convolutions and matrix products, for one input."""
-    # The counter has no formula for fused attention; any function mode turns off the fused layers.
-    with sdpa_kernel(SDPBackend.MATH), _LargestResult(), FlopCounterMode(display=False) as counter:
+    # The counter has no formula for fused attention or LSTMs. A function mode unfuses layers.
+    with (
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        _LargestResult(),
+        FlopCounterMode(display=False) as counter,
+    ):
         run_model(model, example.inputs)
     return int(counter.get_total_flops()) // (2 * len(example))
 

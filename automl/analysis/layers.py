@@ -30,6 +30,8 @@ class Layer:
     calls: int
     refittable: bool
     """Whether the weight may be solved anew: nothing but this layer's operation reads it."""
+    has_bias: bool
+    """Whether every call adds the module's own bias, as modules with a tied weight do not."""
     norm: str | None
     """The batch norm that alone reads the output."""
     residual: bool
@@ -40,6 +42,10 @@ class Layer:
     @property
     def kernel(self) -> int:
         return math.prod(self.weight_shape[2:])
+
+    @property
+    def has_intercept(self) -> bool:
+        return self.has_bias or self.norm is not None
 
     @property
     def weight_name(self) -> str:
@@ -90,6 +96,7 @@ def _describe(
         positions=sum(tensor.numel() for tensor in counted) // (shape[0] * batch_size),
         calls=len(calls),
         refittable=refittable,
+        has_bias=all(any(each is module.bias for each in step.arguments) for step in calls),
         norm=norm,
         residual=residual,
         rectified=rectified,

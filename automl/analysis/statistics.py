@@ -11,7 +11,8 @@ from automl.analysis.calls import LayerCall, LayerInterceptor, output_rows, samp
 from automl.analysis.layers import Layer
 from automl.task.batch import Batch, run_model
 from automl.task.cloning import clone_model
-from automl.task.objective import Objective, main_output
+from automl.task.objective import Objective, noisy_squared_error
+from automl.task.outputs import side_outputs
 from automl.task.seeding import seeded
 
 BLOCK_COLUMNS = 4608
@@ -148,9 +149,11 @@ def _importance(
         for piece in pieces:
             with collector:
                 outputs = run_model(frozen, piece.inputs)
-            prediction = main_output(outputs)
-            if prediction.requires_grad:
-                prediction.backward(objective.noisy_gradient(outputs))
+            loss = objective.noisy_loss(outputs) + sum(
+                map(noisy_squared_error, side_outputs(outputs))
+            )
+            if loss.requires_grad:
+                loss.backward()
     samples = sum(len(piece) for piece in pieces)
     return {name: squares / samples for name, squares in collector.squares.items()}
 

@@ -16,7 +16,7 @@ from automl.job.schema import ExportFormat
 from automl.records.result import Latency
 from automl.task.batch import Batch
 from automl.task.devices import torch_threads
-from automl.task.objective import main_output
+from automl.task.outputs import main_output
 
 _TIMED_BATCH_SIZES = (1, 16)
 

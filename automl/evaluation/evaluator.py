@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from automl.evaluation.products import Scores
 from automl.exporting.formats import Runner
 from automl.exporting.tensors import from_bytes
 from automl.exporting.weights_file import restore_weights
+from automl.space.attachments import attachments_of
 from automl.space.builder import Builder
 from automl.task.batch import Batch, run_model
 from automl.task.cloning import clone_model
@@ -85,13 +87,18 @@ class Evaluator:
     @torch.no_grad()
     def reward_scores(self, model: nn.Module, samples: int | None = None) -> Scores:
         """Scores on the first reward samples, or on all of them."""
-        with autocast(self.device):
-            lessons = self._reward_lessons(samples or len(self._reward))
-            return self._scores(lambda inputs: run_model(model, inputs), lessons)
+        # Half precision would drown the small errors of quantisation, and blur the last rung.
+        is_rough = samples is not None and not attachments_of(model)
+
+        def run(inputs: Any) -> Any:
+            with autocast(self.device) if is_rough else nullcontext():
+                return run_model(model, inputs)
+
+        return self._scores(run, self._reward_lessons(samples or len(self._reward)))
 
     @torch.no_grad()
     def test_score(self, runner: Runner, *, as_given: bool = False) -> float | None:
-        """In full precision. `as_given` leaves inputs as the data yields them, for a file."""
+        """`as_given` leaves inputs as the data yields them, for a file."""
         lessons = (
             Lesson(batch if as_given else self.place(batch), self._stand_in_reference(batch))
             for batch in self._test_batches()
@@ -102,9 +109,12 @@ class Evaluator:
     def _teacher(self) -> nn.Module:
         return self.folded(clone_model(self.original))
 
+    def _reference(self, batch: Batch) -> Any:
+        return _outputs(partial(run_model, self._teacher), batch)
+
     def _stand_in_reference(self, batch: Batch) -> Any:
         labelled = batch.target is not None
-        return None if labelled else run_model(self._teacher, self.place(batch).inputs)
+        return None if labelled else self._reference(self.place(batch))
 
     def _reward_lessons(self, samples: int) -> Iterator[Lesson]:
         size, samples = self.bench.job.samples.batch_size, min(samples, len(self._reward))
@@ -112,7 +122,7 @@ class Evaluator:
             span = (start, min(start + size, samples))
             batch = self._reward.slice(*span)
             if span not in self._references:
-                self._references[span] = run_model(self._teacher, batch.inputs)
+                self._references[span] = self._reference(batch)
             yield Lesson(batch, self._references[span])
 
     def _test_batches(self) -> Iterator[Batch]:
@@ -132,7 +142,7 @@ class Evaluator:
         objective, count = self.bench.objective, 0
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         for batch, reference in lessons:
-            judged = Batch(runner(batch.inputs), batch.target).to(self.device)
+            judged = Batch(_outputs(runner, batch), batch.target).to(self.device)
             outputs, target = judged.inputs, judged.target
             target = objective.stand_in_target(reference) if target is None else target
             smooth = objective.smooth_score(outputs, target)
@@ -144,3 +154,10 @@ class Evaluator:
             count += len(batch)
         # The only wait for the device.
         return Scores.of(*(totals / count).tolist())
+
+
+def _outputs(runner: Runner, batch: Batch) -> Any:
+    """A last batch of one is doubled, as a model that calls `squeeze()` would lose its axis."""
+    if len(batch) > 1:
+        return runner(batch.inputs)
+    return Batch(runner(batch.resized(2).inputs)).map(lambda t: t[:1] if t.ndim else t).inputs

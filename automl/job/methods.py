@@ -87,3 +87,9 @@ class CodebookSettings(QuantisationSettings):
     range: RangeKind = "tensor"
     start: CodebookStart = "kmeans"
     train: Literal["both", "weights", "codebook"] = "both"
+
+    @model_validator(mode="after")
+    def _delay_trains_weights(self) -> Self:
+        if self.delay and self.train == "codebook":
+            raise ValueError("a delay trains the weights, which `train: codebook` would throw away")
+        return self

@@ -20,8 +20,11 @@ def make_space(job: Job, task: Task) -> Space:
     if {Bits.name, Codebooks.name} <= set(job.compress):
         raise InputError("bits and codebook both set each weight's values. Keep one in `compress`.")
     layers = find_layers(task.model, task.example)
-    if not layers:
-        raise InputError("The model has no convolution or linear layer to compress.")
+    if job.compress and not layers:
+        raise InputError(
+            "The model has no convolution or linear layer whose weight is a plain parameter. "
+            "If it uses weight norm or another parametrisation, remove that first."
+        )
     methods: list[Method] = [
         each(job, task, layers) for each in _METHODS if each.name in job.compress
     ]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
-from automl.space.least_squares import cholesky, has_intercept, kept_columns, shift_outputs
+from automl.space.least_squares import cholesky, kept_columns, shift_outputs
 from automl.space.method import Draft
 
 _CACHE_BYTES = 256 * 2**20
@@ -54,7 +54,7 @@ class CachedRepair:
         original = original.flatten(1).unflatten(0, (layer.groups, -1))
         stays = kept_columns(layer, inputs)
         weight = original * stays
-        for columns, second in moments.blocks(has_intercept(self._original, layer)):
+        for columns, second in moments.blocks(layer.has_intercept):
             kept = stays[columns].nonzero().flatten()
             if 0 < len(kept) < second.shape[-1]:
                 rows = second.index_select(1, kept)

@@ -11,7 +11,7 @@ from torch import Tensor
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Moments, Statistics
 from automl.space.attachments import Attachment
-from automl.space.least_squares import has_intercept, kept_columns, norm_scale, shift_outputs
+from automl.space.least_squares import kept_columns, norm_scale, shift_outputs
 from automl.space.method import Blocks, Draft, LayerFit
 
 _CACHE_BYTES = 512 * 2**20
@@ -63,7 +63,7 @@ class CachedConstraints:
         if layer.name not in self._statistics:
             return Imposed.on(draft, layer, (), None)
         moments = _remaining(self._statistics[layer.name].moments, draft, layer)
-        blocks = moments.blocks(has_intercept(draft.model, layer))
+        blocks = moments.blocks(layer.has_intercept)
         return Imposed.on(draft, layer, blocks, moments.mean)
 
 

@@ -47,10 +47,6 @@ def cholesky(second_moments: Tensor, strength: float = DAMPING) -> Tensor:
     raise FloatingPointError("a layer's inputs are NaN or infinite")
 
 
-def has_intercept(model: nn.Module, layer: Layer) -> bool:
-    return layer.norm is not None or model.get_submodule(layer.name).bias is not None
-
-
 def norm_scale(model: nn.Module, layer: Layer) -> Tensor | None:
     return None if layer.norm is None else norm_affine(model.get_submodule(layer.norm))[0]
 
@@ -58,7 +54,7 @@ def norm_scale(model: nn.Module, layer: Layer) -> Tensor | None:
 def shift_outputs(model: nn.Module, layer: Layer, offsets: Tensor) -> None:
     """Adds to the layer's outputs, through its batch norm if it has no bias."""
     module: Any = model.get_submodule(layer.name)
-    if module.bias is not None:
+    if layer.has_bias:
         module.bias += offsets
     elif layer.norm is not None:
         model.get_submodule(layer.norm).get_buffer("running_mean").sub_(offsets)

@@ -58,6 +58,6 @@ class CostModel:
             "flops": float(weights @ self._positions + self._other_flops),
             "params": float(count + plan.other_params),
             "bytes": float(np.ceil(bits / 8).sum() + plan.other_bytes),
-            "bits": float(bits.sum() / count),
+            "bits": float(bits.sum() / count) if count else FLOAT_BITS,
             "bitops": float(bitops + self._other_flops * FLOAT_BITS**2),
         }

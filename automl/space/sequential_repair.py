@@ -12,7 +12,7 @@ from automl.analysis.layers import Layer
 from automl.analysis.norms import norm_affine
 from automl.analysis.statistics import rows_wanted
 from automl.space.constraints import Imposed
-from automl.space.least_squares import has_intercept, norm_scale, shift_outputs
+from automl.space.least_squares import norm_scale, shift_outputs
 from automl.space.method import Draft
 from automl.space.regression import Regression
 from automl.space.walk import LayerWalk
@@ -99,7 +99,7 @@ def _refit(
     model, layer, weight = draft.model, call.layer, call.arguments["weight"]
     patches = call.patches(target.positions)
     actual = _outputs(model, call, patches, target.positions, shortcut)
-    regression = Regression(patches, layer.kernel, intercept=has_intercept(model, layer))
+    regression = Regression(patches, layer.kernel, intercept=layer.has_intercept)
     actual, wanted = (
         each.unflatten(1, (call.groups, -1)).transpose(0, 1) for each in (actual, target.values)
     )

@@ -1,13 +1,17 @@
 """How outputs are trained, scored and compared with the original model's."""
 
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from automl.errors import InputError
-from automl.task.batch import tensors_in
+from automl.task.outputs import main_output, side_divergence, spread
+
+_MARGIN_SCALE = 0.5
+_LEAST_CHANCE = 1e-30
 
 
 class Objective(Protocol):
@@ -23,6 +27,9 @@ class Objective(Protocol):
     def is_share(self) -> bool:
         """Whether the score lies between 0 and 1."""
 
+    def check_target(self, target: Tensor) -> None:
+        """Raises InputError for labels that the model cannot give."""
+
     def stand_in_target(self, reference: Any) -> Any:
         """What takes the place of a label in unlabelled data."""
 
@@ -35,50 +42,99 @@ class Objective(Protocol):
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor: ...
 
-    def noisy_gradient(self, outputs: Any) -> Tensor:
-        """A random direction whose covariance is the curvature of the divergence."""
+    def noisy_loss(self, outputs: Any) -> Tensor:
+        """A sum whose gradient is random, with the divergence's curvature as its covariance."""
 
 
-def main_output(outputs: Any) -> Tensor:
-    """The prediction among a model's outputs: its logits, or else its first tensor."""
-    if isinstance(outputs, dict) and "logits" in outputs:
-        outputs = outputs["logits"]
-    return tensors_in(outputs)[0].float()
-
-
+@dataclass(frozen=True)
 class Classification:
-    """Logits with the classes on the second axis."""
+    classes: int
+    axis: int = 1
+    labels: Literal["indices", "one-hot", "none"] = "indices"
+    gives_chances: bool = False
+    """Whether the model ends in a softmax."""
 
     higher_is_better = is_share = True
-    _MARGIN_SCALE = 0.5
 
-    def __init__(self, labelled: bool) -> None:
-        self.metric = "top1" if labelled else "agreement"
+    @property
+    def metric(self) -> str:
+        return "agreement" if self.labels == "none" else "top1"
+
+    def check_target(self, target: Tensor) -> None:
+        lowest, highest = int(target.min()), int(target.max())
+        if lowest < 0 or highest >= self.classes:
+            raise InputError(
+                f"The data has labels from {lowest} to {highest} but the model has {self.classes} "
+                "outputs. Check that the data belongs to this model and that labels start at 0."
+            )
 
     def stand_in_target(self, reference: Any) -> Tensor:
-        return main_output(reference).argmax(1)
+        return self._logits(reference).argmax(1)
 
     def loss(self, outputs: Any, target: Tensor) -> Tensor:
-        return functional.cross_entropy(main_output(outputs), target.long())
+        return functional.cross_entropy(self._logits(outputs), self._indices(target))
 
     def score(self, outputs: Any, target: Tensor) -> Tensor:
-        return (main_output(outputs).argmax(1) == target).double().mean()
+        return (self._logits(outputs).argmax(1) == self._indices(target)).double().mean()
 
     def smooth_score(self, outputs: Any, target: Tensor) -> Tensor:
-        logits, index = main_output(outputs), target.long().unsqueeze(1)
+        logits, index = self._logits(outputs), self._indices(target).unsqueeze(1)
         rival = logits.scatter(1, index, -torch.inf).amax(1, keepdim=True)
-        return torch.sigmoid((logits.gather(1, index) - rival) / self._MARGIN_SCALE).mean()
+        return torch.sigmoid((logits.gather(1, index) - rival) / _MARGIN_SCALE).mean()
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
-        mine = functional.log_softmax(main_output(outputs) / temperature, 1)
-        theirs = functional.log_softmax(main_output(reference) / temperature, 1)
-        return (theirs.exp() * (theirs - mine)).sum(1).mean() * temperature**2
+        main = _kl(self._logits(outputs), self._logits(reference), temperature)
+        return main + side_divergence(outputs, reference)
 
-    def noisy_gradient(self, outputs: Any) -> Tensor:
-        # Softened, or the few samples that the model is unsure of would decide everything.
-        chances = functional.softmax(main_output(outputs).detach() / 2, 1)
-        noise = chances.sqrt() * torch.randn_like(chances)
-        return noise - chances * noise.sum(1, keepdim=True)
+    def noisy_loss(self, outputs: Any) -> Tensor:
+        return _noisy_kl(self._logits(outputs))
+
+    def _logits(self, outputs: Any) -> Tensor:
+        values = main_output(outputs).movedim(self.axis, 1)
+        return values.clamp_min(_LEAST_CHANCE).log() if self.gives_chances else values
+
+    def _indices(self, target: Tensor) -> Tensor:
+        return target.float().argmax(1) if self.labels == "one-hot" else target.long()
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A yes or no for each output, scored by the share that are right."""
+
+    gives_chances: bool
+    """Whether the model ends in a sigmoid."""
+
+    metric = "accuracy"
+    higher_is_better = is_share = True
+
+    def check_target(self, target: Tensor) -> None:
+        if not ((target == 0) | (target == 1)).all():
+            raise InputError("Some targets are not 0 or 1, though the first ones are. Check them.")
+
+    def stand_in_target(self, reference: Any) -> Tensor:
+        return self._logits(reference).argmax(1)
+
+    def loss(self, outputs: Any, target: Tensor) -> Tensor:
+        return functional.cross_entropy(self._logits(outputs), target.long().flatten())
+
+    def score(self, outputs: Any, target: Tensor) -> Tensor:
+        return (self._logits(outputs).argmax(1) == target.flatten()).double().mean()
+
+    def smooth_score(self, outputs: Any, target: Tensor) -> Tensor:
+        margins = self._logits(outputs)[:, 1] * (2 * target.float().flatten() - 1)
+        return torch.sigmoid(margins / _MARGIN_SCALE).mean()
+
+    def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
+        main = _kl(self._logits(outputs), self._logits(reference), temperature)
+        return main + side_divergence(outputs, reference)
+
+    def noisy_loss(self, outputs: Any) -> Tensor:
+        return _noisy_kl(self._logits(outputs))
+
+    def _logits(self, outputs: Any) -> Tensor:
+        """Each output as a choice between two classes."""
+        values = main_output(outputs).reshape(-1, 1)
+        return functional.pad(values.logit(1e-7) if self.gives_chances else values, (1, 0))
 
 
 class Regression:
@@ -86,6 +142,9 @@ class Regression:
 
     metric = "mse"
     higher_is_better = is_share = False
+
+    def check_target(self, target: Tensor) -> None:
+        """Any number will do."""
 
     def stand_in_target(self, reference: Any) -> Tensor:
         return main_output(reference)
@@ -97,39 +156,25 @@ class Regression:
     score = smooth_score = loss
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
-        return self.loss(outputs, main_output(reference))
+        wanted = main_output(reference)
+        return self.loss(outputs, wanted) + spread(wanted) * side_divergence(outputs, reference)
 
-    def noisy_gradient(self, outputs: Any) -> Tensor:
-        return torch.randn_like(main_output(outputs))
-
-
-def choose_objective(outputs: Any, target: Any) -> Objective:
-    """The objective that a batch's outputs and labels call for."""
-    if not tensors_in(outputs):
-        raise InputError(f"The model returns {type(outputs).__name__}; it must return tensors.")
-    prediction = main_output(outputs)
-    if target is None:
-        has_classes = prediction.ndim == 2 and prediction.shape[1] > 1
-        return Classification(labelled=False) if has_classes else Regression()
-    if not isinstance(target, Tensor):
-        raise InputError(f"The labels are {type(target).__name__}; they must be numbers.")
-    if target.is_floating_point() and target.numel() == prediction.numel():
-        return Regression()
-    per_class = prediction.ndim > 1 and prediction.shape[1] > 1
-    if per_class and target.shape == prediction[:, 0].shape:
-        check_labels(target, prediction.shape[1])
-        return Classification(labelled=True)
-    raise InputError(
-        f"The model's outputs have shape {list(prediction.shape)} but the labels have shape "
-        f"{list(target.shape)}. Give a class index for each row of logits, or floating-point "
-        "targets of the outputs' shape."
-    )
+    def noisy_loss(self, outputs: Any) -> Tensor:
+        return noisy_squared_error(main_output(outputs))
 
 
-def check_labels(target: Tensor, classes: int) -> None:
-    lowest, highest = int(target.min()), int(target.max())
-    if lowest < 0 or highest >= classes:
-        raise InputError(
-            f"The data has labels from {lowest} to {highest} but the model has {classes} outputs. "
-            "Check that the data belongs to this model and that labels start at 0."
-        )
+def noisy_squared_error(output: Tensor) -> Tensor:
+    scale = (spread(output) * output[0].numel()).rsqrt()
+    return (output * torch.randn_like(output)).sum() * scale
+
+
+def _kl(logits: Tensor, reference: Tensor, temperature: float) -> Tensor:
+    mine, theirs = (functional.log_softmax(each / temperature, 1) for each in (logits, reference))
+    return (theirs.exp() * (theirs - mine)).sum(1).mean() * temperature**2
+
+
+def _noisy_kl(logits: Tensor) -> Tensor:
+    # Softened, or the few samples that the model is unsure of would decide everything.
+    chances = functional.softmax(logits.detach() / 2, 1)
+    noise = chances.sqrt() * torch.randn_like(chances)
+    return (logits * (noise - chances * noise.sum(1, keepdim=True))).sum()

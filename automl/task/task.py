@@ -1,24 +1,22 @@
 """A model and its data, checked against each other."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from automl.errors import AutomlError, InputError
 from automl.task.batch import Batch, run_model, tensors_in
+from automl.task.choosing import choose_objective
 from automl.task.data import Data
 from automl.task.devices import channels_last
-from automl.task.objective import (
-    Classification,
-    Objective,
-    check_labels,
-    choose_objective,
-    main_output,
-)
+from automl.task.objective import Objective
+from automl.task.outputs import main_output
 from automl.task.splits import Split
 
 _TRIAL_SAMPLES = 8
+_LABEL_SAMPLES = 64
 _SAMPLE_BYTES = 512 * 2**20
 
 
@@ -29,15 +27,14 @@ class Task:
     objective: Objective
     example: Batch
     accepts_channels_last: bool
-    output_width: int
 
     def draw(self, split: Split, wanted: int) -> Batch:
         """Up to `wanted` random samples, decoded; fewer where they would fill the memory."""
         affordable = max(_SAMPLE_BYTES * len(self.example) // self.example.nbytes, 2)
         batch = split.batch(range(min(wanted, len(split), affordable)))
         _require_finite(batch)
-        if isinstance(self.objective, Classification) and batch.target is not None:
-            check_labels(batch.target, self.output_width)
+        if batch.target is not None:
+            self.objective.check_target(batch.target)
         return batch
 
 
@@ -45,10 +42,12 @@ class Task:
 def make_task(model: nn.Module, data: Data) -> Task:
     """Tries one batch, so that a model and data that do not fit fail now and not on a worker."""
     count = len(data.calibration)
-    trial = data.calibration.batch([index % count for index in range(_TRIAL_SAMPLES)])
-    _require_finite(trial)
+    labelled = data.calibration.batch([index % count for index in range(_LABEL_SAMPLES)])
+    _require_finite(labelled)
+    trial, given = (labelled.slice(0, _TRIAL_SAMPLES).map(torch.clone) for _ in range(2))
+    model.float()  # As the data is.
     try:
-        outputs = run_model(model, trial.inputs)
+        outputs = run_model(model, given.inputs)
     except AutomlError:
         raise
     except Exception as error:
@@ -57,7 +56,9 @@ def make_task(model: nn.Module, data: Data) -> Task:
             f"The model fails on a batch of the data (shape {shapes}): {error}. "
             "Check the inputs' size, channel order and type against what the model expects."
         ) from error
-    objective = choose_objective(outputs, trial.target)
+    if not all(map(torch.equal, tensors_in(given.inputs), tensors_in(trial.inputs))):
+        model.register_forward_pre_hook(_copy_inputs, with_kwargs=True)
+    objective = choose_objective(outputs, labelled.target)
     prediction = main_output(outputs)
     if not prediction.isfinite().all():
         raise InputError(
@@ -70,8 +71,12 @@ def make_task(model: nn.Module, data: Data) -> Task:
         objective,
         example=trial.slice(0, 2).map(torch.clone),
         accepts_channels_last=_accepts_channels_last(model, trial, prediction),
-        output_width=prediction.shape[1] if prediction.ndim > 1 else 1,
     )
+
+
+def _copy_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    """For a model that changes its inputs in place, which would spoil samples that are kept."""
+    return Batch((args, kwargs)).map(torch.clone).inputs
 
 
 def _require_finite(batch: Batch) -> None:

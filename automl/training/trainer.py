@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from automl.analysis.layers import BatchNorm
+from automl.errors import InputError
 from automl.space.attachments import attachments_of
 from automl.task.batch import call_arguments
 from automl.task.devices import autocast, half_precision
@@ -29,6 +30,10 @@ class Trainer:
     ) -> None:
         self._model, self._objective, self._recipe = model, objective, recipe
         self._steps, self._device = steps, device
+        if recipe.settings.batch_size == 1 and any(
+            isinstance(m, nn.BatchNorm1d) for m in model.modules()
+        ):
+            raise InputError("Batch norms cannot train on one sample. Raise finetune.batch_size.")
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
         self._attachments = attachments_of(model)
@@ -44,19 +49,24 @@ class Trainer:
         self._model.train()
         for attachment in self._attachments:
             attachment.begin_training(self._model)
+        # Fused optimisers fail on a tensor whose first gradient comes later than the others'.
+        for tensor in self._trained:
+            tensor.grad = torch.zeros_like(tensor) if tensor.requires_grad else None
         with seeded(self._recipe.settings.seed + first_step, self._device), torch.enable_grad():
             for taken, lesson in enumerate(lessons, 1):
                 step = first_step + taken - 1
                 for group in self._optimizer.param_groups:
                     group["lr"] = self._recipe.lr(step, self._steps)
-                self._freeze_norms(step)
-                loss = self._loss(lesson, step)
+                # A candidate's short training passes through the phases of the full one.
+                phase = step * max(self._recipe.settings.steps, self._steps) // self._steps
+                self._freeze_norms(phase)
+                loss = self._loss(lesson, phase)
                 self._scaler.scale(loss).backward()
                 self._scaler.unscale_(self._optimizer)
                 nn.utils.clip_grad_norm_(self._trained, _MAX_GRADIENT_NORM)
                 self._scaler.step(self._optimizer)
                 self._scaler.update()
-                self._optimizer.zero_grad()
+                self._optimizer.zero_grad(set_to_none=False)
                 total += loss.detach()
         for attachment in self._attachments:
             attachment.end_training(self._model)

@@ -18,7 +18,7 @@ from automl.records.result import JOB_FILE
 from automl.space.space import Space
 from automl.storage.store import Store
 from automl.task.batch import run_model
-from automl.task.objective import main_output
+from automl.task.outputs import main_output
 from automl.task.task import Task
 
 _OUTPUTS = 32

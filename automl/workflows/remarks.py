@@ -6,6 +6,7 @@ from automl.records.result import RunResult
 from automl.searching.context import Context
 from automl.searching.delivery import Delivery
 from automl.searching.finalists import Finalist
+from automl.space.attachments import attachments_of
 from automl.task.data import Data
 from automl.units import with_unit
 
@@ -37,6 +38,13 @@ def warnings_about(
                 f"The score drops by {drop:.3g} on the test split, more than budget.score_drop. "
                 "Only the reward samples choose the model, so leave a margin."
             )
+    if result.command != "train" and attachments_of(context.bench.model):
+        yield (
+            "The given model was already quantised. That is not kept, and shares in the budget "
+            "are of its float size: prune first, or name both methods in `compress`."
+        )
+    elif result.best.bytes > result.original.bytes:
+        yield "The model is larger than the original: its ranges cost more than its weights save."
     if winner.diverged:
         yield "Fine-tuning diverged or failed; the last good model was kept. Lower finetune.lr."
 

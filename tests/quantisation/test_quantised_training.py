@@ -54,7 +54,7 @@ def test_a_codebook_trains_what_it_is_told_to(tiny_job, mode, indices_move, code
 
 def test_before_the_delay_the_original_float_model_trains(tiny_job):
     options, values = {"delay": 5, "activations": 2}, [*TWO_BITS, 8, 2, 2, 2, 8]
-    evaluator, built, _ = tuned(tiny_job, "bits", options, steps=1, values=values)
+    evaluator, built, _ = tuned(tiny_job, "bits", options, steps=6, values=values)
     model, inputs = evaluator.restore(built.files["weights"]), evaluator.bench.example.inputs
     quantised = model(inputs)
     for attachment in attachments_of(model):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
 from automl.methods.channels.groups import Group, Member
-from automl.space.least_squares import cholesky, has_intercept
+from automl.space.least_squares import cholesky
 from automl.task.cloning import named_tensors
 
 _ROUNDS = 64
@@ -119,6 +119,6 @@ def _consumers(
     owners = torch.from_numpy(channel_owners.repeat(layer.kernel)).to(weight.device)
     return [
         _Consumer(weight[:, :, columns], second_moments, owners[columns])
-        for columns, second_moments in measured.moments.blocks(has_intercept(model, layer))
+        for columns, second_moments in measured.moments.blocks(layer.has_intercept)
         if (owners[columns] >= 0).any()
     ]

@@ -41,7 +41,7 @@ class Bits(WeightMethod):
             )
         fixed = None if activations == "search" else activations
         slots = {site.name: (layer, fixed) for layer, site in self._inputs.items()}
-        super().__init__(job.bits, task, layers, slots)
+        super().__init__(job, task, layers, slots)
         self._input_rows = [row for row, layer in enumerate(layers) if layer.name in self._inputs]
 
     def _range_bytes(self, bits: NDArray[np.int64]) -> float:

@@ -9,6 +9,7 @@ from torch import nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
+from automl.errors import InputError
 from automl.job.methods import FLOAT_BITS, BitsSettings, CodebookSettings
 from automl.job.schema import Job, Repair
 from automl.methods.quantisation.codebook_weights import CodebookWeights
@@ -36,22 +37,28 @@ class WeightMethod:
 
     def __init__(
         self,
-        settings: BitsSettings | CodebookSettings,
+        job: Job,
         task: Task,
         layers: Sequence[Layer],
         other_slots: Mapping[str, tuple[str, int | None]],
     ) -> None:
+        settings: BitsSettings | CodebookSettings = getattr(job, self.name)
+        if 0 < job.delivery_steps <= settings.delay:
+            raise InputError(
+                f"{self.name}.delay is {settings.delay}, so none of the {job.delivery_steps} "
+                "fine-tuning steps would be quantised. Lower it."
+            )
         self._settings, self._layers = settings, layers
         wanted = {**{layer.name: (layer.name, None) for layer in layers}, **other_slots}
         self.slots = bit_slots(self.name, settings, wanted, (layers[0].name, layers[-1].name))
         self._kernels = np.array([layer.kernel for layer in layers])
         self._folds = np.array([settings.fold_norms and bool(layer.norm) for layer in layers])
         owned = {layer.weight_name for layer in layers}
-        self._other_matrices = [
-            name
-            for name, each in task.model.named_parameters()
-            if each.ndim > 1 and name not in owned
-        ]
+        matrices = {n: each.numel() for n, each in task.model.named_parameters() if each.ndim > 1}
+        self._other_matrices = [name for name in matrices if name not in owned]
+        self._other_share = sum(map(matrices.__getitem__, self._other_matrices)) / sum(
+            matrices.values()
+        )
 
     @property
     def recorded_settings(self) -> dict[str, Any]:
@@ -84,6 +91,11 @@ class WeightMethod:
         weights = choices[: len(self._layers)]
         left = [choice.slot for choice in weights if choice.value == FLOAT_BITS]
         yield f"Stored in float: {listed([*left, *self._other_matrices, 'biases', 'norms'])}."
+        if self._other_matrices:
+            yield (
+                f"{self._other_share:.0%} of the weights are not in plain convolutions or linear "
+                "layers. They count towards the size, but not towards the mean bits."
+            )
 
     def check(self, choice: Choice) -> None:
         require_width(choice.slot, choice.value)
@@ -106,7 +118,7 @@ class Codebooks(WeightMethod):
     attachments = (CodebookWeights,)
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
-        super().__init__(job.codebook, task, layers, {})
+        super().__init__(job, task, layers, {})
 
     def _range_bytes(self, bits: NDArray[np.int64]) -> NDArray[np.float64]:
         return 4 * 2.0**bits

@@ -1,12 +1,12 @@
 """The bit-widths that a job allows each slot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from automl.errors import InputError
 from automl.job.methods import FLOAT_BITS, MAX_BITS, MIN_BITS, QuantisationSettings
-from automl.methods.patterns import match_patterns
+from automl.methods.patterns import Setting, match_patterns
 from automl.space.slots import Slot
 
 
@@ -17,9 +17,8 @@ def bit_slots(
     edges: Sequence[str],
 ) -> list[Slot]:
     """`wanted` gives each slot's layer, and its width if that is not to be searched."""
-    names: dict[str, Sequence[str]] = dict.fromkeys(wanted, ())
-    bounds = match_patterns(f"{method}.bounds", settings.bounds, names)
-    pins = match_patterns(f"{method}.pins", settings.pins, names)
+    bounds = _matches(f"{method}.bounds", settings.bounds, wanted)
+    pins = _matches(f"{method}.pins", settings.pins, wanted)
     slots = []
     for name, (layer, fixed) in wanted.items():
         if layer in edges and name not in bounds and settings.first_and_last != "search":
@@ -33,6 +32,15 @@ def bit_slots(
         positions = np.minimum(values / MAX_BITS, 1.0)
         slots.append(Slot(method, name, (layer,), FLOAT_BITS, values, positions))
     return slots
+
+
+def _matches(key: str, settings: Mapping[str, Setting], names: Iterable[str]) -> dict[str, Setting]:
+    """Only a pattern with a colon reaches activations, or `layer3.*` would set those too."""
+    matched = {}
+    for pattern, setting in settings.items():
+        own = {name: () for name in names if (":" in name) == (":" in pattern)}
+        matched |= match_patterns(key, {pattern: setting}, own)
+    return matched
 
 
 def require_width(name: str, bits: float) -> int:
