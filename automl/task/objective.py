@@ -52,7 +52,7 @@ class Classification:
     axis: int = 1
     labels: Literal["indices", "one-hot", "none"] = "indices"
     gives_chances: bool = False
-    """Whether the model ends in a softmax."""
+    """Whether the model ends in a softmax or a sigmoid."""
 
     higher_is_better = is_share = True
 
@@ -98,43 +98,21 @@ class Classification:
 
 
 @dataclass(frozen=True)
-class Binary:
+class Binary(Classification):
     """A yes or no for each output, scored by the share that are right."""
 
-    gives_chances: bool
-    """Whether the model ends in a sigmoid."""
+    classes: int = 2
 
-    metric = "accuracy"
-    higher_is_better = is_share = True
-
-    def check_target(self, target: Tensor) -> None:
-        if not ((target == 0) | (target == 1)).all():
-            raise InputError("Some targets are not 0 or 1, though the first ones are. Check them.")
-
-    def stand_in_target(self, reference: Any) -> Tensor:
-        return self._logits(reference).argmax(1)
-
-    def loss(self, outputs: Any, target: Tensor) -> Tensor:
-        return functional.cross_entropy(self._logits(outputs), target.long().flatten())
-
-    def score(self, outputs: Any, target: Tensor) -> Tensor:
-        return (self._logits(outputs).argmax(1) == target.flatten()).double().mean()
-
-    def smooth_score(self, outputs: Any, target: Tensor) -> Tensor:
-        margins = self._logits(outputs)[:, 1] * (2 * target.float().flatten() - 1)
-        return torch.sigmoid(margins / _MARGIN_SCALE).mean()
-
-    def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
-        main = _kl(self._logits(outputs), self._logits(reference), temperature)
-        return main + side_divergence(outputs, reference)
-
-    def noisy_loss(self, outputs: Any) -> Tensor:
-        return _noisy_kl(self._logits(outputs))
+    @property
+    def metric(self) -> str:
+        return "accuracy"
 
     def _logits(self, outputs: Any) -> Tensor:
-        """Each output as a choice between two classes."""
         values = main_output(outputs).reshape(-1, 1)
         return functional.pad(values.logit(1e-7) if self.gives_chances else values, (1, 0))
+
+    def _indices(self, target: Tensor) -> Tensor:
+        return target.long().flatten()
 
 
 class Regression:

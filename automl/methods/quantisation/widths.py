@@ -36,7 +36,7 @@ def bit_slots(
 
 def _matches(key: str, settings: Mapping[str, Setting], names: Iterable[str]) -> dict[str, Setting]:
     """Only a pattern with a colon reaches activations, or `layer3.*` would set those too."""
-    matched = {}
+    matched: dict[str, Setting] = {}
     for pattern, setting in settings.items():
         own = {name: () for name in names if (":" in name) == (":" in pattern)}
         matched |= match_patterns(key, {pattern: setting}, own)
