@@ -16,10 +16,9 @@ SEEDS = (1, 2, 3)
 BITS = "compress=[bits]"
 
 
-def searches(job: Path, folder: Path) -> None:
-    """Default searches. The fine-tuned one is compared with the original given the same steps."""
+def _search(job: Path, folder: Path, cases: list[tuple[float, int]]) -> None:
     rows = []
-    for bits, steps in ((3, 0), (2.3, 0), (2.3, 300)):
+    for bits, steps in cases:
         run = folder / f"bits-{bits}-{steps}"
         settings = (BITS, f"budget.bits={bits}", f"finetune.steps={steps}")
         measured = run_automl("search", job, *settings, "--out", run)
@@ -41,6 +40,16 @@ def searches(job: Path, folder: Path) -> None:
         "time",
     ]
     print_table(headings, rows)
+
+
+def searches(job: Path, folder: Path) -> None:
+    """Default searches with no gradient step."""
+    _search(job, folder, [(3, 0), (2.3, 0)])
+
+
+def tuned(job: Path, folder: Path) -> None:
+    """The default search with fine-tuning, and the original given the same steps."""
+    _search(job, folder, [(2.3, 300)])
     same = ("finetune.steps=300", "export.formats=[]")
     trained = run_automl("train", job, *same, "--out", folder / "original-300").result
     before, after = trained["original"]["score"], trained["best"]["score"]
@@ -125,7 +134,7 @@ def int8(job: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (int8, searches, agents)}
+    parts = {part.__name__: part for part in (int8, searches, tuned, agents)}
     options = parser(__doc__, cifar=True)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     given = options.parse_args()

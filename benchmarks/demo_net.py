@@ -28,7 +28,7 @@ def tuned(folder: Path) -> None:
     """Every candidate fine-tuned for 20 steps, under each reward."""
     rows = []
     for reward, budget in (("accuracy", "0.3"), ("flops", "null")):
-        settings = (f"search.reward={reward}", f"budget.flops={budget}", "search.episodes=60")
+        settings = (f"search.reward={reward}", f"budget.flops={budget}", "search.episodes=32")
         measured = run_automl(
             "search", DEMO_JOB, "search.candidate_steps=20", *settings, "--out", folder / reward
         )

@@ -33,7 +33,7 @@ from automl.workflows.inputs import Inputs
 
 LAG = 32
 WARM_UP = 8
-CASES = ((1, 2.0), (4, 2.0), (16, 2.0), (16, 1.0), (16, 0.0))
+CASES = ((1, 2.0), (16, 2.0), (16, 0.0))
 """Workers, and seconds a reward."""
 WANTED_SPEED_UP = 12
 

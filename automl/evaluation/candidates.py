@@ -96,13 +96,12 @@ class Tune(Work[Tuned]):
 
 @dataclass(frozen=True)
 class Score(Work[Scores]):
-    """Scores weights, or the original, on all the reward samples."""
+    """Scores the original on all the reward samples."""
 
     product = Scores
-    weights: bytes | None = None
 
     def run(self, evaluator: Evaluator) -> Scores:
-        return evaluator.reward_scores(evaluator.folded(evaluator.restore(self.weights)))
+        return evaluator.original_scores()
 
 
 @dataclass(frozen=True)

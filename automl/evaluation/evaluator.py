@@ -97,6 +97,11 @@ class Evaluator:
         return self._scores(run, self._reward_lessons(samples or len(self._reward)))
 
     @torch.no_grad()
+    def original_scores(self) -> Scores:
+        """On all the reward samples, where its outputs are the references."""
+        return self._scores(None, self._reward_lessons(len(self._reward)))
+
+    @torch.no_grad()
     def test_score(self, runner: Runner, *, as_given: bool = False) -> float | None:
         """`as_given` leaves inputs as the data yields them, for a file."""
         lessons = (
@@ -138,11 +143,12 @@ class Evaluator:
                     yield batch.slice(0, left)
                 left -= len(batch)
 
-    def _scores(self, runner: Runner, lessons: Iterable[Lesson]) -> Scores:
+    def _scores(self, runner: Runner | None, lessons: Iterable[Lesson]) -> Scores:
         objective, count = self.bench.objective, 0
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         for batch, reference in lessons:
-            judged = Batch(_outputs(runner, batch), batch.target).to(self.device)
+            outputs = reference if runner is None else _outputs(runner, batch)
+            judged = Batch(outputs, batch.target).to(self.device)
             outputs, target = judged.inputs, judged.target
             target = objective.stand_in_target(reference) if target is None else target
             smooth = objective.smooth_score(outputs, target)

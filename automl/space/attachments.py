@@ -18,6 +18,11 @@ class Attachment:
     target: str
     """The module that it belongs to."""
 
+    @property
+    def weight_bits(self) -> int | None:
+        """The width of the target's weights, if this sets it."""
+        return None
+
     def install(self, model: nn.Module) -> None:
         vars(model).setdefault(_ATTRIBUTE, []).append(self)
 

@@ -78,4 +78,6 @@ class Builder:
             self._constraints.impose(draft, constrained)
         if sequential and (draft.kept or draft.constraints):
             sequential.repair(draft)
+        for attachment in draft.after_repair:
+            attachment.install(draft.model)
         return draft.model, settled

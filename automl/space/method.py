@@ -54,6 +54,8 @@ class Draft:
     kept: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     """The original indices left on each cut dimension of each named tensor."""
     constraints: dict[str, Constraint] = field(default_factory=dict)
+    after_repair: list[Attachment] = field(default_factory=list)
+    """Installed last, so that repair does not see them."""
 
     def kept_outputs(self, layer: Layer) -> Tensor | None:
         return self.kept.get((layer.weight_name, 0))

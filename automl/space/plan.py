@@ -1,7 +1,7 @@
 """What a policy does to each layer, and the one function that costs it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from torch import nn
 from automl.analysis.counting import count_flops, count_params
 from automl.analysis.layers import Layer
 from automl.job.methods import FLOAT_BITS
+from automl.space.attachments import attachments_of
 from automl.task.batch import Batch
 from automl.task.cloning import unique_state
 
@@ -43,6 +44,14 @@ class CostModel:
         stored = sum(tensor.nbytes for tensor in unique_state(model).values())
         self._other_bytes = stored - weights.sum() * FLOAT_BITS / 8
         self._floats = np.full(len(layers), FLOAT_BITS)
+        widths = {
+            each.target: each.weight_bits for each in attachments_of(model) if each.weight_bits
+        }
+        self._given_bits = np.array([widths.get(layer.name, FLOAT_BITS) for layer in layers])
+
+    def given_bits(self) -> float:
+        """The mean bits of the model as it came. A plan starts from float, as a builder does."""
+        return self.cost(replace(self.untouched(), bits=self._given_bits))["bits"]
 
     def untouched(self) -> Plan:
         bits, activation_bits = self._floats.copy(), self._floats.copy()

@@ -21,6 +21,7 @@ class Space:
         self._spans = [slice(start, stop) for start, stop in pairwise(ends)]
         self._costs = costs
         self.original = costs.cost(costs.untouched())
+        self.given_bits = costs.given_bits()
 
     @property
     def measure(self) -> str:

@@ -236,3 +236,13 @@ def test_a_resnet_runs_on_integers_from_end_to_end(tmp_path, name, layers, sums)
     counts, _ = kernels(Export(dump_weights(model)).run(evaluator).files["onnx"], tmp_path)
     assert (counts["QLinearConv"], counts["QLinearAdd"], counts["QGemm"]) == (layers, sums, 1)
     assert counts["Transpose"] <= 2
+
+
+def test_train_keeps_a_quantised_model_quantised(applied, tiny_job):
+    before = applied[1].summary["best"]
+    trained = automl.train(
+        applied[1].model, tiny_job.parent / "data.npz", finetune={"steps": 5}, **QUIET
+    )
+    after = trained.summary["best"]
+    assert (after["bits"], after["bytes"]) == (before["bits"], before["bytes"])
+    assert max(len(row.unique()) for row in trained.model.conv2.weight) == 4

@@ -69,7 +69,10 @@ class Bits(WeightMethod):
             step, zero, _ = findings[site.name][bits].tolist()
             delay = self._settings.delay
             activation = QuantisedActivation(site.module, site.side, bits, step, int(zero), delay)
-            activation.install(draft.model)
+            if bits == MAX_BITS:  # Its error is noise, which a refit would only chase.
+                draft.after_repair.append(activation)
+            else:
+                activation.install(draft.model)
         return super().apply(choices, draft, findings)
 
     def _quantised(self, widths: Sequence[int]) -> list[tuple[Site, int]]:

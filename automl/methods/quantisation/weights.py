@@ -32,6 +32,10 @@ class QuantisedWeights(Attachment):
     trains: str = "weights"
     latent: Tensor | None = None
 
+    @property
+    def weight_bits(self) -> int:
+        return self.levels.bits
+
     def install(self, model: nn.Module) -> None:
         super().install(model)
         self._follow(model)
