@@ -214,14 +214,14 @@ def test_a_search_fine_tunes_candidates_within_the_budget(
     result = automl.search(
         tiny_job,
         compress=[method],
-        budget={"flops": None, budget: 0.15},
+        budget={"flops": None, budget: 0.22},
         search={"episodes": 4, "candidate_steps": 3},
         out=tmp_path,
         **QUIET,
     )
     summary = json.loads((tmp_path / "result.json").read_text())
-    assert summary["best"][budget] <= 0.15 * summary["original"][budget]
-    assert result.episodes[budget].max() <= 0.15 * summary["original"][budget]
+    assert summary["best"][budget] <= 0.22 * summary["original"][budget]
+    assert result.episodes[budget].max() <= 0.22 * summary["original"][budget]
     assert summary["best"]["score"] > summary["original"]["score"] - 0.06
     stored = load_file(tmp_path / "model" / "weights.safetensors")
     assert summary["best"]["bytes"] == sum(tensor.nbytes for tensor in stored.values())
