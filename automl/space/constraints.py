@@ -24,12 +24,14 @@ class Imposed(NamedTuple):
     attachment: Attachment
 
     @classmethod
-    def on(cls, draft: Draft, layer: Layer, blocks: Blocks, mean: Tensor | None) -> "Imposed":
+    def on(
+        cls, draft: Draft, layer: Layer, blocks: Blocks, mean: Tensor | None, thorough: bool = False
+    ) -> "Imposed":
         """`mean` is the inputs' mean as [group, column], where it is known."""
         weight = draft.model.get_parameter(layer.weight_name).detach()
         groups = 1 if mean is None else len(mean)
         free = weight.flatten(1).unflatten(0, (groups, -1))
-        fit = LayerFit(layer, free, blocks, norm_scale(draft.model, layer))
+        fit = LayerFit(layer, free, blocks, norm_scale(draft.model, layer), thorough)
         bound, attachment = draft.constraints[layer.name].impose(fit)
         offsets = None if mean is None else ((free - bound) * mean.unsqueeze(1)).sum(2).flatten()
         return cls(bound.reshape(weight.shape), offsets, attachment)

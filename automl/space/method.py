@@ -33,6 +33,8 @@ class LayerFit:
     blocks: Blocks
     """Empty where the inputs are not known."""
     norm_scale: Tensor | None
+    thorough: bool = False
+    """Whether the model may be delivered, so that a better result is worth more time."""
 
 
 class Constraint(Protocol):

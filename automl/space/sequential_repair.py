@@ -111,4 +111,5 @@ def _refit(
     weight += (change.flatten(0, 1) * inverse.unsqueeze(1)).view(weight.shape)
     shift_outputs(model, layer, offsets.flatten() * inverse)
     if layer.name in draft.constraints:
-        Imposed.on(draft, layer, regression.blocks(), regression.mean[:, 0]).write(draft, layer)
+        moments = regression.blocks(), regression.mean[:, 0]
+        Imposed.on(draft, layer, *moments, thorough=rounds > 1).write(draft, layer)

@@ -27,7 +27,7 @@ KINDS = {
 }
 
 
-def quantised(weight, bits, options, inputs=None):
+def quantised(weight, bits, options, inputs=None, thorough=False):
     """A linear layer with these weights quantised, and the error of its outputs."""
     model = nn.Sequential(nn.Linear(weight.shape[1], len(weight), bias=False))
     [layer] = find_layers(model, Batch(torch.zeros(2, weight.shape[1])))
@@ -35,7 +35,9 @@ def quantised(weight, bits, options, inputs=None):
         columns = weight.shape[1]
         inputs = torch.randn(300, columns) @ torch.randn(columns, columns).add(0.3) / columns**0.5
     blocks = [(slice(0, weight.shape[1]), (inputs.T @ inputs / len(inputs)).unsqueeze(0))]
-    bound, attachment = Rounding(bits, options).impose(LayerFit(layer, weight[None], blocks, None))
+    bound, attachment = Rounding(bits, options).impose(
+        LayerFit(layer, weight[None], blocks, None, thorough)
+    )
     model[0].weight.data = bound[0].contiguous()
     attachment.install(model)
     return model, (inputs @ (bound[0] - weight).T).square().mean().item()
@@ -70,7 +72,7 @@ def test_ranges_hold_few_values_and_the_file_gives_them_back(
     options = BitsSettings(range=span, bucket=bucket)
     if start is not None:
         options = CodebookSettings(range=span, bucket=bucket, start=start)
-    model, error = quantised(KINDS[kind](torch.randn(shape)), bits, options)
+    model, error = quantised(KINDS[kind](torch.randn(shape)), bits, options, thorough=bucket % 2)
     weight = model[0].weight
     size = {"tensor": weight.numel(), "channel": shape[1], "bucket": bucket}[span]
     assert math.isfinite(error)
@@ -129,3 +131,10 @@ def test_each_codebook_start_is_what_it_says():
     starts = [CodebookSettings(start=s, feedback=False) for s in ("kmeans", "quantile", "uniform")]
     kmeans, *others = errors(*starts)
     assert kmeans < min(others)
+
+
+@pytest.mark.parametrize("options", [BitsSettings(), CodebookSettings(range="bucket", bucket=50)])
+def test_thorough_rounding_lowers_the_error(options):
+    weight, inputs = torch.randn(16, 96), torch.randn(600, 96) @ torch.randn(96, 96)
+    quick, thorough = (quantised(weight, 2, options, inputs, each)[1] for each in (False, True))
+    assert thorough < 0.97 * quick

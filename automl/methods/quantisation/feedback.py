@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from automl.methods.quantisation.levels import Levels
-from automl.space.least_squares import cholesky
+from automl.space.least_squares import cholesky, damped
 
 _DAMPING = 0.01
 _PANEL = 64
+_SWEEPS = 2
 
 
 def round_with_feedback(weights: Tensor, ranges: Tensor, levels: Levels, second: Tensor) -> Tensor:
@@ -39,6 +40,28 @@ def round_with_feedback(weights: Tensor, ranges: Tensor, levels: Levels, second:
             moved[:, column + 1 : stop].addcmul_(shares, error, value=-1)
         moved[:, stop:].baddbmm_(spread[:, start:stop, stop:].mT, errors, alpha=-1)
     return moved.mT[..., order.argsort()]
+
+
+def reconsider(
+    weights: Tensor, moved: Tensor, ranges: Tensor, levels: Levels, second: Tensor
+) -> Tensor:
+    """Rounds each column again, now that all the others are known: coordinate descent."""
+    moments = damped(second, _DAMPING).to(weights.dtype)
+    pulls = moments / moments.diagonal(dim1=1, dim2=2).unsqueeze(2)
+    moved, ranges = moved.mT.contiguous(), ranges.mT
+    groups, columns, rows = moved.shape
+
+    def rounded(column: int) -> Tensor:
+        own = levels.with_table(levels.table[ranges[:, column].flatten()])
+        return own.nearest(moved[:, column].reshape(-1, 1)).view(groups, rows)
+
+    wanted = weights.mT
+    errors = torch.stack([rounded(column) for column in range(columns)], 1) - wanted
+    for column in [*range(columns)] * _SWEEPS:
+        pull = (pulls[:, column : column + 1] @ errors)[:, 0]
+        moved[:, column] = wanted[:, column] + errors[:, column] - pull
+        errors[:, column] = rounded(column) - wanted[:, column]
+    return moved.mT
 
 
 def _spreading(second: Tensor) -> Tensor:

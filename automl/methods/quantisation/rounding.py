@@ -1,6 +1,6 @@
 """Quantises one layer: fits its levels, rounds to them, and tunes the result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,13 +8,17 @@ from torch import Tensor
 
 from automl.job.methods import BitsSettings, CodebookSettings
 from automl.methods.quantisation.codebook_weights import CodebookWeights
-from automl.methods.quantisation.feedback import round_with_feedback
+from automl.methods.quantisation.feedback import reconsider, round_with_feedback
 from automl.methods.quantisation.grid_weights import GridWeights
 from automl.methods.quantisation.levels import Levels, from_ranges, in_ranges
 from automl.methods.quantisation.starts import codebooks_for, grids_for
 from automl.methods.quantisation.weights import QuantisedWeights
 from automl.space.method import Blocks, LayerFit
 
+_COARSE_BITS = 4
+"""Above this width, more effort on rounding changes nothing that can be measured."""
+_WIDENINGS = (1.0, 1.12, 1.25, 1.4)
+_FURTHER_WIDENINGS = (0.9, 1.06, 1.18, 1.32)
 _TUNING_RATE = 0.02
 """Of a typical rounding error, for each step of layer-wise tuning."""
 
@@ -34,7 +38,7 @@ class Rounding:
         scale = 1.0 if row_scale is None else row_scale.view(len(fit.weight), -1, 1)
         weights = (fit.weight * scale).float()
         size = settings.range_size(weights.numel(), weights.shape[-1])
-        levels, moved = self._round(weights, size, fit.blocks)
+        levels, moved = self._round(weights, size, fit.blocks, fit.thorough)
         if settings.layer_steps and fit.blocks:
             moved = _tune(weights, moved, _rounder(levels, size), fit.blocks, settings.layer_steps)
         rounded = _rounder(levels, size)(moved)
@@ -55,9 +59,13 @@ class Rounding:
         )
         return rounded / scale, attachment
 
-    def _round(self, weights: Tensor, size: int, blocks: Blocks) -> tuple[Levels, Tensor]:
+    def _round(
+        self, weights: Tensor, size: int, blocks: Blocks, thorough: bool
+    ) -> tuple[Levels, Tensor]:
         """Tries several sets of levels at once, as further rows, and keeps the best."""
-        candidates = self._candidates(weights, size, blocks)
+        coarse = self.bits <= _COARSE_BITS
+        widenings = (*_WIDENINGS, *(_FURTHER_WIDENINGS if thorough else ())) if coarse else (1.0,)
+        candidates = self._candidates(weights, size, blocks, widenings)
         if not blocks or not self.settings.feedback:
             return candidates[0], weights
         count, (groups, rows, columns) = len(candidates[0].table), weights.shape
@@ -66,9 +74,9 @@ class Rounding:
         ranges = torch.cat([places + count * index for index in range(len(candidates))], 1)
         moved = weights.repeat(1, len(candidates), 1)
         for block, second in blocks:
-            moved[..., block] = round_with_feedback(
-                moved[..., block], ranges[..., block], stacked, second
-            )
+            own, given = moved[..., block], (ranges[..., block], stacked, second)
+            first = round_with_feedback(own, *given)
+            moved[..., block] = reconsider(own, first, *given) if coarse and thorough else first
         tries = moved.view(groups, -1, rows, columns).transpose(0, 1)
         errors = torch.stack(
             [
@@ -83,7 +91,9 @@ class Rounding:
         levels = stacked.with_table(stacked.table[choices * count + each_row])
         return levels, tries.flatten(1, 2)[choices, each_row].view(weights.shape)
 
-    def _candidates(self, weights: Tensor, size: int, blocks: Blocks) -> list[Levels]:
+    def _candidates(
+        self, weights: Tensor, size: int, blocks: Blocks, widenings: Sequence[float]
+    ) -> list[Levels]:
         emphasis = torch.ones_like(weights)
         if blocks:
             variances = torch.cat([second.diagonal(dim1=1, dim2=2) for _, second in blocks], 1)
@@ -91,8 +101,8 @@ class Rounding:
             emphasis *= relative.unsqueeze(1) + 0.01
         ranges = in_ranges(weights, size), in_ranges(emphasis, size)
         if isinstance(self.settings, BitsSettings):
-            return grids_for(*ranges, self.bits, clip=self.settings.clip)
-        return codebooks_for(*ranges, self.bits, start=self.settings.start)
+            return grids_for(*ranges, self.bits, widenings, clip=self.settings.clip)
+        return codebooks_for(*ranges, self.bits, widenings, start=self.settings.start)
 
 
 def _safe(scale: Tensor | None) -> Tensor | None:

@@ -1,5 +1,7 @@
 """Levels fitted to a layer's weights. `emphasis` says how much each weight's error matters."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,10 +11,11 @@ from automl.methods.quantisation.levels import Codebook, Grid, Levels
 _CLIPPINGS = 24
 _NARROWEST_CLIPPING = 0.15
 _LLOYD_ROUNDS = 20
-_WIDENINGS = (1.0, 1.12, 1.25, 1.4)
 
 
-def grids_for(weights: Tensor, emphasis: Tensor, bits: int, *, clip: bool) -> list[Levels]:
+def grids_for(
+    weights: Tensor, emphasis: Tensor, bits: int, widenings: Sequence[float], *, clip: bool
+) -> list[Levels]:
     """The grid with the least error, and wider ones: error feedback pushes weights outwards."""
     low, high = weights.amin(1).clamp_max(0), weights.amax(1).clamp_min(0)
     best = Grid.spanning(bits, low, high)
@@ -27,7 +30,6 @@ def grids_for(weights: Tensor, emphasis: Tensor, bits: int, *, clip: bool) -> li
             errors = _errors(grid, weights, emphasis)
             best = best.with_table(torch.where((errors < least)[:, None], grid.table, best.table))
             least = torch.minimum(errors, least)
-    widenings = _WIDENINGS if bits <= 4 else _WIDENINGS[:1]
     return [best.scaled(torch.full_like(low, factor)) for factor in widenings]
 
 
@@ -36,7 +38,12 @@ def _errors(levels: Levels, weights: Tensor, emphasis: Tensor) -> Tensor:
 
 
 def codebooks_for(
-    weights: Tensor, emphasis: Tensor, bits: int, *, start: CodebookStart
+    weights: Tensor,
+    emphasis: Tensor,
+    bits: int,
+    widenings: Sequence[float],
+    *,
+    start: CodebookStart,
 ) -> list[Levels]:
     real, count = emphasis > 0, 2**bits
     ordered = weights.masked_fill(~real, torch.inf).sort(1).values
@@ -51,7 +58,6 @@ def codebooks_for(
     one, other = (_lloyd(each, weights, emphasis) for each in (quantiles, even))
     better = _errors(one, weights, emphasis) <= _errors(other, weights, emphasis)
     best = one.with_table(torch.where(better.unsqueeze(1), one.table, other.table))
-    widenings = _WIDENINGS if bits <= 4 else _WIDENINGS[:1]
     return [best.with_table(best.table * factor) for factor in widenings]
 
 
