@@ -16,18 +16,21 @@ SEEDS = (1, 2, 3)
 BITS = "compress=[bits]"
 
 
-def _search(job: Path, folder: Path, cases: list[tuple[float, int]]) -> None:
-    rows = []
-    for bits, steps in cases:
-        run = folder / f"bits-{bits}-{steps}"
-        settings = (BITS, f"budget.bits={bits}", f"finetune.steps={steps}")
-        measured = run_automl("search", job, *settings, "--out", run)
-        result, weights = measured.result, run / "model" / "weights.safetensors"
-        scores = [f"{result[name]['score']:.2%}" for name in ("uniform", "prior", "agent", "best")]
-        tensors = result["original"]["bytes"] / result["best"]["bytes"]
-        files = Path(str(read_job(job).model.weights)).stat().st_size / weights.stat().st_size
-        sizes = (f"{tensors:.2f}x", f"{files:.2f}x")
-        rows.append([bits, steps, *scores, *sizes, f"{measured.seconds:.0f} s"])
+def _search(job: Path, folder: Path, bits: float, steps: int) -> None:
+    run, settings = (
+        folder / f"bits-{bits}",
+        (BITS, f"budget.bits={bits}", f"finetune.steps={steps}"),
+    )
+    measured = run_automl("search", job, *settings, "--out", run)
+    result, weights = measured.result, run / "model" / "weights.safetensors"
+    tensors = result["original"]["bytes"] / result["best"]["bytes"]
+    files = Path(str(read_job(job).model.weights)).stat().st_size / weights.stat().st_size
+    scores = [
+        " → ".join(
+            f"{each:.2%}" for each in (model["score_before_finetuning"], model["score"]) if each
+        )
+        for model in (result[name] for name in ("uniform", "prior", "agent", "best"))
+    ]
     headings = [
         "bits",
         "steps",
@@ -39,17 +42,18 @@ def _search(job: Path, folder: Path, cases: list[tuple[float, int]]) -> None:
         "file",
         "time",
     ]
-    print_table(headings, rows)
+    sizes = (f"{tensors:.2f}x", f"{files:.2f}x")
+    print_table(headings, [[bits, steps, *scores, *sizes, f"{measured.seconds:.0f} s"]])
 
 
-def searches(job: Path, folder: Path) -> None:
-    """Default searches with no gradient step."""
-    _search(job, folder, [(3, 0), (2.3, 0)])
+def untuned(job: Path, folder: Path) -> None:
+    """The default search with no gradient step."""
+    _search(job, folder, 3, 0)
 
 
 def tuned(job: Path, folder: Path) -> None:
-    """The default search with fine-tuning, and the original given the same steps."""
-    _search(job, folder, [(2.3, 300)])
+    """The default search before and after fine-tuning, and the original given the same steps."""
+    _search(job, folder, 2.3, 300)
     same = ("finetune.steps=300", "export.formats=[]")
     trained = run_automl("train", job, *same, "--out", folder / "original-300").result
     before, after = trained["original"]["score"], trained["best"]["score"]
@@ -134,7 +138,7 @@ def int8(job: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (int8, searches, tuned, agents)}
+    parts = {part.__name__: part for part in (int8, untuned, tuned, agents)}
     options = parser(__doc__, cifar=True)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     given = options.parse_args()

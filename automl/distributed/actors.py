@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from automl.task.data import Data
 from automl.training.shards import Shard, read_shard
 
 _READER_CACHE_BYTES = 192 * 2**20
+_HEAVY_SECONDS = 3.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -64,7 +66,11 @@ class Worker:
         self._evaluator.adopt(study)
 
     def run(self, work: Work[P]) -> P:
-        return work.run(self._evaluator)
+        started = time.monotonic()
+        product = work.run(self._evaluator)
+        if time.monotonic() - started > _HEAVY_SECONDS:
+            _release_freed_memory()
+        return product
 
 
 def _request(reader: Any, stored: list[Any], shard: Shard) -> Callable[[], list[Batch]]:
@@ -76,4 +82,10 @@ def _keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+
+
+def _release_freed_memory() -> None:
+    """Heavy work leaves holes in the heap, which the next stage's peak would be added to."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,7 +1,7 @@
 """Everything that a worker needs, sent to it once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from torch import nn
@@ -47,6 +47,14 @@ class Bench:
             "reward": len(self.reward),
             "test": self.test_samples,
         }
+
+    def without_samples(self) -> "Bench":
+        """For a driver, which needs only their number once workers have been sent them."""
+        calibration, reward = (
+            batch.map(lambda tensor: tensor[:1].clone().expand_as(tensor))
+            for batch in (self.calibration, self.reward)
+        )
+        return replace(self, calibration=calibration, reward=reward)
 
 
 def make_bench(job: Job, task: Task, space: Space, recipe: Recipe) -> Bench:

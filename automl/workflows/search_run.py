@@ -93,9 +93,10 @@ class _Search:
             require_same_inputs(earlier, self._identity, store)
         self._limits = reachable_limits(space, job.budget)
         _require_choice(space)
-        self._bench = make_bench(job, task, space, Recipe(job.finetune))
+        bench = make_bench(job, task, space, Recipe(job.finetune))
+        self._bench = bench.without_samples()
         self._job_text = dump_job(inputs.recorded or job)
-        self._packed = pack(self._bench, "model"), pack(task.data, "data")
+        self._packed = pack(bench, "model"), pack(task.data, "data")
         self._pace = Pace(self._bench, read_clock(store), started)
 
     def run(self, address: str | None, shared: Store | None) -> Finished:
@@ -109,6 +110,7 @@ class _Search:
                 ray_session(job, address) as demand,
                 RayPool(*self._packed, demand, job.workers, pace.observe) as pool,
             ):
+                del self._packed  # The object store has it now.
                 pace.workers = pool.ready_workers
                 store.write(JOB_FILE, self._job_text.encode())
                 if not store.exists(IDENTITY_FILE):
