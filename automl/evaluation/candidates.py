@@ -1,4 +1,4 @@
-"""The work of calibrating, and of building, training and scoring candidates."""
+"""The work of calibrating, and of building and scoring candidates."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,10 @@ import torch
 
 from automl.analysis.statistics import collect_statistics
 from automl.evaluation.evaluator import Evaluator
-from automl.evaluation.products import Built, Product, Scores, Tuned
+from automl.evaluation.products import Built, Product, Scores
 from automl.evaluation.work import Work
-from automl.exporting.tensors import from_bytes, to_bytes
-from automl.exporting.weights_file import dump_weights, weight_bytes
+from automl.exporting.tensors import to_bytes
+from automl.exporting.weights_file import dump_weights
 from automl.job.schema import Repair
 from automl.records.policy import Policy
 from automl.space.builder import study_model
@@ -64,34 +64,9 @@ class Build(Work[Built]):
         with torch_threads(job.workers.threads):
             model, policy = evaluator.builder.build(self.policy, job.repair.final)
             evaluator.align(model)
-        weights, size = dump_weights(model, resumable=job.delivery_steps > 0), weight_bytes(model)
+        weights = dump_weights(model, resumable=job.delivery_steps > 0)
         scores = evaluator.reward_scores(evaluator.folded(model))
-        return Built(policy=policy, scores=scores, size=size, files={"weights": weights})
-
-
-@dataclass(frozen=True)
-class Tune(Work[Tuned]):
-    """One leg, from step `start` to `stop`, of a training of `steps` steps."""
-
-    product = Tuned
-    weights: bytes
-    optimizer: bytes | None
-    start: int
-    stop: int
-    steps: int
-
-    def run(self, evaluator: Evaluator) -> Tuned:
-        model = evaluator.restore(self.weights)
-        trainer = evaluator.trainer(model, self.steps)
-        if self.optimizer is not None:
-            trainer.load_state(from_bytes(self.optimizer))
-        if not trainer.train(evaluator.lessons.steps(self.start, self.stop), self.start).isfinite():
-            return Tuned(scores=Scores())
-        files = {
-            "weights": dump_weights(model, resumable=True),
-            "optimizer": to_bytes(trainer.state()),
-        }
-        return Tuned(scores=evaluator.reward_scores(evaluator.folded(model)), files=files)
+        return Built(policy=policy, scores=scores, files={"weights": weights})
 
 
 @dataclass(frozen=True)

@@ -30,11 +30,10 @@ class Scores(Product):
 
 
 class Built(Product):
-    """Files: weights."""
+    """Files: weights, and start if training begins from other weights."""
 
     policy: Policy
     scores: Scores
-    size: int
 
 
 class Tuned(Product):

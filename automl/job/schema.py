@@ -16,12 +16,14 @@ from automl.job.cluster import ClusterSettings
 from automl.job.inputs import DataSettings, ModelSettings
 from automl.job.methods import BitsSettings, ChannelSettings, CodebookSettings, MethodName
 from automl.job.running import TimeLimit, WorkerSettings
-from automl.job.section import Auto, Section
+from automl.job.section import Auto, Fraction, Section
+from automl.job.sparsity import SparsitySettings
 from automl.job.sweep import SweepSettings
+from automl.job.task import TaskSettings
+from automl.job.training import FinetuneSettings
 
 Repair = Literal["none", "cached", "quick", "sequential"]
 ExportFormat = Literal["pt2", "onnx"]
-Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class SampleSettings(Section):
@@ -68,22 +70,6 @@ class SearchSettings(Section):
     ddpg: DdpgSettings = DdpgSettings()
 
 
-class FinetuneSettings(Section):
-    steps: NonNegativeInt = 0
-    finalist_steps: NonNegativeInt = 300
-    batch_size: PositiveInt = 64
-    optimizer: Literal["sgd", "nesterov", "adam"] = "nesterov"
-    lr: PositiveFloat | Auto = "auto"
-    momentum: Fraction = 0.9
-    weight_decay: NonNegativeFloat = 1e-4
-    warmup: Fraction = 0.05
-    distill: Fraction | Auto = "auto"
-    temperature: PositiveFloat = 4.0
-    freeze_norms: NonNegativeInt | None = None
-    checkpoint_every: PositiveInt = 500
-    seed: NonNegativeInt = 0
-
-
 class ExportSettings(Section):
     formats: list[ExportFormat] = ["pt2", "onnx"]
     opset: Annotated[int, Field(ge=18)] = 18
@@ -95,8 +81,10 @@ class Job(Section):
     name: str | None = None
     model: ModelSettings
     data: DataSettings
+    task: TaskSettings = TaskSettings()
     compress: Annotated[list[MethodName], Field(min_length=1)] = ["channels"]
     channels: ChannelSettings = ChannelSettings()
+    sparsity: SparsitySettings = SparsitySettings()
     bits: BitsSettings = BitsSettings()
     codebook: CodebookSettings = CodebookSettings()
     budget: Budget = Budget()

@@ -3,8 +3,9 @@
 from typing import Any
 
 from automl.evaluation.bench import Bench
-from automl.evaluation.candidates import Build, Calibrate, ScoreOnTest, Screen, Tune
+from automl.evaluation.candidates import Build, Calibrate, ScoreOnTest, Screen
 from automl.evaluation.deliveries import Export, ScoreFile
+from automl.evaluation.tuning import Tune
 from automl.evaluation.work import Work
 from automl.job.schema import Repair
 from automl.searching.tracker import Kind, Stage

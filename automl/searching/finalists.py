@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from automl.evaluation.candidates import Build, Tune
+from automl.evaluation.candidates import Build
 from automl.evaluation.products import Scores, Tuned
+from automl.evaluation.tuning import Tune
 from automl.records.policy import Policy, values_of
 from automl.records.result import Origin
 from automl.searching.context import Context, worst_if_none
@@ -16,7 +17,6 @@ from automl.searching.horizon import Horizon
 class Finalist:
     origin: Origin
     policy: Policy
-    size: int
     untuned: bytes
     weights: bytes
     """The best so far on the reward samples, which may be the untuned ones."""
@@ -24,12 +24,19 @@ class Finalist:
     steps: int = 0
     """The length of the fine-tuning that the weights come from."""
     diverged: bool = False
+    start: bytes | None = None
+    """The weights that training starts from, where those are not the untuned ones."""
 
     @classmethod
     def untrained(
-        cls, origin: Origin, policy: Policy, size: int, weights: bytes, scores: Scores
+        cls,
+        origin: Origin,
+        policy: Policy,
+        weights: bytes,
+        scores: Scores,
+        start: bytes | None = None,
     ) -> Self:
-        return cls(origin, policy, size, weights, weights, scores)
+        return cls(origin, policy, weights, weights, scores, start=start)
 
     @property
     def values(self) -> tuple[int, ...]:
@@ -43,7 +50,9 @@ def build_finalists(context: Context, entrants: Sequence[tuple[Origin, Policy]])
     """One that cannot be built, or gives NaN, is left out."""
     builds = context.gather([Build(policy) for _, policy in entrants])
     return [
-        Finalist.untrained(origin, each.policy, each.size, each.files["weights"], each.scores)
+        Finalist.untrained(
+            origin, each.policy, each.files["weights"], each.scores, each.files.get("start")
+        )
         for (origin, _), each in zip(entrants, builds, strict=True)
         if each is not None and each.scores.divergence is not None
     ]
@@ -56,7 +65,9 @@ def fine_tune(context: Context, finalists: Sequence[Finalist], steps: int) -> li
     """
     best, horizon = list(finalists), Horizon(context, [each.untuned for each in finalists], steps)
     steps = horizon.steps
-    states = {index: {"weights": each.untuned} for index, each in enumerate(finalists)}
+    states = {
+        index: {"weights": each.start or each.untuned} for index, each in enumerate(finalists)
+    }
     for start, stop in horizon.legs():
         works = [
             Tune(s["weights"], s.get("optimizer"), start, stop, steps) for s in states.values()

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 
-from automl.evaluation.candidates import Tune
+from automl.evaluation.tuning import Tune
 from automl.searching.context import Context
 from automl.searching.effort import TRAINING, TUNING_FINALISTS, leg_effort
 from automl.searching.schedule import Schedule

@@ -5,11 +5,18 @@ trainer, the weights file and the exporters know them only by this interface.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
 _ATTRIBUTE = "_automl_attachments"
+
+
+class Moment(NamedTuple):
+    """Where a training stands. A candidate's short one is stretched over the full one's steps."""
+
+    step: int
+    steps: int
 
 
 class Attachment:
@@ -53,9 +60,28 @@ class Attachment:
         """Its own tensors for the optimiser."""
         return ()
 
-    def at_step(self, model: nn.Module, step: int) -> dict[str, Tensor]:
-        """The tensors that stand in for the model's, by name, in one step's forward pass."""
+    def gates(self, model: nn.Module) -> Sequence[Tensor]:
+        """Its own tensors that Adam moves at `gate_lr`, whatever trains the weights."""
+        return ()
+
+    def gate_lr(self, steps: int) -> float:
+        return 0.0
+
+    def at_step(
+        self, model: nn.Module, moment: Moment, earlier: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """The tensors that stand in for the model's, by name, in one step's forward pass.
+
+        `earlier` holds those of the attachments before it.
+        """
         return {}
+
+    def penalty(self, model: nn.Module, moment: Moment) -> Tensor | None:
+        """What it adds to a step's loss."""
+        return None
+
+    def after_step(self, model: nn.Module) -> None:
+        pass
 
     def end_training(self, model: nn.Module) -> None:
         pass

@@ -26,6 +26,10 @@ class Plan:
     """The first two dimensions of the weight: outputs and inputs."""
     bits: NDArray[np.int64]
     activation_bits: NDArray[np.int64]
+    density: NDArray[np.float64]
+    """The share of the weights that are not masked."""
+    other_flops: float
+    """Matrix products that are no layer's, such as attention's."""
     other_params: float
     """Biases, norms and everything else that is not a layer's weight."""
     other_bytes: float
@@ -55,18 +59,17 @@ class CostModel:
 
     def untouched(self) -> Plan:
         bits, activation_bits = self._floats.copy(), self._floats.copy()
-        return Plan(
-            self._sizes.copy(), bits, activation_bits, self._other_params, self._other_bytes
-        )
+        others = self._other_flops, self._other_params, self._other_bytes
+        return Plan(self._sizes.copy(), bits, activation_bits, np.ones(len(bits)), *others)
 
     def cost(self, plan: Plan) -> Cost:
         weights = plan.sizes[:, 0] * plan.sizes[:, 1] * self._kernels
         count, bits = weights.sum(), weights * plan.bits
         bitops = bits @ (self._positions * plan.activation_bits)
         return {
-            "flops": float(weights @ self._positions + self._other_flops),
+            "flops": float(weights @ self._positions + plan.other_flops),
             "params": float(count + plan.other_params),
             "bytes": float(np.ceil(bits / 8).sum() + plan.other_bytes),
             "bits": float(bits.sum() / count) if count else FLOAT_BITS,
-            "bitops": float(bitops + self._other_flops * FLOAT_BITS**2),
+            "bitops": float(bitops + plan.other_flops * FLOAT_BITS**2),
         }

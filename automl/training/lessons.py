@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from automl.job.schema import FinetuneSettings
+from automl.job.training import FinetuneSettings
 from automl.task.batch import Batch, run_model, tensors_in
 from automl.task.devices import autocast
 from automl.training.shards import Feed, Shard

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from automl.job.schema import FinetuneSettings
+from automl.job.training import FinetuneSettings
 
 _REFERENCE_BATCH = 64
 

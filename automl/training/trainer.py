@@ -8,7 +8,7 @@ from torch.func import functional_call
 
 from automl.analysis.layers import BatchNorm
 from automl.errors import InputError
-from automl.space.attachments import attachments_of
+from automl.space.attachments import Moment, attachments_of
 from automl.task.batch import call_arguments
 from automl.task.devices import autocast, half_precision
 from automl.task.objective import Objective
@@ -38,8 +38,12 @@ class Trainer:
             parameter.requires_grad_(parameter.is_floating_point())
         self._attachments = attachments_of(model)
         own = [tensor for each in self._attachments for tensor in each.trained_tensors(model)]
-        self._trained = [*model.parameters(), *own]
-        self._optimizer = recipe.optimizer(list(model.parameters()), own, device)
+        self._clipped = [*model.parameters(), *own]
+        self._optimizers = [recipe.optimizer(list(model.parameters()), own, device)]
+        gates = [(list(each.gates(model)), each.gate_lr(steps)) for each in self._attachments]
+        if groups := [{"params": tensors, "lr": lr} for tensors, lr in gates if tensors]:
+            self._optimizers.append(torch.optim.Adam(groups, fused=device.type == "cuda"))
+        self._trained = [*self._clipped, *(tensor for tensors, _ in gates for tensor in tensors)]
         needs_scaling = half_precision(device) == torch.float16
         self._scaler = torch.amp.GradScaler(device.type, enabled=needs_scaling)
 
@@ -55,23 +59,31 @@ class Trainer:
         with seeded(self._recipe.settings.seed + first_step, self._device), torch.enable_grad():
             for taken, lesson in enumerate(lessons, 1):
                 step = first_step + taken - 1
-                for group in self._optimizer.param_groups:
+                for group in self._optimizers[0].param_groups:
                     group["lr"] = self._recipe.lr(step, self._steps)
                 # A candidate's short training passes through the phases of the full one.
-                phase = step * max(self._recipe.settings.steps, self._steps) // self._steps
-                self._freeze_norms(phase)
-                loss = self._loss(lesson, phase)
-                self._scaler.scale(loss).backward()
-                self._scaler.unscale_(self._optimizer)
-                nn.utils.clip_grad_norm_(self._trained, _MAX_GRADIENT_NORM)
-                self._scaler.step(self._optimizer)
-                self._scaler.update()
-                self._optimizer.zero_grad(set_to_none=False)
+                full = max(self._recipe.settings.steps, self._steps)
+                moment = Moment(step * full // self._steps, full)
+                self._freeze_norms(moment.step)
+                loss = self._loss(lesson, moment)
+                penalties = [each.penalty(self._model, moment) for each in self._attachments]
+                self._scaler.scale(sum((p for p in penalties if p is not None), loss)).backward()
+                self._update()
                 total += loss.detach()
         for attachment in self._attachments:
             attachment.end_training(self._model)
         self._model.eval()
         return total / max(taken, 1)
+
+    def _update(self) -> None:
+        self._scaler.unscale_(self._optimizers[0])
+        nn.utils.clip_grad_norm_(self._clipped, _MAX_GRADIENT_NORM)
+        for optimizer in self._optimizers:
+            self._scaler.step(optimizer)
+            optimizer.zero_grad(set_to_none=False)
+        self._scaler.update()
+        for attachment in self._attachments:
+            attachment.after_step(self._model)
 
     def _freeze_norms(self, step: int) -> None:
         first = self._recipe.settings.freeze_norms
@@ -79,10 +91,10 @@ class Trainer:
             if isinstance(module, BatchNorm):
                 module.eval()
 
-    def _loss(self, lesson: Lesson, step: int) -> Tensor:
+    def _loss(self, lesson: Lesson, moment: Moment) -> Tensor:
         stand_ins: dict[str, Tensor] = {}
         for attachment in self._attachments:
-            stand_ins |= attachment.at_step(self._model, step)
+            stand_ins |= attachment.at_step(self._model, moment, stand_ins)
         with autocast(self._device):
             outputs = functional_call(self._model, stand_ins, *call_arguments(lesson.batch.inputs))
         if lesson.reference is None:
@@ -95,15 +107,17 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         return {
-            f"{index}/{name}": value
-            for index, entries in self._optimizer.state_dict()["state"].items()
+            f"{number}/{index}/{name}": value
+            for number, optimizer in enumerate(self._optimizers)
+            for index, entries in optimizer.state_dict()["state"].items()
             for name, value in entries.items()
             if isinstance(value, Tensor)
         }
 
     def load_state(self, tensors: Mapping[str, Tensor]) -> None:
-        saved = self._optimizer.state_dict()
+        saved = [optimizer.state_dict() for optimizer in self._optimizers]
         for key, value in tensors.items():
-            index, _, name = key.partition("/")
-            saved["state"].setdefault(int(index), {})[name] = value
-        self._optimizer.load_state_dict(saved)
+            number, index, name = key.split("/")
+            saved[int(number)]["state"].setdefault(int(index), {})[name] = value
+        for optimizer, state in zip(self._optimizers, saved, strict=True):
+            optimizer.load_state_dict(state)

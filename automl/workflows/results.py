@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from automl.evaluation.candidates import Score
-from automl.exporting.weights_file import weight_bytes
+from automl.exporting.weights_file import restore_weights, weight_bytes
 from automl.job.inputs import IN_MEMORY
 from automl.job.schema import Job
 from automl.records.result import Figures, Metric, Origin, RunResult, SlotSummary
 from automl.searching.context import Context
 from automl.searching.delivery import Delivery, deliver
 from automl.searching.finalists import Finalist
+from automl.task.cloning import clone_model
 from automl.task.objective import Objective
 
 
@@ -77,14 +78,15 @@ def conclude(
 
 
 def _figures(context: Context, finalist: Finalist, delivery: Delivery) -> Figures:
-    cost = context.space.cost(finalist.values)
+    cost, model = context.space.cost(finalist.values), clone_model(context.bench.model)
+    restore_weights(model, finalist.weights)
     return Figures(
         score=delivery.test_scores[finalist.weights],
         score_before_finetuning=delivery.test_scores[finalist.untuned] if finalist.steps else None,
         finetune_steps=finalist.steps,
         flops=round(cost["flops"]),
         params=round(cost["params"]),
-        bytes=finalist.size,
+        bytes=weight_bytes(model),
         bits=cost["bits"] if finalist.policy else context.space.given_bits,
         bitops=round(cost["bitops"]),
         reward=finalist.reward(context),

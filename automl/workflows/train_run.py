@@ -5,7 +5,7 @@ import time
 from automl.errors import InputError
 from automl.evaluation.bench import make_bench
 from automl.evaluation.candidates import Score
-from automl.exporting.weights_file import dump_weights, weight_bytes
+from automl.exporting.weights_file import dump_weights
 from automl.job.reading import dump_job
 from automl.methods.catalog import make_space
 from automl.records.result import JOB_FILE
@@ -39,7 +39,7 @@ def run_train(inputs: Inputs, store: Store, tracker: Tracker) -> Finished:
         tracker.expect(train_stages(context.bench))
         tracker.begin(TRAINING)
         weights, scores = dump_weights(task.model), context.pool.submit(Score()).result()
-        untrained = Finalist.untrained("training", (), weight_bytes(task.model), weights, scores)
+        untrained = Finalist.untrained("training", (), weights, scores)
         [trained] = fine_tune(context, [untrained], job.finetune.steps)
         if trained.diverged and trained.steps == 0:
             raise InputError(

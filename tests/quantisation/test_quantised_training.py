@@ -6,9 +6,10 @@ from building import evaluator_of
 from torch.func import functional_call
 
 from automl.analysis.norms import norm_affine
-from automl.evaluation.candidates import Build, Tune
+from automl.evaluation.candidates import Build
+from automl.evaluation.tuning import Tune
 from automl.exporting.tensors import from_bytes
-from automl.space.attachments import attachments_of
+from automl.space.attachments import Moment, attachments_of
 
 TWO_BITS = [8, 2, 2, 2, 8]
 CRUDE = {"repair": {"final": "none"}}
@@ -61,7 +62,8 @@ def test_before_the_delay_the_original_float_model_trains(tiny_job):
         attachment.begin_training(model)
 
     def outputs_at(step):
-        stand_ins = ChainMap(*(each.at_step(model, step) for each in attachments_of(model)))
+        moment = Moment(step, 6)
+        stand_ins = ChainMap(*(each.at_step(model, moment, {}) for each in attachments_of(model)))
         return functional_call(model, dict(stand_ins), inputs)
 
     torch.testing.assert_close(outputs_at(4), evaluator.original(inputs), atol=1e-3, rtol=0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from automl.methods.quantisation.onnx_weights import onnx_operator
-from automl.space.attachments import Attachment
+from automl.space.attachments import Attachment, Moment
 
 Side = Literal["input", "output"]
 
@@ -57,8 +57,10 @@ class QuantisedActivation(Attachment):
         step, zero = tensors[f"{facts['side']}_range"].tolist()
         return cls(target, facts["side"], facts["bits"], step, int(zero), facts.get("delay", 0)), {}
 
-    def at_step(self, model: nn.Module, step: int) -> dict[str, Tensor]:
-        self.mode = "on" if step >= self.delay else "off"
+    def at_step(
+        self, model: nn.Module, moment: Moment, earlier: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        self.mode = "on" if moment.step >= self.delay else "off"
         return {}
 
     def end_training(self, model: nn.Module) -> None:

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 from automl.analysis.norms import norm_affine
 from automl.methods.quantisation.levels import Levels, from_ranges, in_ranges
 from automl.methods.quantisation.packing import pack_bits, unpack_bits
-from automl.space.attachments import Attachment
+from automl.space.attachments import Attachment, Moment
 
 
 @dataclass(eq=False)
@@ -80,8 +80,10 @@ class QuantisedWeights(Attachment):
         if self.latent is not None and self.trains != "codebook":
             self._weight(model).data.copy_(self.latent.view(self._weight(model).shape))
 
-    def at_step(self, model: nn.Module, step: int) -> dict[str, Tensor]:
-        if step < self.delay:
+    def at_step(
+        self, model: nn.Module, moment: Moment, earlier: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        if moment.step < self.delay:
             return {}
         if self.norm is not None and self.trains != "codebook":
             scale, _ = norm_affine(model.get_submodule(self.norm))

@@ -1,0 +1,91 @@
+"""The section of weight sparsity."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from automl.job.section import Auto, Section
+
+WHOLE_DIMENSION = -1
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return pattern
+
+
+def _is_block(block: tuple[int, int]) -> tuple[int, int]:
+    if any(side < 1 and side != WHOLE_DIMENSION for side in block):
+        raise ValueError("a block's sides are at least 1, or -1 for the whole dimension")
+    return block
+
+
+def _is_n_of_m(written: str) -> str:
+    match = re.fullmatch(r"(\d+|[nN]):(\d+)", written)
+    if match is None or not 0 < (int(match[1]) if match[1].isdigit() else 1) < int(match[2]):
+        raise ValueError(f"{written!r} is not N of every M. Write 2:4, or N:4 to search for N")
+    return written.upper()
+
+
+Sparsity = Annotated[float, Field(ge=0, lt=1)]
+Pattern = Annotated[str, AfterValidator(_compiles)]
+Block = Annotated[tuple[int, int], AfterValidator(_is_block)]
+Instant = NonNegativeInt | Annotated[float, Field(ge=0, le=1)]
+"""A whole number is a step, and one with a decimal point a share of the training."""
+
+
+def step_of(instant: float, steps: int) -> int:
+    return instant if isinstance(instant, int) else round(instant * steps)
+
+
+class GradualSettings(Section):
+    initial: Sparsity = 0.0
+    begin: Instant = 0.1
+    end: Instant = 0.5
+    exponent: PositiveFloat = 3.0
+    first: Instant = 0
+    last: Instant | None = None
+    frequency: PositiveInt = 10
+    threshold_decay: Sparsity = 0.0
+
+
+class PenaltySettings(Section):
+    weight: PositiveFloat | Auto = "auto"
+    begin: Instant = 0
+    end: Instant = 0.5
+    lr: PositiveFloat | Auto = "auto"
+
+
+class SparsitySettings(Section):
+    min: Sparsity = 0.0
+    max: Sparsity = 0.99
+    target: Sparsity | None = None
+    allocation: Literal["uniform", "log-size", "global"] = "uniform"
+    by_name: dict[Pattern, Sparsity] = Field(default_factory=dict)
+    first_and_last: Sparsity | Literal["search"] = "search"
+    block: Block = (1, 1)
+    blocks: dict[Pattern, Block] = Field(default_factory=dict)
+    pooling: Literal["mean", "max"] = "mean"
+    n_of_m: Annotated[str, AfterValidator(_is_n_of_m)] | None = None
+    training: Literal["fixed", "gradual", "variational-dropout", "l0", "scratch"] = "fixed"
+    gradual: GradualSettings = GradualSettings()
+    penalty: PenaltySettings = PenaltySettings()
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        if self.n_of_m and (self.blocks or self.block != (1, 1)):
+            raise ValueError("n_of_m and blocks are two different patterns. Keep one of them")
+        return self
