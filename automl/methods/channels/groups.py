@@ -48,6 +48,11 @@ class Group:
         """How many channels a unit is in the narrowest tensor that holds all of them."""
         return min(int(member.indices.shape[1]) for member in self.members if not member.consumes)
 
+    def producers(self, layers: Sequence[Layer]) -> list[str]:
+        """The layers that compute its channels."""
+        weights = {layer.weight_name for layer in layers}
+        return [m.module for m in self.members if m.tensor in weights and not m.consumes]
+
 
 def find_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> list[Group]:
     """The groups in the order in which they are first computed; the outputs are left out."""

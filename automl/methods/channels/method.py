@@ -11,9 +11,9 @@ from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
 from automl.errors import InputError
 from automl.job.schema import Job, Repair
+from automl.methods.channels.costs import ChannelCosts
 from automl.methods.channels.cutting import cut_channels
-from automl.methods.channels.groups import find_groups
-from automl.methods.channels.proof import Prover, prove_groups
+from automl.methods.channels.proof import proved_groups
 from automl.methods.channels.selectors import rank_channels
 from automl.methods.channels.widths import allowed_widths, width_at
 from automl.records.policy import Choice
@@ -21,7 +21,6 @@ from automl.space.method import Draft, Findings
 from automl.space.plan import Plan
 from automl.space.slots import Slot
 from automl.task.batch import Batch
-from automl.task.cloning import unique_state
 from automl.task.task import Task
 
 
@@ -38,27 +37,11 @@ class Channels:
     )
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
-        found = find_groups(task.model, layers, task.example)
-        groups = prove_groups(Prover(task.model, task.example), found)
+        groups = proved_groups(task.model, layers, task.example)
         self.groups = {group.name: group for group in groups}
         self._layers, self._selector = layers, job.channels.selector
-        rows = {layer.weight_name: row for row, layer in enumerate(layers)}
-        parameters, stored = dict(task.model.named_parameters()), unique_state(task.model)
-        # What each unit of each group adds to the weights' dimensions, and to other parameters.
-        sizes = np.zeros((len(layers), 2, len(groups)))
-        self._other_params, self._other_bytes = np.zeros((2, len(groups)))
-        producers: dict[str, list[str]] = {group.name: [] for group in groups}
-        for column, group in enumerate(groups):
-            for member in group.members:
-                if member.tensor in rows:
-                    sizes[rows[member.tensor], member.dim, column] = member.indices.shape[1]
-                    producers[group.name] += [] if member.consumes else [member.module]
-                elif member.tensor in stored:
-                    count = member.indices.shape[1]
-                    self._other_params[column] += count * (member.tensor in parameters)
-                    self._other_bytes[column] += count * stored[member.tensor].element_size()
-        self._sizes = sizes.reshape(2 * len(layers), len(groups))
-        self._full = np.array([group.width for group in groups], dtype=float)
+        self._costs = ChannelCosts(task.model, layers, groups)
+        producers = {group.name: group.producers(layers) for group in groups}
         self.slots = [
             Slot(self.name, g.name, tuple(producers[g.name]), g.width, w, w / g.width, g.frozen)
             for g, w in zip(groups, allowed_widths(job.channels, groups, producers), strict=True)
@@ -69,10 +52,7 @@ class Channels:
         return {}
 
     def write(self, values: NDArray[np.int64], plan: Plan) -> None:
-        removed = self._full - values
-        plan.sizes -= (self._sizes @ removed).reshape(-1, 2)
-        plan.other_params -= self._other_params @ removed
-        plan.other_bytes -= self._other_bytes @ removed
+        self._costs.write(values, plan)
 
     def study(self, model: nn.Module, statistics: Statistics, samples: Batch) -> Findings:
         findings = {}

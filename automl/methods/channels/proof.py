@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from automl.analysis.layers import Layer
 from automl.methods.channels.cutting import Cut, cut_channels, removed_indices
-from automl.methods.channels.groups import Group
+from automl.methods.channels.groups import Group, find_groups
 from automl.task.batch import Batch, run_model, tensors_in
 from automl.task.cloning import clone_model, named_tensors
 from automl.task.seeding import seeded
@@ -88,6 +89,11 @@ def _randomised(model: nn.Module) -> nn.Module:
             elif name.endswith("running_mean"):
                 buffer.normal_(0, 0.1)
     return copy
+
+
+def proved_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> list[Group]:
+    found = find_groups(model, layers, example)
+    return prove_groups(Prover(model, example), found)
 
 
 def prove_groups(prover: Prover, groups: Sequence[Group]) -> list[Group]:
