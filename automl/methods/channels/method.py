@@ -14,6 +14,7 @@ from automl.job.schema import Job, Repair
 from automl.methods.channels.costs import ChannelCosts
 from automl.methods.channels.cutting import cut_channels
 from automl.methods.channels.proof import proved_groups
+from automl.methods.channels.readers import Reader, readers_of
 from automl.methods.channels.selectors import rank_channels
 from automl.methods.channels.widths import allowed_widths, width_at
 from automl.records.policy import Choice
@@ -50,6 +51,9 @@ class Channels:
     @property
     def recorded_settings(self) -> dict[str, Any]:
         return {}
+
+    def readers(self, group: str) -> list[Reader]:
+        return readers_of(self.groups[group], self._layers)
 
     def write(self, values: NDArray[np.int64], plan: Plan) -> None:
         self._costs.write(values, plan)
