@@ -57,7 +57,7 @@ class Minder(threading.Thread):
 
     def run(self) -> None:
         try:
-            while not self._queue.closed:
+            while self._queue.needs_workers():
                 actor: Any = ray.remote(Worker).options(**self._options).remote()
                 try:
                     if self._prepare(actor):

@@ -12,8 +12,11 @@ from automl.distributed.actors import Reader
 from automl.distributed.demand import Demand
 from automl.distributed.minder import Minder, Observer, Supplies
 from automl.distributed.session import live_nodes
+from automl.distributed.team import Team
 from automl.distributed.tickets import TicketQueue
 from automl.errors import AutomlError
+from automl.evaluation.products import Tuned
+from automl.evaluation.tuning import Tune
 from automl.evaluation.work import P, Work
 from automl.job.running import WorkerSettings
 
@@ -38,6 +41,7 @@ class RayPool:
         )
         self._supplies = Supplies(ray.put(bench), ray.put(data), reader.remote())
         self._minders: list[Minder] = []
+        self._team: Team | None = None
         self._stopping = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
 
@@ -48,6 +52,7 @@ class RayPool:
     def __exit__(self, *exception: object) -> None:
         self._stopping.set()
         self._queue.close(AutomlError("The workers have been stopped."))
+        self._dismiss_team()
         self._watcher.join()
         for minder in self._minders:
             minder.join()
@@ -62,10 +67,33 @@ class RayPool:
         return sum(minder.ready for minder in self._minders)
 
     def submit(self, work: Work[P]) -> Future[P]:
+        if isinstance(work, Tune) and work.workers > 1:
+            future: Future[Any] = Future()
+            future.set_result(self._train_together(work))
+            return future
+        self._dismiss_team()
         return self._queue.submit(work)
 
     def share(self, study: bytes) -> None:
         self._supplies.study = ray.put(study)
+
+    def _train_together(self, work: Tune) -> Tuned:
+        """The workers make way for a team, and come back for the next piece of other work."""
+        began, has_started = time.monotonic(), self._team is not None
+        if self._team is None:
+            self._queue.rest(True)
+            supplies = self._supplies
+            self._team = Team(supplies.bench, supplies.data, work.workers, self._settings)
+        tuned = self._team.run(work)
+        if self._observer is not None and has_started:
+            self._observer(work, time.monotonic() - began)
+        return tuned
+
+    def _dismiss_team(self) -> None:
+        if self._team is not None:
+            self._team.close()
+            self._team = None
+            self._queue.rest(False)
 
     def _watch(self) -> None:
         """Hires workers as nodes join, and gives up when there has been none for too long."""
@@ -74,7 +102,7 @@ class RayPool:
             while not self._stopping.is_set():
                 while len(self._minders) < self._demand.count(live_nodes()):
                     self._hire()
-                if self.ready_workers():
+                if self.ready_workers() or self._queue.resting:
                     last_staffed = time.monotonic()
                 elif time.monotonic() - last_staffed > self._settings.start_timeout:
                     raise AutomlError(self._why_no_worker())

@@ -24,6 +24,7 @@ class TicketQueue:
         self._waiting: list[Ticket] = []
         self._changed = threading.Condition()
         self._error: Exception | None = None
+        self.resting = False
 
     @property
     def closed(self) -> bool:
@@ -35,17 +36,29 @@ class TicketQueue:
         return ticket.future
 
     def take(self) -> Ticket | None:
-        """Waits for work; None once the queue is closed."""
+        """Waits for work; None once the queue is closed, or resting with no work left."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self.closed)
-            return None if self.closed else heapq.heappop(self._waiting)
+            self._changed.wait_for(lambda: self._waiting or self.closed or self.resting)
+            return heapq.heappop(self._waiting) if self._waiting else None
+
+    def rest(self, resting: bool) -> None:
+        """While it rests, workers give their resources up."""
+        with self._changed:
+            self.resting = resting
+            self._changed.notify_all()
+
+    def needs_workers(self) -> bool:
+        """Waits out a rest; False once the queue is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self.closed or not self.resting)
+            return not self.closed
 
     def put_back(self, ticket: Ticket) -> None:
         """For work that was lost through no fault of its own."""
         with self._changed:
             if self._error is None:
                 heapq.heappush(self._waiting, ticket)
-                self._changed.notify()
+                self._changed.notify_all()
                 return
         ticket.future.set_exception(self._error)
 

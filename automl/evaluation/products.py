@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from automl.records.policy import Policy
 from automl.records.result import Latency
+from automl.records.training import LegLog
 
 
 class Product(BaseModel):
@@ -37,9 +38,10 @@ class Built(Product):
 
 
 class Tuned(Product):
-    """Files: weights and optimizer."""
+    """Files: weights and optimizer. It has neither, nor a log, if the training diverged."""
 
     scores: Scores
+    log: LegLog | None = None
 
 
 class Exported(Product):

@@ -1,16 +1,19 @@
 """The last rung: candidates built and fine-tuned as they would be delivered."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from automl.evaluation.candidates import Build
 from automl.evaluation.products import Scores, Tuned
-from automl.evaluation.tuning import Tune
 from automl.records.policy import Policy, values_of
 from automl.records.result import Origin
 from automl.searching.context import Context, worst_if_none
+from automl.searching.course import Course
+from automl.searching.effort import TRAINING
 from automl.searching.horizon import Horizon
+from automl.searching.logbook import Logbook
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Finalist:
     diverged: bool = False
     start: bytes | None = None
     """The weights that training starts from, where those are not the untuned ones."""
+    remarks: tuple[str, ...] = ()
+    """What the report says about its fine-tuning."""
 
     @classmethod
     def untrained(
@@ -59,30 +64,64 @@ def build_finalists(context: Context, entrants: Sequence[tuple[Origin, Policy]])
 
 
 def fine_tune(context: Context, finalists: Sequence[Finalist], steps: int) -> list[Finalist]:
-    """Trains each from its untuned weights, in legs, and keeps its best leg.
+    """Trains each from its untuned weights, in legs, and keeps its best or last good leg.
 
     A leg is the most that a lost worker or a stopped run has to repeat.
     """
-    best, horizon = list(finalists), Horizon(context, [each.untuned for each in finalists], steps)
-    steps = horizon.steps
-    states = {
-        index: {"weights": each.start or each.untuned} for index, each in enumerate(finalists)
-    }
+    settings, logbook = context.job.finetune, getattr(context, "logbook", Logbook())  # SHIM
+    is_final = context.tracker.status.stage == TRAINING
+    # Finalists are trained side by side, so each has one worker.
+    workers = settings.workers if is_final else 1
+    names = ["final" if is_final else _name_of(each) for each in finalists]
+    horizon = Horizon(context, [each.untuned for each in finalists], steps)
+    courses = [
+        logbook.stopped_course() or Course(files={"weights": each.start or each.untuned})
+        for each in finalists
+    ]
     for start, stop in horizon.legs():
-        works = [
-            Tune(s["weights"], s.get("optimizer"), start, stop, steps) for s in states.values()
-        ]
-        for index, tuned in zip(list(states), context.gather(works, stop - start), strict=True):
-            if tuned is None or tuned.scores.divergence is None:
-                best[index] = replace(best[index], diverged=True)
-                del states[index]
-            else:
-                states[index] = tuned.files
-                best[index] = _better(context, best[index], tuned, steps)
-    return best
+        works = {
+            index: course.next_leg(stop, horizon.steps, settings.time_limit, workers)
+            for index, course in enumerate(courses)
+            if course.step < stop and course.stopped_by(settings) is None
+        }
+        products = context.gather(list(works.values()), stop - start)
+        for index, tuned in zip(works, products, strict=True):
+            courses[index] = _advanced(context, finalists[index], courses[index], tuned)
+            if not courses[index].diverged:
+                logbook.record(names[index], courses[index])
+        if len(works) < len(courses):
+            context.tracker.advance((stop - start) * (len(courses) - len(works)))
+    return [
+        _outcome(
+            each, course, [*course.remarks(horizon.steps, settings), *logbook.close(name, course)]
+        )
+        for each, course, name in zip(finalists, courses, names, strict=True)
+    ]
 
 
-def _better(context: Context, finalist: Finalist, tuned: Tuned, steps: int) -> Finalist:
-    rival = replace(finalist, weights=tuned.files["weights"], scores=tuned.scores, steps=steps)
-    improved = worst_if_none(rival.reward(context)) >= worst_if_none(finalist.reward(context))
-    return rival if improved else finalist
+def _name_of(finalist: Finalist) -> str:
+    digest = hashlib.sha256(repr(finalist.values).encode()).hexdigest()
+    return f"finalist-{finalist.origin}-{digest[:6]}"
+
+
+def _advanced(context: Context, finalist: Finalist, course: Course, tuned: Tuned | None) -> Course:
+    if tuned is None or tuned.scores.divergence is None:
+        return course.model_copy(update={"diverged": True})
+    reward, to_beat = (
+        worst_if_none(replace(finalist, scores=scores).reward(context))
+        for scores in (tuned.scores, course.kept or finalist.scores)
+    )
+    settings = context.job.finetune
+    course = course.after(tuned, reward, settings)
+    is_kept = settings.keep == "last" or reward >= to_beat
+    return course.keeping_latest(tuned.scores) if is_kept else course
+
+
+def _outcome(finalist: Finalist, course: Course, remarks: Sequence[str]) -> Finalist:
+    finalist = replace(finalist, diverged=finalist.diverged or course.diverged)
+    if course.kept is not None:
+        weights = course.files["kept"]
+        finalist = replace(finalist, weights=weights, scores=course.kept, steps=course.step)
+    elif finalist.steps:
+        return finalist  # An earlier, shorter fine-tuning was better, and its remarks stand.
+    return replace(finalist, remarks=(" ".join(remarks),) if remarks else ())

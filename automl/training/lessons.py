@@ -1,10 +1,11 @@
 """Training batches with the teacher's outputs, kept on the device."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from automl.job.training import FinetuneSettings
 from automl.task.batch import Batch, run_model, tensors_in
@@ -19,6 +20,20 @@ class Lesson(NamedTuple):
     reference: Any
     """The teacher's outputs, or None without a teacher."""
 
+    def parts(self, count: int) -> list["Lesson"]:
+        """Up to `count` lessons that hold its samples between them."""
+        if count == 1:
+            return [self]
+        total, size = len(self.batch), math.ceil(len(self.batch) / count)
+
+        def reference(start: int) -> Any:
+            def cut(tensor: Tensor) -> Tensor:
+                return tensor[start : start + size] if tensor.shape[:1] == (total,) else tensor
+
+            return Batch(self.reference).map(cut).inputs
+
+        return [Lesson(self.batch.slice(s, s + size), reference(s)) for s in range(0, total, size)]
+
 
 class Lessons:
     """Every candidate trains on the same batches, so the first ones are prepared only once."""
@@ -28,7 +43,7 @@ class Lessons:
         feed: Feed,
         settings: FinetuneSettings,
         shard_length: int,
-        teacher: nn.Module | None,
+        teacher: Callable[..., Any] | None,
         place: Callable[[Batch], Batch],
         device: torch.device,
     ) -> None:
@@ -54,8 +69,9 @@ class Lessons:
     def _fetch(self, first: int | None) -> Callable[[], list[Batch]]:
         if first is None:
             return list
-        size, seed = self._settings.batch_size, self._settings.seed
-        return self._feed(Shard("train", first, self._length, size, seed))
+        size, seed, augment = self._settings.batch_size, self._settings.seed, self._settings.augment
+        shard = Shard("train", first, self._length, size, seed, augment if augment.is_on else None)
+        return self._feed(shard)
 
     @torch.no_grad()
     def _prepare(self, batch: Batch) -> Lesson:

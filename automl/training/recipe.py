@@ -1,13 +1,14 @@
-"""The training settings, with `auto` decided."""
+"""The training settings, with `auto` decided and the models that they name loaded."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from automl.job.training import FinetuneSettings
+from automl.training.teacher import Teacher
 
 _REFERENCE_BATCH = 64
 
@@ -18,29 +19,44 @@ class Recipe:
     from_scratch: bool = False
     compressed: bool = True
     """Whether the model was made from the original, which is then its natural teacher."""
+    teacher: Teacher | None = None
+    """It takes the original's place."""
+    warm_start: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
 
     @property
     def distill(self) -> float:
-        """The teacher's share of the loss."""
+        """The weight of the teacher's loss."""
         if self.settings.distill != "auto":
             return self.settings.distill
-        return 0.9 if self.compressed else 0.0
+        return 0.9 if self.compressed or self.teacher is not None else 0.0
+
+    @property
+    def label_weight(self) -> float:
+        weight = self.settings.label_weight
+        return 1 - self.distill if weight == "auto" else weight
 
     @property
     def peak_lr(self) -> float:
-        if self.settings.lr != "auto":
-            return self.settings.lr
-        scale = self.settings.batch_size / _REFERENCE_BATCH
-        if self.settings.optimizer == "adam":
-            return (1e-3 if self.from_scratch else 2e-4) * math.sqrt(scale)
-        return (0.05 if self.from_scratch else 0.005) * scale
+        settings, is_adam = self.settings, self.settings.optimizer == "adam"
+        if settings.lr != "auto":
+            rate, batch = settings.lr, settings.lr_batch or settings.batch_size
+        elif self.from_scratch or settings.retrain:
+            rate, batch = 1e-3 if is_adam else 0.05, _REFERENCE_BATCH
+        else:
+            rate, batch = 2e-4 if is_adam else 0.005, _REFERENCE_BATCH
+        scale = settings.batch_size / batch
+        return rate * (math.sqrt(scale) if is_adam else scale)
 
     def lr(self, step: int, steps: int) -> float:
-        """A linear warm-up, then a cosine down to zero."""
-        warmup = math.ceil(self.settings.warmup * steps)
+        """A linear warm-up, then the schedule."""
+        settings, peak = self.settings, self.peak_lr
+        warmup = math.ceil(settings.warmup * steps)
         if step < warmup:
-            return self.peak_lr * (step + 1) / warmup
-        return self.peak_lr * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+            return peak * (step + 1) / warmup
+        if settings.schedule == "cosine":
+            return peak * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+        milestones = settings.milestones if settings.schedule == "steps" else ()
+        return peak * settings.decay ** sum(step >= round(each * steps) for each in milestones)
 
     def optimizer(
         self, parameters: Sequence[Tensor], undecayed: Sequence[Tensor], device: torch.device

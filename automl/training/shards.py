@@ -7,8 +7,10 @@ from typing import Literal
 
 import numpy as np
 
+from automl.job.training import AugmentSettings
 from automl.task.batch import Batch
 from automl.task.data import Data
+from automl.training.augmentation import augmented
 
 _SHARD_BYTES = 32 * 2**20
 _SHARD_BATCHES = 16
@@ -23,6 +25,7 @@ class Shard:
     count: int
     batch_size: int
     seed: int = 0
+    augment: AugmentSettings | None = None
 
 
 Feed = Callable[[Shard], Callable[[], list[Batch]]]
@@ -34,6 +37,11 @@ def batches_per_shard(example: Batch, batch_size: int) -> int:
     return min(max(int(_SHARD_BYTES // batch_bytes), 1), _SHARD_BATCHES)
 
 
+def steps_per_epoch(data: Data, batch_size: int) -> int:
+    """The samples that do not fill a last batch wait for another epoch."""
+    return max(len(data.train) // batch_size, 1)
+
+
 def read_shard(data: Data, shard: Shard) -> list[Batch]:
     numbers, size = range(shard.first, shard.first + shard.count), shard.batch_size
     if shard.split == "test":
@@ -43,7 +51,7 @@ def read_shard(data: Data, shard: Shard) -> list[Batch]:
             for number in numbers
             if number < math.ceil(total / size)
         ]
-    per_epoch = max(len(data.train) // size, 1)
+    per_epoch = steps_per_epoch(data, size)
     orders = {
         epoch: np.random.default_rng([shard.seed, epoch]).permutation(len(data.train))
         for epoch in {step // per_epoch for step in numbers}
@@ -53,7 +61,9 @@ def read_shard(data: Data, shard: Shard) -> list[Batch]:
         epoch, place = divmod(step, per_epoch)
         indices = orders[epoch][place * size : (place + 1) * size].tolist()
         seed = int(np.random.default_rng([shard.seed, step]).integers(2**31))
-        batches.append(data.train.batch(indices, seed))
+        batch = data.train.batch(indices, seed)
+        # Another seed, or the draws would repeat those of the data's own transforms.
+        batches.append(augmented(batch, shard.augment, seed + 1) if shard.augment else batch)
     return batches
 
 

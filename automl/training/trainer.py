@@ -1,7 +1,10 @@
 """The training loop. It can stop after any step and go on elsewhere from its state."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -9,17 +12,25 @@ from torch.func import functional_call
 from automl.analysis.layers import BatchNorm
 from automl.errors import InputError
 from automl.space.attachments import Moment, attachments_of
-from automl.task.batch import call_arguments
+from automl.task.batch import run_model
 from automl.task.devices import autocast, half_precision
 from automl.task.objective import Objective
 from automl.task.seeding import seeded
 from automl.training.lessons import Lesson
+from automl.training.peers import Peers
 from automl.training.recipe import Recipe
+from automl.training.warm_start import warm_up
 
-_MAX_GRADIENT_NORM = 5.0
+Watcher = Callable[[int, Callable[..., Any]], None]
+"""Is given each step's number, and a function that runs the model as that step sees it."""
+
+_ALONE = Peers()
 
 
 class Trainer:
+    losses: Tensor
+    """After `train`, a row for each of its steps: the loss, and the attachments' penalty."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -30,9 +41,8 @@ class Trainer:
     ) -> None:
         self._model, self._objective, self._recipe = model, objective, recipe
         self._steps, self._device = steps, device
-        if recipe.settings.batch_size == 1 and any(
-            isinstance(m, nn.BatchNorm1d) for m in model.modules()
-        ):
+        at_once = recipe.settings.batch_size // recipe.settings.micro_batches
+        if at_once == 1 and any(isinstance(m, nn.BatchNorm1d) for m in model.modules()):
             raise InputError("Batch norms cannot train on one sample. Raise finetune.batch_size.")
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
@@ -47,37 +57,85 @@ class Trainer:
         needs_scaling = half_precision(device) == torch.float16
         self._scaler = torch.amp.GradScaler(device.type, enabled=needs_scaling)
 
-    def train(self, lessons: Iterable[Lesson], first_step: int) -> Tensor:
+    def train(
+        self,
+        lessons: Iterable[Lesson],
+        first_step: int,
+        *,
+        lr_scale: float = 1.0,
+        peers: Peers = _ALONE,
+        watcher: Watcher | None = None,
+    ) -> Tensor:
         """Takes a step on each lesson. The mean loss stays on the device: reading it waits."""
-        total, taken = torch.zeros((), device=self._device), 0
         self._model.train()
         for attachment in self._attachments:
             attachment.begin_training(self._model)
+        if first_step == 0 and self._recipe.warm_start:
+            warm_up(self._model, self._recipe.warm_start, whole=self._recipe.compressed)
         # Fused optimisers fail on a tensor whose first gradient comes later than the others'.
         for tensor in self._trained:
             tensor.grad = torch.zeros_like(tensor) if tensor.requires_grad else None
-        with seeded(self._recipe.settings.seed + first_step, self._device), torch.enable_grad():
-            for taken, lesson in enumerate(lessons, 1):
-                step = first_step + taken - 1
-                for group in self._optimizers[0].param_groups:
-                    group["lr"] = self._recipe.lr(step, self._steps)
-                # A candidate's short training passes through the phases of the full one.
-                full = max(self._recipe.settings.steps, self._steps)
-                moment = Moment(step * full // self._steps, full)
-                self._freeze_norms(moment.step)
-                loss = self._loss(lesson, moment)
-                penalties = [each.penalty(self._model, moment) for each in self._attachments]
-                self._scaler.scale(sum((p for p in penalties if p is not None), loss)).backward()
+        losses = []
+        for step, lesson in enumerate(lessons, first_step):
+            for group in self._optimizers[0].param_groups:
+                group["lr"] = lr_scale * self._recipe.lr(step, self._steps)
+            with self._seeded(step), torch.enable_grad():
+                losses.append(self._take_gradients(step, lesson, peers, watcher))
+                peers.average([each.grad for each in self._trained if each.grad is not None])
                 self._update()
-                total += loss.detach()
         for attachment in self._attachments:
             attachment.end_training(self._model)
         self._model.eval()
-        return total / max(taken, 1)
+        self.losses = torch.stack(losses) if losses else torch.zeros(0, 2, device=self._device)
+        peers.average([self.losses])
+        return self.losses[:, 0].sum() / max(len(losses), 1)
+
+    def _seeded(self, *place: int) -> AbstractContextManager[None]:
+        """Noise depends only on the step, so it does not matter where a training was stopped."""
+        seed = np.random.SeedSequence([self._recipe.settings.seed, *place]).generate_state(1)
+        return seeded(int(seed[0]), self._device)
+
+    def _take_gradients(
+        self, step: int, lesson: Lesson, peers: Peers, watcher: Watcher | None
+    ) -> Tensor:
+        """Returns the loss and the penalty."""
+        # A candidate's short training passes through the phases of the full one.
+        full = max(self._recipe.settings.steps, self._steps)
+        moment = Moment(step * full // self._steps, full)
+        self._freeze_norms(moment.step)
+        stand_ins: dict[str, Tensor] = {}
+        for attachment in self._attachments:
+            stand_ins |= attachment.at_step(self._model, moment, stand_ins)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with autocast(self._device):
+                return functional_call(self._model, stand_ins, args, kwargs)
+
+        def add_gradients(part: Lesson, is_last: bool) -> Tensor:
+            with peers.sharing_norms():
+                outputs = run_model(forward, part.batch.inputs)
+            loss = self._loss(outputs, part) * (len(part.batch) / len(lesson.batch))
+            penalty = self._penalty(moment) if is_last else torch.zeros_like(loss)
+            # All parts go back through the stand-ins' graph. A part's own ends with this call.
+            self._scaler.scale(loss + penalty).backward(retain_graph=not is_last)
+            return torch.stack([loss.detach().float(), penalty.detach().float()])
+
+        if watcher is not None:
+            with self._seeded(step):
+                watcher(step, forward)
+        parts = lesson.parts(self._recipe.settings.micro_batches)
+        # Peers draw the same noise for their weights, but each its own for its samples.
+        with self._seeded(step, 1 + peers.rank):
+            return torch.stack([add_gradients(part, part is parts[-1]) for part in parts]).sum(0)
+
+    def _penalty(self, moment: Moment) -> Tensor:
+        penalties = [each.penalty(self._model, moment) for each in self._attachments]
+        return sum((p for p in penalties if p is not None), torch.zeros((), device=self._device))
 
     def _update(self) -> None:
         self._scaler.unscale_(self._optimizers[0])
-        nn.utils.clip_grad_norm_(self._clipped, _MAX_GRADIENT_NORM)
+        if (limit := self._recipe.settings.clip) is not None:
+            nn.utils.clip_grad_norm_(self._clipped, limit)
         for optimizer in self._optimizers:
             self._scaler.step(optimizer)
             optimizer.zero_grad(set_to_none=False)
@@ -91,19 +149,14 @@ class Trainer:
             if isinstance(module, BatchNorm):
                 module.eval()
 
-    def _loss(self, lesson: Lesson, moment: Moment) -> Tensor:
-        stand_ins: dict[str, Tensor] = {}
-        for attachment in self._attachments:
-            stand_ins |= attachment.at_step(self._model, moment, stand_ins)
-        with autocast(self._device):
-            outputs = functional_call(self._model, stand_ins, *call_arguments(lesson.batch.inputs))
+    def _loss(self, outputs: Any, lesson: Lesson) -> Tensor:
+        recipe, target = self._recipe, lesson.batch.target
         if lesson.reference is None:
-            return self._objective.loss(outputs, lesson.batch.target)
-        temperature, share = self._recipe.settings.temperature, self._recipe.distill
-        soft = self._objective.divergence(outputs, lesson.reference, temperature)
-        if lesson.batch.target is None:
+            return self._objective.loss(outputs, target)
+        soft = self._objective.divergence(outputs, lesson.reference, recipe.settings.temperature)
+        if target is None:
             return soft
-        return share * soft + (1 - share) * self._objective.loss(outputs, lesson.batch.target)
+        return recipe.distill * soft + recipe.label_weight * self._objective.loss(outputs, target)
 
     def state(self) -> dict[str, Tensor]:
         return {

@@ -1,15 +1,24 @@
 """Running work in this process, for the commands that need no Ray."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
 import torch
 
 from automl.evaluation.bench import Bench
 from automl.evaluation.evaluator import Evaluator
 from automl.evaluation.work import LocalPool
 from automl.job.schema import Job
+from automl.records.policy import Policy
+from automl.searching.checkpoint import Checkpoint
 from automl.searching.context import Context
+from automl.searching.logbook import Logbook
 from automl.searching.tracker import Tracker
+from automl.storage.store import Store
 from automl.task.task import Task
 from automl.training.shards import local_feed
+from automl.workflows.stopped_training import training_facts
 
 
 def local_device(job: Job) -> torch.device:
@@ -21,3 +30,24 @@ def local_device(job: Job) -> torch.device:
 def local_context(bench: Bench, task: Task, tracker: Tracker) -> Context:
     evaluator = Evaluator(bench, local_feed(task.data), local_device(bench.job))
     return Context(bench, LocalPool(evaluator), tracker)
+
+
+@contextmanager
+def local_training(
+    bench: Bench, task: Task, tracker: Tracker, store: Store, policy: Policy | None
+) -> Iterator[Context]:
+    """A context whose training is logged, goes on from the store's checkpoint, and may use Ray.
+
+    The checkpoint is deleted when the block ends well. `train` has no policy.
+    """
+    context = local_context(bench, task, tracker)
+    checkpoint = Checkpoint(store, training_facts(bench, task, policy))
+    with ExitStack() as stack:
+        if bench.job.finetune.workers > 1 and bench.job.delivery_steps:
+            from automl.distributed.team_pool import team_pool
+
+            pool = stack.enter_context(team_pool(context.pool, bench, task.data))
+            context = replace(context, pool=pool)
+        object.__setattr__(context, "logbook", Logbook(store, checkpoint))  # SHIM
+        yield context
+    checkpoint.delete()

@@ -1,52 +1,94 @@
 """`train`: trains or fine-tunes a model as it is."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from automl.errors import InputError
 from automl.evaluation.bench import make_bench
 from automl.evaluation.candidates import Score
 from automl.exporting.weights_file import dump_weights
 from automl.job.reading import dump_job
+from automl.job.schema import Job
 from automl.methods.catalog import make_space
 from automl.records.result import JOB_FILE
+from automl.searching.checkpoint import Checkpoint
+from automl.searching.course import Course
 from automl.searching.effort import TRAINING, train_stages
 from automl.searching.finalists import Finalist, fine_tune
 from automl.searching.tracker import Tracker
 from automl.storage.runs import require_unused
 from automl.storage.store import Store
-from automl.training.recipe import Recipe
 from automl.workflows.finishing import Finished, Run
 from automl.workflows.inputs import Inputs
-from automl.workflows.local import local_context, local_device
+from automl.workflows.local import local_device, local_training
 from automl.workflows.results import conclude
+from automl.workflows.resuming import saying_how_to_resume
+from automl.workflows.stopped_training import holds_stopped_train
+from automl.workflows.training_plan import plan_recipe, with_steps
 
 
 def run_train(inputs: Inputs, store: Store, tracker: Tracker) -> Finished:
+    """It goes on from the checkpoint of a stopped training in the store."""
     started, job_text = time.monotonic(), dump_job(inputs.job)
-    require_unused(store)
-    # A search's reward may favour the untrained model's outputs; training goes by the score.
-    by_score = inputs.job.search.model_copy(update={"reward": "accuracy", "candidate_steps": 0})
-    job = inputs.job.model_copy(update={"compress": [], "search": by_score})
-    if job.finetune.steps == 0:
+    _require_ours(store)
+    if not inputs.job.finetune.steps and not inputs.job.finetune.epochs:
         raise InputError("finetune.steps is 0, so there is nothing to do. Set finetune.steps=1000.")
     task = inputs.load()
     if task.example.target is None:
         raise InputError("The data has no labels to train on. Give labelled data.")
-    recipe = Recipe(job.finetune, from_scratch=not inputs.has_weights, compressed=False)
-    context = local_context(make_bench(job, task, make_space(job, task), recipe), task, tracker)
-    with store.exclusive():
+    job = with_steps(_for_training(inputs.job), task)
+    space = make_space(job, task)
+    recipe = plan_recipe(job, task, space, store)
+    is_new = not inputs.has_weights and not recipe.warm_start
+    recipe = replace(recipe, from_scratch=is_new, compressed=False)
+    bench = make_bench(job, task, space, recipe)
+    with store.exclusive(), local_training(bench, task, tracker, store, None) as context:
+        _require_ours(store)
+        assert context.logbook.checkpoint is not None
+        with (
+            saying_how_to_resume(store, inputs),
+            _resumable(store, context.logbook.checkpoint, job_text),
+        ):
+            tracker.expect(train_stages(bench))
+            tracker.begin(TRAINING)
+            weights, scores = dump_weights(task.model), context.pool.submit(Score()).result()
+            untrained = Finalist.untrained("training", (), weights, scores)
+            [trained] = fine_tune(context, [untrained], job.finetune.steps)
+            if trained.diverged and trained.steps == 0:
+                raise InputError(
+                    f"The loss became NaN at a learning rate of {recipe.peak_lr:g}. "
+                    "Lower finetune.lr, and check data.mean and data.std."
+                )
+            result, delivery = conclude(context, trained, {}, "train")
+            result = result.model_copy(update={"device": local_device(job).type})
+            return Run(inputs, task, store, started).finish(context, trained, result, delivery)
+
+
+def _require_ours(store: Store) -> None:
+    if not holds_stopped_train(store):
         require_unused(store)
-        tracker.expect(train_stages(context.bench))
-        tracker.begin(TRAINING)
-        weights, scores = dump_weights(task.model), context.pool.submit(Score()).result()
-        untrained = Finalist.untrained("training", (), weights, scores)
-        [trained] = fine_tune(context, [untrained], job.finetune.steps)
-        if trained.diverged and trained.steps == 0:
-            raise InputError(
-                f"The loss became NaN at a learning rate of {recipe.peak_lr:g}. "
-                "Lower finetune.lr, and check data.mean and data.std."
-            )
-        result, delivery = conclude(context, trained, {}, "train")
-        result = result.model_copy(update={"device": local_device(job).type})
-        store.write(JOB_FILE, job_text.encode())
-        return Run(inputs, task, store, started).finish(context, trained, result, delivery)
+
+
+def _for_training(job: Job) -> Job:
+    # A search's reward may favour the untrained model's outputs; training goes by the score.
+    search = job.search.model_copy(update={"reward": "accuracy", "candidate_steps": 0})
+    limits = [each for each in (job.time_limit, job.finetune.time_limit) if each is not None]
+    finetune = job.finetune.model_copy(update={"time_limit": min(limits, default=None)})
+    return job.model_copy(update={"compress": [], "search": search, "finetune": finetune})
+
+
+@contextmanager
+def _resumable(store: Store, checkpoint: Checkpoint, job_text: str) -> Iterator[None]:
+    """Marks the folder as a training's. Bad input that shows before any leg is kept frees it."""
+    if checkpoint.course is None:
+        checkpoint.save(Course())
+    store.write(JOB_FILE, job_text.encode())
+    try:
+        yield
+    except InputError:
+        if checkpoint.course is None or checkpoint.course.kept is None:
+            store.delete(JOB_FILE)
+            checkpoint.delete()
+        raise

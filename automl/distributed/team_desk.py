@@ -1,0 +1,110 @@
+"""The actor beside the driver that runs Ray Train, and hands its workers legs and batches.
+
+Ray Train's controller belongs to this actor, so ending the actor ends them all.
+"""
+
+import ipaddress
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+
+from automl.distributed.actors import Reader
+from automl.evaluation.tuning import Tune
+from automl.job.running import WorkerSettings
+from automl.task.batch import Batch
+from automl.training.shards import Shard
+
+_POLL_SECONDS = 2.0
+"""No call waits for longer, or those of lost workers would use up the actor's threads."""
+
+
+class Desk:
+    def __init__(self, stored_data: list[Any]) -> None:
+        self._data, self._reader, self._reading = stored_data, Reader(), threading.Lock()
+        self._changed = threading.Condition()
+        self._number, self._closed, self._staffed = 0, False, False
+        self._open: Tune | None = None
+        self._outcome: Any = None
+
+    def fit(
+        self,
+        stored_bench: list[Any],
+        count: int,
+        resources: Mapping[str, float],
+        settings: WorkerSettings,
+        folder: str,
+    ) -> str | None:
+        """Returns when the desk is closed, or with the reason why Ray Train gave up."""
+        from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+        from ray.train.torch import TorchConfig, TorchTrainer
+
+        from automl.distributed.team_member import LoopbackConfig, serve
+
+        on_gpus, timeout = "GPU" in resources, math.ceil(settings.work_timeout)
+        backend = "nccl" if on_gpus else "gloo"
+        config = TorchConfig(backend, timeout_s=timeout)
+        if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+            config = LoopbackConfig(backend, timeout_s=timeout, meeting_folder=folder)
+        trainer = TorchTrainer(
+            serve,
+            train_loop_config={
+                "desk": ray.get_runtime_context().current_actor,
+                "bench": stored_bench[0],
+            },
+            torch_config=config,
+            scaling_config=ScalingConfig(
+                num_workers=count, use_gpu=on_gpus, resources_per_worker=dict(resources)
+            ),
+            run_config=RunConfig(
+                storage_path=folder, failure_config=FailureConfig(settings.retries)
+            ),
+        )
+        try:
+            trainer.fit()
+        except TrainingFailedError as error:
+            return str(error).strip().splitlines()[-1]
+        return None
+
+    def post(self, work: Tune) -> None:
+        with self._changed:
+            self._number, self._open, self._outcome = self._number + 1, work, None
+            self._changed.notify_all()
+
+    def order_after(self, number: int) -> tuple[int, Tune | None] | None:
+        """The open leg if it is a later one, else no leg; None once the desk is closed."""
+        with self._changed:
+            self._staffed = True
+            is_new = self._changed.wait_for(
+                lambda: self._closed or (self._open and self._number > number), _POLL_SECONDS
+            )
+            if self._closed:
+                return None
+            return (self._number, self._open) if is_new else (number, None)
+
+    def deliver(self, number: int, outcome: Any) -> None:
+        with self._changed:
+            if number == self._number and self._open is not None:
+                self._open, self._outcome = None, outcome
+                self._changed.notify_all()
+
+    def outcome(self) -> tuple[bool, Any]:
+        """Whether the workers have started, and the leg's product or error if there is one yet."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._outcome is not None, _POLL_SECONDS)
+            return self._staffed, self._outcome
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def read(self, shard: Shard, rank: int, size: int) -> list[Batch]:
+        """One worker's equal part of each batch that a single worker would have had."""
+        with self._reading:
+            batches = self._reader.read(self._data, shard)
+        parts = [(batch, len(batch) // size) for batch in batches]
+        # Copied, or a slice would travel with its whole batch.
+        return [b.slice(rank * n, (rank + 1) * n).map(lambda t: t.clone()) for b, n in parts]

@@ -1,0 +1,82 @@
+"""What each of Ray Train's workers runs."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import psutil
+import ray
+import torch
+from ray.train.torch import TorchConfig, get_device
+from ray.train.torch.config import _TorchBackend
+from torch import distributed
+
+from automl.distributed.shipping import unpack
+from automl.errors import AutomlError
+from automl.evaluation.bench import Bench
+from automl.evaluation.evaluator import Evaluator
+
+
+def serve(config: dict[str, Any]) -> None:
+    """Takes part in each leg that the desk hands out. After a restart, it is given the open one."""
+    rank, size, number = distributed.get_rank(), distributed.get_world_size(), 0
+    desk, evaluator = config["desk"], None
+    while (order := ray.get(desk.order_after.remote(number))) is not None:
+        number, work = order
+        if work is None:
+            continue
+        try:
+            evaluator = evaluator or _evaluator(desk, ray.get(config["bench"]), rank, size)
+            outcome = work.run(evaluator)
+        except AutomlError as error:  # Trying again would not help.
+            ray.get(desk.deliver.remote(number, error))
+            continue
+        if rank == 0:
+            ray.get(desk.deliver.remote(number, outcome))
+
+
+def _evaluator(desk: Any, packed_bench: bytes, rank: int, size: int) -> Evaluator:
+    bench: Bench = unpack(packed_bench, "model")
+    torch.set_num_threads(bench.job.workers.threads)
+    return Evaluator(
+        bench, lambda shard: partial(ray.get, desk.read.remote(shard, rank, size)), get_device()
+    )
+
+
+@dataclass
+class LoopbackConfig(TorchConfig):
+    """For a Ray on loopback. Torch's usual rendezvous would listen on every interface."""
+
+    meeting_folder: str = ""
+
+    @property
+    def backend_cls(self) -> type:
+        return _LoopbackBackend
+
+
+class _LoopbackBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        # A new file each time, as a restarted group must not read the lost one's addresses.
+        meeting = f"{backend_config.meeting_folder}/{os.urandom(8).hex()}"
+        group = (backend_config.backend, meeting, len(worker_group), backend_config.timeout_s)
+        ranks = range(len(worker_group))
+        ray.get([worker_group.execute_single_async(rank, _join, *group, rank) for rank in ranks])
+
+
+def _join(backend: str, meeting: str, size: int, seconds: int, rank: int) -> None:
+    loopback = next(
+        name
+        for name, addresses in psutil.net_if_addrs().items()
+        if any(a.family == socket.AF_INET and a.address.startswith("127.") for a in addresses)
+    )
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    distributed.init_process_group(
+        backend,
+        store=distributed.FileStore(meeting, size),
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=seconds),
+    )

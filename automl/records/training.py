@@ -1,0 +1,57 @@
+"""What a training writes down about itself."""
+
+from collections.abc import Sequence
+
+from automl.records.record import Part
+
+TRAINING_FOLDER = "training"
+CHECKPOINT_FILE = f"{TRAINING_FOLDER}/checkpoint.zip"
+HISTORY_FILE = "history.csv"
+ACTIVATIONS_FILE = "activations.csv"
+ANIMATION_FILE = "activations.gif"
+
+
+class Reading(Part):
+    """Means over the steps since the reading before."""
+
+    step: int
+    """The number of steps taken."""
+    loss: float
+    penalty: float
+    lr: float
+
+
+class Activity(Part):
+    """The zeros in one layer's input, after so many steps."""
+
+    step: int
+    layer: str
+    zeros: float
+    zero_blocks: float
+    change: float | None
+    """The share of values that became or stopped being zero since the layer's last row."""
+    watched: bool
+
+
+class Frame(Part):
+    step: int
+    shape: tuple[int, int]
+    zeros: str
+    """A bit for each value of a feature map, in base 64."""
+
+
+class LegLog(Part):
+    start: int
+    stop: int
+    seconds: float
+    """Without the evaluation that ends the leg."""
+    samples: int
+    readings: tuple[Reading, ...]
+    activity: tuple[Activity, ...] = ()
+    frames: tuple[Frame, ...] = ()
+    score: float | None = None
+    divergence: float | None = None
+
+
+def samples_per_second(legs: Sequence[LegLog]) -> float:
+    return sum(leg.samples for leg in legs) / max(sum(leg.seconds for leg in legs), 1e-9)

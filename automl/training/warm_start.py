@@ -1,0 +1,43 @@
+"""Starting a training from another one's weights."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from automl.errors import InputError
+from automl.task.cloning import unique_state
+
+
+def fitting_tensors(model: nn.Module, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those whose name and shape the model has."""
+    own = model.state_dict()
+    return {
+        name: tensor
+        for name, tensor in saved.items()
+        if isinstance(own.get(name), Tensor) and own[name].shape == tensor.shape
+    }
+
+
+def left_cold(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
+    """The model's tensors that a warm start has nothing for."""
+    state = model.state_dict(keep_vars=True)
+    warmed = {id(state[name]) for name in fitting_tensors(model, saved)}
+    return [
+        name
+        for name, tensor in unique_state(model).items()
+        if id(tensor) not in warmed and tensor.is_floating_point()
+    ]
+
+
+@torch.no_grad()
+def warm_up(model: nn.Module, saved: Mapping[str, Tensor], *, whole: bool) -> None:
+    """A compressed model needs `whole`: its repaired layers fit only each other."""
+    if whole and (cold := left_cold(model, saved)):
+        raise InputError(
+            f"finetune.warm_start has nothing of the compressed model's shape for {cold[0]}. "
+            "Give a run with the same widths, or remove it."
+        )
+    own = model.state_dict()
+    for name, tensor in fitting_tensors(model, saved).items():
+        own[name].copy_(tensor)

@@ -1,0 +1,39 @@
+"""What tells a stopped `train` or `apply` from another one."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from automl.analysis.fingerprints import weights_fingerprint
+from automl.evaluation.bench import Bench
+from automl.exporting.tensors import to_bytes
+from automl.records.policy import Policy
+from automl.records.result import RESULT_FILE
+from automl.searching.checkpoint import read_state
+from automl.storage.store import Store
+from automl.task.task import Task
+from automl.workflows.continuity import fixed_settings
+
+_COMMAND = "the command"
+_FREE = ("export.", "finetune.time_limit", "finetune.workers", "finetune.log_every")
+_ONLY_COMPRESSING = ("budget.", "search.", "repair.", "sweep")
+
+
+def training_facts(bench: Bench, task: Task, policy: Policy | None) -> Mapping[str, Any]:
+    """`train` has no policy."""
+    recipe, free = bench.recipe, _FREE + (_ONLY_COMPRESSING if policy is None else ())
+    settings = fixed_settings(bench.job)
+    return {
+        _COMMAND: "train" if policy is None else "apply",
+        **{key: value for key, value in settings.items() if not key.startswith(free)},
+        "the model's weights": weights_fingerprint(task.model),
+        "the data": task.data.fingerprint,
+        "the policy": hashlib.sha256(repr(policy).encode()).hexdigest(),
+        "the teacher": recipe.teacher and weights_fingerprint(recipe.teacher.model),
+        "the warm start": hashlib.sha256(to_bytes(recipe.warm_start)).hexdigest(),
+    }
+
+
+def holds_stopped_train(store: Store) -> bool:
+    state = None if store.exists(RESULT_FILE) else read_state(store)
+    return state is not None and state.facts.get(_COMMAND) == "train"
