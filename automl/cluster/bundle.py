@@ -41,7 +41,7 @@ def write_bundle(target: Path, order: Order, cargo: Cargo, warn: Callable[[str],
         archive.writestr(zipfile.ZipInfo(ORDER_FILE), order.dump())
         archive.writestr(zipfile.ZipInfo(f"{order.working_folder}/"), b"")
         bundle.add_package()
-        bundle.add(sorted(cargo.code.modules), "the model's and data's code")
+        bundle.add(sorted(cargo.code.modules), "the job's code")
         for path, key in cargo.named.items():
             bundle.add(files_under(path), f"{key} ({path})")
         for path in sorted(cargo.code.mentioned):

@@ -5,14 +5,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from automl.cluster.code import Code, named_by
 from automl.errors import InputError
 from automl.job.grid import job_at
-from automl.job.paths import PATH_KEYS, absolute, local_paths
+from automl.job.paths import CODE_PATH_KEYS, PATH_KEYS, absolute, local_paths, value_at
 from automl.job.schema import Job
 from automl.job.source import is_uri, split_callable, split_library
 from automl.job.suggestions import did_you_mean
@@ -55,7 +54,7 @@ def gather_cargo(job: Job, base: Path) -> Cargo:
     swept = [
         job_at(job, {key: value})
         for key, values in axes_of(job.sweep).items()
-        if key.partition(".")[0] in ("model", "data")
+        if key.partition(".")[0] in ("model", "data", "task", "finetune")
         for value in values
     ]
     for each in (job, *swept):
@@ -67,7 +66,7 @@ def gather_cargo(job: Job, base: Path) -> Cargo:
 
 
 def _add_inputs(cargo: Cargo, job: Job, base: Path) -> None:
-    elsewhere = [key for key in PATH_KEYS if is_uri(attrgetter(key)(job) or "")]
+    elsewhere = [key for key in PATH_KEYS if is_uri(value_at(job, key) or "")]
     for key, path in local_paths(job).items():
         if _is_on_cluster(path, job):
             elsewhere.append(key)
@@ -81,9 +80,14 @@ def _add_inputs(cargo: Cargo, job: Job, base: Path) -> None:
                 "List it in cluster.paths to say so."
             )
     cargo.elsewhere.update(elsewhere)
-    for key in ("model.source", "data.source"):
+    for key in CODE_PATH_KEYS:
         if key not in elsewhere:
-            _add_code(cargo, attrgetter(key)(job))
+            _add_code(cargo, value_at(job, key) or "")
+    if job.model.args.get("trust_code") is True and "model.source" not in elsewhere:
+        cargo.warnings.add(
+            "The code that the model folder names is not sent. Unless the cluster has it at the "
+            "same path, name it in model.original in place of model.args.trust_code."
+        )
     for key, value in _texts({"model.args": job.model.args, "data.args": job.data.args}):
         _add_argument(cargo, job, key, value)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import get_args
 
+import torch
 from torch import nn
 
 from automl.analysis.counting import largest_activation
@@ -16,6 +17,8 @@ from automl.training.recipe import Recipe
 
 _ACTIVATION_BYTES = 768 * 2**20
 """Sequential repair runs its samples as one batch; this bounds that batch's largest tensor."""
+_BATCH_BYTES = 96 * 2**20
+"""The same for the batches that are scored and calibrated on, whose gradients need many such."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,19 @@ class Bench:
     def without_samples(self) -> "Bench":
         """For a driver, which needs only their number once workers have been sent them."""
         calibration, reward = (
-            batch.map(lambda tensor: tensor[:1].clone().expand_as(tensor))
-            for batch in (self.calibration, self.reward)
+            Batch(torch.empty(len(batch), 0)) for batch in (self.calibration, self.reward)
         )
         return replace(self, calibration=calibration, reward=reward)
 
 
 def make_bench(job: Job, task: Task, space: Space, recipe: Recipe) -> Bench:
     calibration = task.draw(task.data.calibration, job.samples.calibration)
-    affordable = _ACTIVATION_BYTES // largest_activation(task.model, task.example)
+    largest = largest_activation(task.model, task.example)
+    affordable = _ACTIVATION_BYTES // largest
+    batch_size = min(job.samples.batch_size, max(_BATCH_BYTES // largest, 2))
+    samples = job.samples.model_copy(update={"batch_size": batch_size})
     return Bench(
-        job=job,
+        job=job.model_copy(update={"samples": samples}),
         model=task.model,
         objective=task.objective,
         space=space,

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from automl.analysis.counting import count_flops
-from automl.errors import InputError
+from automl.errors import AutomlError
 from automl.evaluation.evaluator import Evaluator
 from automl.evaluation.products import Exported, Scores, Timed
 from automl.evaluation.work import Work
-from automl.exporting.formats import Runner, Source, format_named
+from automl.exporting.formats import Runner, Source, format_named, write_formats
 from automl.exporting.latency import median_milliseconds
 from automl.job.schema import ExportFormat
 from automl.records.result import Latency
-from automl.task.batch import Batch
+from automl.task.batch import Batch, run_model, tensors_in
 from automl.task.devices import torch_threads
-from automl.task.outputs import main_output
+from automl.task.outputs import arranged_like
 
 _TIMED_BATCH_SIZES = (1, 16)
 
@@ -32,26 +32,9 @@ class Export(Work[Exported]):
         bench, settings = evaluator.bench, evaluator.bench.job.export
         model = evaluator.restore(self.weights).cpu()
         source = Source(model, bench.space.layers, bench.example, settings)
-        try:
-            flops = count_flops(source.program.module(), source.blank) if settings.formats else None
-        except InputError as error:
-            return Exported(flops=None, failures=dict.fromkeys(settings.formats, str(error)))
-        files: dict[str, bytes] = {}
-        failures: dict[str, str] = {}
-        for name in settings.formats:
-            try:
-                content = format_named(name).write(source)
-                format_named(name).open(content, torch.device("cpu"), 1)
-                files[name] = content
-            except Exception as error:  # Exporters and runtimes have no common error.
-                failures[name] = _root_cause(error)
+        files, failures = write_formats(source)
+        flops = count_flops(source.program.module(), source.blank) if files else None
         return Exported(flops=flops, failures=failures, files=files)
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
 
 @dataclass(frozen=True)
@@ -65,17 +48,30 @@ class ScoreFile(Work[Scores]):
     def run(self, evaluator: Evaluator) -> Scores:
         threads = torch.get_num_threads()
         runner = format_named(self.format).open(self.content, evaluator.device, threads)
-        if size := evaluator.bench.job.export.batch_size:
-            runner = _in_batches_of(size, runner)
-        return Scores(score=evaluator.test_score(runner, as_given=True))
+        with torch.no_grad():
+            template = run_model(
+                evaluator.original, evaluator.place(evaluator.bench.example).inputs
+            )
+        size = evaluator.bench.job.export.batch_size
+
+        def run(inputs: Any) -> Any:
+            tensors = _in_batches_of(size, runner, inputs) if size else tensors_in(runner(inputs))
+            return arranged_like(template, tensors)
+
+        try:
+            return Scores(score=evaluator.test_score(run, as_given=True))
+        except AutomlError:
+            raise
+        except Exception:  # A file that does not run is reported, and the model is still kept.
+            return Scores()
 
 
-def _in_batches_of(size: int, runner: Runner) -> Runner:
-    def run(inputs: Any) -> torch.Tensor:
-        chunks = Batch(inputs).chunks(size)
-        return torch.cat([main_output(runner(c.resized(size).inputs))[: len(c)] for c in chunks])
-
-    return run
+def _in_batches_of(size: int, runner: Runner, inputs: Any) -> list[torch.Tensor]:
+    pieces = [
+        [tensor[: len(chunk)] for tensor in tensors_in(runner(chunk.resized(size).inputs))]
+        for chunk in Batch(inputs).chunks(size)
+    ]
+    return [torch.cat(tensors) for tensors in zip(*pieces, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,14 @@ from automl.space.builder import Builder
 from automl.task.batch import Batch, run_model
 from automl.task.cloning import clone_model
 from automl.task.devices import autocast, channels_last
+from automl.task.outputs import main_output
 from automl.training.lessons import Lesson, Lessons
 from automl.training.shards import Feed, Shard, batches_per_shard
 from automl.training.trainer import Trainer
 
 _ALIGNING_SAMPLES = 256
+_REFERENCE_BYTES = 2**30
+"""A language model's logits on every reward sample would not fit; the rest are computed anew."""
 
 
 class Evaluator:
@@ -39,6 +42,7 @@ class Evaluator:
         # Only the placed samples are kept, so that a worker does not hold them twice.
         self.bench = replace(bench, calibration=self.calibration, reward=self._reward)
         self._references: dict[tuple[int, int], Any] = {}
+        self._reference_room = _REFERENCE_BYTES
 
     def place(self, batch: Batch) -> Batch:
         """The batch on this device, in the layout that convolutions run fastest in."""
@@ -81,7 +85,10 @@ class Evaluator:
         bench, settings = self.bench, self.bench.recipe.settings
         taught = bench.recipe.distill > 0 or bench.example.target is None
         length = batches_per_shard(bench.example, settings.batch_size)
-        teacher = self._teacher if taught else None
+        teacher: Runner | nn.Module | None = None
+        if taught:
+            other = bench.recipe.teacher
+            teacher = self._teacher if other is None else other.on(self.device)
         return Lessons(self._feed, settings, length, teacher, self.place, self.device)
 
     @torch.no_grad()
@@ -126,9 +133,12 @@ class Evaluator:
         for start in range(0, samples, size):
             span = (start, min(start + size, samples))
             batch = self._reward.slice(*span)
-            if span not in self._references:
-                self._references[span] = self._reference(batch)
-            yield Lesson(batch, self._references[span])
+            if (reference := self._references.get(span)) is None:
+                reference = self._reference(batch)
+                if (needed := Batch(reference).nbytes) <= self._reference_room:
+                    self._references[span] = reference
+                    self._reference_room -= needed
+            yield Lesson(batch, reference)
 
     def _test_batches(self) -> Iterator[Batch]:
         size, left = self.bench.job.samples.batch_size, self.bench.test_samples
@@ -144,26 +154,29 @@ class Evaluator:
                 left -= len(batch)
 
     def _scores(self, runner: Runner | None, lessons: Iterable[Lesson]) -> Scores:
-        objective, count = self.bench.objective, 0
-        totals = torch.zeros(3, dtype=torch.float64, device=self.device)
+        objective, count, is_smooth = self.bench.objective, 0, False
+        tally, totals = objective.tally(), torch.zeros(3, dtype=torch.float64, device=self.device)
         for batch, reference in lessons:
             outputs = reference if runner is None else _outputs(runner, batch)
             judged = Batch(outputs, batch.target).to(self.device)
             outputs, target = judged.inputs, judged.target
             target = objective.stand_in_target(reference) if target is None else target
-            smooth = objective.smooth_score(outputs, target)
-            divergence = smooth * 0
+            if (smooth := objective.smooth_score(outputs, target)) is not None:
+                totals[0] += smooth * len(batch)
+                is_smooth = True
             if reference is not None:
-                divergence = objective.divergence(outputs, reference)
-            figures = (objective.score(outputs, target), smooth, divergence)
-            totals += torch.stack([figure.double() for figure in figures]) * len(batch)
+                totals[1] += objective.divergence(outputs, reference) * len(batch)
+            totals[2] += main_output(outputs).isnan().any()
+            tally.add(outputs, target, len(batch))
             count += len(batch)
-        # The only wait for the device.
-        return Scores.of(*(totals / count).tolist())
+        # With a built-in score, the first wait for the device.
+        smooth_score, divergence, broken = (totals / count).tolist()
+        score = math.nan if broken else tally.result()
+        return Scores.of(score, smooth_score if is_smooth else score, divergence)
 
 
 def _outputs(runner: Runner, batch: Batch) -> Any:
     """A last batch of one is doubled, as a model that calls `squeeze()` would lose its axis."""
-    if len(batch) > 1:
+    if len(batch) > 1 or isinstance(batch.inputs, list):
         return runner(batch.inputs)
     return Batch(runner(batch.resized(2).inputs)).map(lambda t: t[:1] if t.ndim else t).inputs

@@ -14,10 +14,12 @@ from torch.export.passes import move_to_device_pass
 from automl.analysis.layers import Layer
 from automl.analysis.norms import fold_norms
 from automl.analysis.tracing import quietly, trace
+from automl.errors import InputError
 from automl.job.schema import ExportFormat, ExportSettings
 from automl.space.attachments import attachments_of
 from automl.task.batch import Batch, run_model, tensors_in
 from automl.task.cloning import clone_model
+from automl.task.outputs import plain_outputs
 
 Runner = Callable[[Any], Any]
 """Takes a batch's inputs and gives the outputs."""
@@ -39,7 +41,8 @@ class Source:
 
     @cached_property
     def program(self) -> ExportedProgram:
-        return trace(self.model, self.blank, any_batch_size=self.settings.batch_size is None)
+        with self.model.register_forward_hook(lambda _, __, outputs: plain_outputs(outputs)):
+            return trace(self.model, self.blank, any_batch_size=self.settings.batch_size is None)
 
 
 def _write_pt2(source: Source) -> bytes:
@@ -67,7 +70,12 @@ def _write_onnx(source: Source) -> bytes:
         source = replace(source, model=model)
     program = source.program
     with quietly():
-        exported = torch.onnx.export(program, opset_version=source.settings.opset, verbose=False)
+        exported = torch.onnx.export(
+            program,
+            opset_version=source.settings.opset,
+            output_names=_output_names(program),
+            verbose=False,
+        )
     assert exported is not None
     proto = exported.model_proto
     for node in proto.graph.node:
@@ -78,6 +86,15 @@ def _write_onnx(source: Source) -> bytes:
             if first and dim.dim_param == first:
                 dim.dim_param = "batch"
     return bytes(proto.SerializeToString())
+
+
+def _output_names(program: ExportedProgram) -> list[str] | None:
+    """The keys of a flat dict, unless an input has taken one."""
+    layout = program.call_spec.out_spec
+    if layout is None or layout.type is not dict or layout.num_leaves != layout.num_children:
+        return None
+    names = list(map(str, layout.context))
+    return names if set(names).isdisjoint(program.graph_signature.user_inputs) else None
 
 
 def _open_onnx(content: bytes, device: torch.device, threads: int) -> Runner:
@@ -92,6 +109,8 @@ def _open_onnx(content: bytes, device: torch.device, threads: int) -> Runner:
     names = [each.name for each in session.get_inputs()]
 
     def run(inputs: Any) -> list[Tensor]:
+        if isinstance(inputs, dict) and set(names) <= inputs.keys():
+            inputs = [inputs[name] for name in names]
         arrays = [tensor.cpu().contiguous().numpy() for tensor in tensors_in(inputs)]
         results = session.run(None, dict(zip(names, arrays, strict=True)))
         return [torch.from_numpy(result) for result in results]
@@ -111,3 +130,24 @@ def format_named(name: ExportFormat) -> Format:
         "pt2": Format("model.pt2", _write_pt2, _open_pt2),
         "onnx": Format("model.onnx", _write_onnx, _open_onnx),
     }[name]
+
+
+def write_formats(source: Source) -> tuple[dict[str, bytes], dict[str, str]]:
+    """The files that could be written and opened again, and why each other one could not."""
+    files: dict[str, bytes] = {}
+    failures: dict[str, str] = {}
+    for name in source.settings.formats:
+        try:
+            content = format_named(name).write(source)
+            format_named(name).open(content, torch.device("cpu"), 1)
+            files[name] = content
+        except Exception as error:  # Exporters and runtimes have no common error.
+            failures[name] = _root_cause(error)
+    return files, failures
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None and not isinstance(error, InputError):
+        error = error.__cause__
+    described = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    return described.strip().splitlines()[0]

@@ -11,6 +11,7 @@ from automl.job.inputs import IN_MEMORY, ModelSettings
 from automl.records.model_card import CARD_FILE, WEIGHTS_FILE, ModelCard
 from automl.records.result import MODEL_FOLDER
 from automl.task.cloning import clone_model
+from automl.task.hf_models import build_from_config, make_compressible
 from automl.task.models import build_architecture, is_library_source, load_model, unwrap
 
 
@@ -30,6 +31,7 @@ def read_card(folder: Path) -> ModelCard:
 def load_model_folder(folder: Path, original: nn.Module | None, trust_code: bool) -> nn.Module:
     card, path = read_card(folder), find_model_folder(folder) / WEIGHTS_FILE
     model = _rebuild(card, trust_code) if original is None else clone_model(unwrap(original))
+    make_compressible(model)
     try:
         restore_weights(model, path.read_bytes())
     except (OSError, SafetensorError) as error:
@@ -38,13 +40,19 @@ def load_model_folder(folder: Path, original: nn.Module | None, trust_code: bool
 
 
 def _rebuild(card: ModelCard, trust_code: bool) -> nn.Module:
+    if card.transformers is not None:
+        return build_from_config(card.transformers)
     if is_library_source(card.source):
         return build_architecture(card.source, card.args)
     if card.source == IN_MEMORY:
-        raise InputError("This model was passed from Python. Pass a fresh original as `model`.")
+        raise InputError(
+            "This model was passed from Python. Pass a fresh original as `model` "
+            "(in a job: model.original, a file.py:callable)."
+        )
     if not trust_code:
         raise InputError(
             f"Rebuilding this model would run {card.source}. Pass a fresh original as `model`, "
-            "or allow it with trust_code=True (in a job: model.args.trust_code)."
+            "or allow it with trust_code=True (in a job: model.original, or "
+            "model.args.trust_code)."
         )
     return load_model(ModelSettings(source=card.source, args=card.args))

@@ -14,6 +14,8 @@ class ModelSettings(Section):
     source: str
     args: dict[str, Any] = Field(default_factory=dict)
     weights: str | None = None
+    original: str | None = None
+    """For a model folder of a user's own class: what builds it uncompressed, given `args`."""
 
 
 class DataSettings(Section):
@@ -23,7 +25,13 @@ class DataSettings(Section):
     std: list[PositiveFloat] | None = None
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     resize: PositiveInt | None = None
+    crop: bool | None = None
+    interpolation: Literal["bilinear", "bicubic"] | None = None
     channels: Literal[1, 3] | None = None
     layout: Literal["auto", "channels_first", "channels_last"] = "auto"
     classes: list[str] | None = None
+    columns: list[str] | None = Field(None, min_length=1, max_length=2)
+    label: str | PositiveInt | Literal[False] | None = None
+    tokenizer: str | None = None
+    length: PositiveInt | None = None
     seed: NonNegativeInt = 0

@@ -2,13 +2,28 @@
 
 import os
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from automl.job.inputs import IN_MEMORY
 from automl.job.schema import Job
 from automl.job.source import is_uri, split_callable, split_library
+from automl.job.task import CODE_KEYS, SCORES
 
-PATH_KEYS = ("model.source", "model.weights", "data.source")
+MODEL_KEYS = ("model.source", "finetune.teacher.source")
+CODE_PATH_KEYS = (
+    *(*MODEL_KEYS, "model.original", "finetune.teacher.original", "data.source"),
+    *(f"task.{key}" for key in CODE_KEYS),
+)
+"""The settings that may name a user's callable."""
+_WEIGHTS_KEYS = ("model.weights", "finetune.teacher.weights", "finetune.warm_start")
+PATH_KEYS = (*CODE_PATH_KEYS, *_WEIGHTS_KEYS, "data.tokenizer")
+
+
+def value_at(job: Job, key: str) -> Any:
+    """None where a section on the way is not set."""
+    return reduce(lambda section, name: getattr(section, name, None), key.split("."), job)
 
 
 def local_paths(job: Job) -> dict[str, Path]:
@@ -20,11 +35,15 @@ def local_paths(job: Job) -> dict[str, Path]:
 def with_paths(job: Job, paths: Mapping[str, str | Path]) -> Job:
     """The job with these files moved. A `:callable` stays."""
     for key, path in paths.items():
-        section, name = key.split(".")
         suffix = "" if split_callable(str(path)) else _split(job, key)[1]
-        moved = getattr(job, section).model_copy(update={name: f"{path}{suffix}"})
-        job = job.model_copy(update={section: moved})
+        job = _with_value(job, key, f"{path}{suffix}")
     return job
+
+
+def _with_value(section: Any, key: str, value: str) -> Any:
+    name, _, rest = key.partition(".")
+    inner = _with_value(getattr(section, name), rest, value) if rest else value
+    return section.model_copy(update={name: inner})
 
 
 def absolute(path: Path, base: Path) -> Path:
@@ -38,12 +57,13 @@ def absolute(path: Path, base: Path) -> Path:
 
 
 def _split(job: Job, key: str) -> tuple[str | None, str]:
-    section, name = key.split(".")
-    value = getattr(getattr(job, section), name)
+    value = value_at(job, key)
     if value is None or value == IN_MEMORY or is_uri(value):
         return None, ""
-    if name == "source" and split_library(value):
+    if (key not in _WEIGHTS_KEYS and split_library(value)) or (
+        key == "task.score" and value in SCORES
+    ):
         return None, ""
-    if name == "source" and (parts := split_callable(value)):
+    if key in CODE_PATH_KEYS and (parts := split_callable(value)):
         return (parts[0], f":{parts[1]}") if parts[0].endswith(".py") else (None, "")
     return value, ""

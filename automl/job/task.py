@@ -1,7 +1,67 @@
 """The section that says how outputs are trained and scored."""
 
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import PositiveFloat, field_validator, model_validator
+
+from automl.job.inputs import IN_MEMORY
 from automl.job.section import Section
+from automl.job.source import is_uri, split_callable
+from automl.job.suggestions import did_you_mean
+
+SCORES = ("auto", "top1", "top5", "miou", "psnr", "mse", "perplexity")
+CODE_KEYS = ("score", "loss", "divergence")
+_OTHER_NAMES = {"accuracy": "top1", "meaniou": "miou", "ppl": "perplexity"}
 
 
 class TaskSettings(Section):
-    pass
+    score: str = "auto"
+    higher_is_better: bool | None = None
+    is_share: bool = False
+    loss: str | None = None
+    divergence: str | None = None
+    ignore_label: int | None = None
+    peak: PositiveFloat = 1.0
+    allow_chance: bool = False
+
+    @field_validator("score")
+    @classmethod
+    def _known_score(cls, written: str) -> str:
+        if _names_code(written):
+            return written
+        name = re.sub(r"[\s_-]", "", written.lower())
+        if (name := _OTHER_NAMES.get(name, name)) not in SCORES:
+            hint = did_you_mean(name, SCORES).rstrip("?")
+            raise ValueError(f"must be {', '.join(SCORES)} or file.py:callable.{hint}".rstrip("."))
+        return name
+
+    @field_validator("loss", "divergence")
+    @classmethod
+    def _is_code(cls, written: str | None) -> str | None:
+        if written is not None and not _names_code(written):
+            raise ValueError("must be file.py:callable or package.module:callable")
+        return written
+
+    @model_validator(mode="after")
+    def _describes_own_score(self) -> Self:
+        if self.score in SCORES and (self.higher_is_better is not None or self.is_share):
+            raise ValueError("higher_is_better and is_share describe a score of your own")
+        return self
+
+
+def _names_code(written: str) -> bool:
+    return written == IN_MEMORY or is_uri(written) or split_callable(written) is not None
+
+
+def split_task_code(section: Any) -> tuple[Any, dict[str, Any]]:
+    """A task section given from Python, as it is recorded, and the objects that were in it."""
+    if not isinstance(section, Mapping):
+        return section, {}
+    code = {
+        key: section[key]
+        for key in CODE_KEYS
+        if callable(section.get(key)) or hasattr(section.get(key), "compute")
+    }
+    return {**section, **dict.fromkeys(code, IN_MEMORY)}, code

@@ -13,3 +13,5 @@ class ModelCard(Record):
     """Builds the uncompressed architecture, which the stored weights then resize."""
     args: dict[str, Any]
     preprocessing: dict[str, Any]
+    transformers: dict[str, Any] | None = None
+    """The config of such a model, so that it is rebuilt without its source."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from automl.envs.rewards import Outcome, reward
 from automl.evaluation.bench import Bench
@@ -11,6 +11,7 @@ from automl.evaluation.products import Scores
 from automl.evaluation.work import P, Pool, Work, WorkFailed
 from automl.job.schema import Job
 from automl.searching.effort import SHORTLIST_SAMPLE_FACTOR
+from automl.searching.logbook import Logbook
 from automl.searching.schedule import Schedule
 from automl.searching.tracker import Tracker
 from automl.space.space import Space
@@ -23,6 +24,7 @@ class Context:
     tracker: Tracker
     schedule: Schedule | None = None
     """Only a search has one."""
+    logbook: Logbook = field(default_factory=Logbook)
 
     @property
     def job(self) -> Job:
@@ -65,11 +67,13 @@ class Context:
     ) -> float | None:
         if scores is None or scores.divergence is None:
             return None
+        cost = self.space.cost(values)
         outcome = Outcome(
             score=scores.score,
             smooth_score=scores.smooth_score,
             divergence=scores.divergence,
-            flops=self.space.cost(values)["flops"],
+            flops=cost["flops"],
+            sparsity=1 - cost["nonzeros"] / max(self.space.original["nonzeros"], 1),
             higher_is_better=self.bench.objective.higher_is_better,
         )
         search = self.job.search

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -15,13 +15,17 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Batch:
-    """`inputs` is a tensor, a tuple of positional arguments or a dict of keyword arguments."""
+    """`inputs` is a tensor, a tuple of positional arguments or a dict of keyword arguments.
+
+    A list, among the inputs or the target, has one item for each sample, of any shape.
+    """
 
     inputs: Any
     target: Any = None
 
     def __len__(self) -> int:
-        return len(tensors_in(self.inputs)[0])
+        fields = tree_leaves(self.inputs, is_leaf=_is_ragged)
+        return next(len(each) for each in fields if isinstance(each, Tensor | list))
 
     @property
     def nbytes(self) -> int:
@@ -31,17 +35,30 @@ class Batch:
         return Batch(*tree_map_only(Tensor, change, (self.inputs, self.target)))
 
     def slice(self, start: int, stop: int) -> "Batch":
-        return self.map(lambda tensor: tensor[start:stop])
+        return self._map_fields(lambda field: field[start:stop])
 
     def resized(self, size: int) -> "Batch":
         """Exactly `size` samples, repeating these as needed."""
-        return self.map(lambda tensor: tensor[torch.arange(size) % len(tensor)])
+        return self.select([row % len(self) for row in range(size)])
+
+    def select(self, rows: list[int]) -> "Batch":
+        return self._map_fields(lambda f: [f[row] for row in rows] if _is_ragged(f) else f[rows])
 
     def chunks(self, size: int) -> list["Batch"]:
         return [self.slice(start, start + size) for start in range(0, len(self), size)]
 
     def to(self, device: torch.device) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+    def _map_fields(self, change: Callable[[Any], Any]) -> "Batch":
+        def changed(field: Any) -> Any:
+            return change(field) if isinstance(field, Tensor | list) else field
+
+        return Batch(*tree_map(changed, (self.inputs, self.target), is_leaf=_is_ragged))
+
+
+def _is_ragged(field: Any) -> bool:
+    return isinstance(field, list)
 
 
 def call_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,33 +1,143 @@
-"""Which objective a model's outputs and the data's labels call for."""
+"""Which objective the job's task section, the model's outputs and the data's labels call for."""
 
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from automl.errors import InputError
-from automl.task.batch import tensors_in
-from automl.task.objective import Binary, Classification, Objective, Regression
+from automl.job.inputs import IN_MEMORY
+from automl.job.task import CODE_KEYS, SCORES, TaskSettings
+from automl.task.batch import Batch, tensors_in
+from automl.task.objective import NO_LABEL, Binary, Classification, Objective, Regression
 from automl.task.outputs import main_output
+from automl.task.scores import BinaryIou, MeanIou, Perplexity, Psnr
+from automl.task.user_code import blamed_on_input, import_callable
+from automl.task.user_objective import Unscored, UserObjective
+
+_VOID_PIXEL = 255
+_OWN_SCORE = "For another kind of task, set task.score to your own file.py:callable."
 
 
-def choose_objective(outputs: Any, target: Any) -> Objective:
-    """`target` may cover more samples than `outputs`."""
+def choose_objective(
+    outputs: Any, labelled: Batch, settings: TaskSettings, passed: Mapping[str, Any]
+) -> Objective:
+    """`labelled` may cover more samples than `outputs`. `passed` is code given from Python."""
     if not tensors_in(outputs):
         raise InputError(f"The model returns {type(outputs).__name__}; it must return tensors.")
-    prediction = main_output(outputs)
+    code = {key: _users_code(key, getattr(settings, key), passed) for key in CODE_KEYS}
+    score = code["score"]
+    try:
+        base = _built_in(main_output(outputs), labelled, settings)
+    except InputError:
+        if score is None:
+            raise
+        base = Unscored()
+    if all(each is None for each in code.values()):
+        return base
+    described = (base.metric, base.higher_is_better, base.is_share)
+    if score is not None:
+        described = (_name_of(score), _direction(score, settings), settings.is_share)
+    return UserObjective(base, *described, score, code["loss"], code["divergence"])
+
+
+def _users_code(key: str, written: str | None, passed: Mapping[str, Any]) -> Any:
+    if written is None or written in SCORES:
+        return None
+    if written == IN_MEMORY and key not in passed:
+        raise InputError(
+            f"This job's task.{key} was passed from Python. Pass it again as "
+            f"task={{{key!r}: ...}}, or set task.{key} to a file.py:callable."
+        )
+    code = passed[key] if written == IN_MEMORY else import_callable(written)
+    if isinstance(code, type) and not hasattr(code, "compute"):
+        with blamed_on_input(f"Making task.{key}", "A class must need no arguments."):
+            return code()
+    return code
+
+
+def _name_of(score: Any) -> str:
+    name = str(getattr(score, "__name__", type(score).__name__))
+    return name if name.isidentifier() and name != "partial" else "score"
+
+
+def _direction(score: Any, settings: TaskSettings) -> bool:
+    for stated in (settings.higher_is_better, getattr(score, "higher_is_better", None)):
+        if isinstance(stated, bool):
+            return stated
+    raise InputError("Say which way task.score improves: task.higher_is_better=true or false.")
+
+
+def _built_in(prediction: Tensor, labelled: Batch, settings: TaskSettings) -> Objective:
+    target, name = labelled.target, settings.score if settings.score in SCORES else "auto"
+    if target is not None and not isinstance(target, Tensor):
+        kind = type(target).__name__
+        raise InputError(f"A batch's labels are a {kind}, and not one tensor. {_OWN_SCORE}")
+    fits = target is None or target.shape[1:].numel() == prediction.shape[1:].numel()
+    if name in ("mse", "psnr"):
+        if not fits:
+            raise _mismatch(prediction, target, f"{name} needs targets of the outputs' shape.")
+        return Regression() if name == "mse" else Psnr(settings.peak)
     if target is None:
-        has_classes = prediction.ndim == 2 and prediction.shape[1] > 1
-        return _classification(prediction, 1, "none") if has_classes else Regression()
-    if not isinstance(target, Tensor):
-        raise InputError(f"The labels are {type(target).__name__}; they must be numbers.")
-    if target[0].numel() == prediction[0].numel():
-        return _for_a_target_per_output(prediction, target)
+        found = _without_labels(prediction, name)
+    elif fits:
+        found = _for_a_target_per_output(prediction, target, settings.ignore_label)
+    else:
+        found = _for_indices(prediction, labelled, name)
+    if isinstance(found, Classification):
+        is_mask = target is not None and target.ndim > 2 and found.classes <= _VOID_PIXEL
+        usual = _VOID_PIXEL if is_mask else NO_LABEL
+        ignored = usual if settings.ignore_label is None else settings.ignore_label
+        return _named(replace(found, ignored=ignored), name, labelled)
+    if name != "auto":
+        raise InputError(f"task.score is {name}, and this model and data have no classes.")
+    return found
+
+
+def _named(found: Classification, name: str, labelled: Batch) -> Objective:
+    if name == "auto" and _labels_are_the_inputs(labelled):
+        name = "perplexity"
+    elif name == "auto" and found.labels == "indices" and not isinstance(found, Binary):
+        name = "miou" if labelled.target.ndim > 2 else name
+    if name == "miou":
+        return (BinaryIou if isinstance(found, Binary) else MeanIou)(**asdict(found))
+    if name == "perplexity":
+        if found.labels == "none" or isinstance(found, Binary):
+            raise InputError("Perplexity needs tokens as labels. Give the input's ids as labels.")
+        return Perplexity(**asdict(found), shifts=_labels_are_the_inputs(labelled))
+    if name == "top5" and found.classes <= 5:
+        raise InputError(f"With {found.classes} classes, top5 is always 100%. Use top1.")
+    return replace(found, top=5) if name == "top5" else found
+
+
+def _labels_are_the_inputs(labelled: Batch) -> bool:
+    target = labelled.target
+    if target is None or target.ndim != 2 or target.is_floating_point():
+        return False
+    return any(
+        each.shape == target.shape and bool(((each == target) | (target == NO_LABEL)).all())
+        for each in tensors_in(labelled.inputs)
+    )
+
+
+def _without_labels(prediction: Tensor, name: str) -> Objective:
+    if prediction.ndim < 2 or (prediction.ndim > 2 and name == "auto"):
+        return Regression()
+    axis = 2 if prediction.ndim == 3 and name != "miou" else 1
+    return _classification(prediction, axis, "none") if prediction.shape[axis] > 1 else Regression()
+
+
+def _for_indices(prediction: Tensor, labelled: Batch, name: str) -> Classification:
+    target = labelled.target
     axes = [
         axis
-        for axis in {1, prediction.ndim - 1} - {0}
+        for axis in sorted({1, prediction.ndim - 1} - {0})
         if prediction.ndim > 1 and prediction.select(axis, 0).shape[1:] == target.shape[1:]
     ]
+    if len(axes) == 2 and (name in ("miou", "perplexity") or _labels_are_the_inputs(labelled)):
+        axes = axes[:1] if name == "miou" else axes[1:]
     if len(axes) == 1:
         return _classification(prediction, axes[0], "indices")
     fix = (
@@ -35,14 +145,18 @@ def choose_objective(outputs: Any, target: Any) -> Objective:
         if axes
         else "Give a class index for each set of logits, or targets of the outputs' shape."
     )
-    raise InputError(
+    raise _mismatch(prediction, target, f"{fix} {_OWN_SCORE}")
+
+
+def _mismatch(prediction: Tensor, target: Tensor, fix: str) -> InputError:
+    return InputError(
         f"One output of the model has shape {list(prediction.shape[1:])} and one label has shape "
         f"{list(target.shape[1:])}. {fix}"
     )
 
 
-def _for_a_target_per_output(prediction: Tensor, target: Tensor) -> Objective:
-    if not ((target == 0) | (target == 1)).all():
+def _for_a_target_per_output(prediction: Tensor, target: Tensor, ignored: int | None) -> Objective:
+    if not ((target == 0) | (target == 1) | (target == (ignored or 0))).all():
         return Regression()
     if target.ndim == 2 and target.shape[1] > 1 and (target.sum(1) == 1).all():
         return _classification(prediction, 1, "one-hot")

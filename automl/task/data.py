@@ -9,6 +9,7 @@ from automl.errors import InputError
 from automl.job.inputs import IN_MEMORY, DataSettings
 from automl.job.schema import SampleSettings
 from automl.job.source import split_callable
+from automl.task.conventions import Conventions
 from automl.task.sources.files import open_files
 from automl.task.sources.objects import open_objects
 from automl.task.sources.parts import PARTS
@@ -28,10 +29,14 @@ class Data:
     rewards_from_train: bool
     test_held_out: bool
     preprocessing: dict[str, Any]
+    preprocessing_files: dict[str, bytes]
     fingerprint: str
 
 
-def load_data(settings: DataSettings, samples: SampleSettings) -> Data:
+def load_data(
+    settings: DataSettings, samples: SampleSettings, model: Conventions | None = None
+) -> Data:
+    """Files are read as the model expects them. A callable's transforms are left to it."""
     if settings.source == IN_MEMORY:
         raise InputError("This job's data was passed from Python. Set data.source to its files.")
     if split_callable(settings.source):
@@ -41,7 +46,7 @@ def load_data(settings: DataSettings, samples: SampleSettings) -> Data:
         raise InputError(
             "data.args are for a file.py:callable, and the source is not. Remove them."
         )
-    return _divide(open_files(settings), settings.seed, samples)
+    return _divide(open_files(settings, model or Conventions()), settings.seed, samples)
 
 
 def data_from_objects(data: Any, settings: DataSettings, samples: SampleSettings) -> Data:
@@ -81,6 +86,7 @@ def _divide(source: Source, seed: int, samples: SampleSettings) -> Data:
         rewards_from_train="train" in parts and "val" not in parts,
         test_held_out="test" not in parts,
         preprocessing=source.preprocessing,
+        preprocessing_files=source.files,
         fingerprint=hashlib.sha256(described.encode()).hexdigest(),
     )
 

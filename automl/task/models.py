@@ -1,10 +1,8 @@
 """Building the model that a job names."""
 
-import importlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -13,12 +11,17 @@ from automl.errors import InputError
 from automl.job.inputs import IN_MEMORY, ModelSettings
 from automl.job.source import split_callable, split_library
 from automl.job.suggestions import did_you_mean
+from automl.task.extras import import_extra
+from automl.task.hf_models import hf_location, load_pretrained, make_compressible
 from automl.task.seeding import seeded
 from automl.task.user_code import blamed_on_input, call_user_code
 from automl.task.weights import load_weights
 from automl.zoo import catalog
 
-_FORMS = "file.py:callable, package.module:callable, zoo:NAME, torchvision:NAME or timm:NAME"
+_FORMS = (
+    "file.py:callable, package.module:callable, zoo:NAME, torchvision:NAME, timm:NAME, hf:NAME, "
+    "or the path of a transformers folder or a run's model folder"
+)
 _PLAIN_NAME = re.compile(r"[\w.+-]*")
 _TIMM_LOADING_ARGS = ("pretrained", "checkpoint_path", "cache_dir")
 _TIMM_CONFIG_ARGS = ("pretrained_cfg", "pretrained_cfg_overlay")
@@ -30,7 +33,15 @@ def load_model(settings: ModelSettings) -> nn.Module:
     model = _build(settings.source, settings.args)
     if settings.weights is not None:
         load_weights(model, Path(settings.weights))
-    return model
+    return make_compressible(model)
+
+
+def without_hub_alias(settings: ModelSettings) -> ModelSettings:
+    """timm's models on the hub are built by timm, whose config says how to read images."""
+    if not (location := hf_location(settings.source) or "").startswith("timm/"):
+        return settings
+    args = {"pretrained": True, **settings.args}
+    return settings.model_copy(update={"source": location.replace("/", ":", 1), "args": args})
 
 
 def is_library_source(source: str) -> bool:
@@ -61,7 +72,7 @@ def build_architecture(source: str, args: Mapping[str, Any]) -> nn.Module:
     from unittest.mock import patch
 
     # `weights` also sets the shape (classes, input size, kind of norm), so it has to stay.
-    weights_class = _import_extra("torchvision").models.WeightsEnum
+    weights_class = import_extra("torchvision").models.WeightsEnum
     with (
         patch.object(weights_class, "get_state_dict", return_value={}),
         patch.object(nn.Module, "load_state_dict"),
@@ -90,7 +101,10 @@ def _is_plain(value: Any) -> bool:
 def _build(source: str, args: Mapping[str, Any]) -> nn.Module:
     if source == IN_MEMORY:
         raise InputError(f"This job's model was passed from Python. Set model.source to {_FORMS}.")
-    if library_and_name := split_library(source):
+    if (location := hf_location(source)) is not None:
+        with seeded(0):
+            model = load_pretrained(location, args)
+    elif library_and_name := split_library(source):
         advice = "Check model.args; without a network, give model.weights and download nothing."
         with seeded(0), blamed_on_input(f"Building {source}", advice):
             model = _from_library(*library_and_name, args)
@@ -117,28 +131,16 @@ def _from_library(library: str, name: str, args: Mapping[str, Any]) -> nn.Module
     if library == "zoo":
         return catalog.build(name, **args)
     if library == "torchvision":
-        models = _import_extra(library).models
+        models = import_extra(library).models
         _check_listed(library, name.lower(), models.list_models())
         return models.get_model(name, **args)
-    if library == "timm":
-        timm = _import_extra(library)
-        if ":" not in name and not timm.is_model(name):
-            _check_listed(library, name, timm.list_models())
-        return timm.create_model(name, **args)
-    raise InputError(f"{library}: models are not supported. Build it in a file.py:callable.")
+    timm = import_extra(library)
+    if ":" not in name and not timm.is_model(name):
+        _check_listed(library, name, timm.list_models())
+    return timm.create_model(name, **args)
 
 
 def _check_listed(library: str, name: str, names: list[str]) -> None:
     if name not in names:
         hint = did_you_mean(name, names, count=3) or f" See {library}'s list_models()."
         raise InputError(f"{library} has no model {name!r}.{hint}")
-
-
-def _import_extra(library: str) -> ModuleType:
-    try:
-        return importlib.import_module(library)
-    except ImportError as error:
-        raise InputError(
-            f"{library}: models need {library}, which cannot be imported ({error}). "
-            f"Run: pip install 'automl-compress[{library}]'"
-        ) from error

@@ -9,13 +9,15 @@ from torch.nn import functional
 
 from automl.errors import InputError
 from automl.task.outputs import main_output, side_divergence, spread
+from automl.task.tallies import Sums, Tally
 
+NO_LABEL = -100
 _MARGIN_SCALE = 0.5
 _LEAST_CHANCE = 1e-30
 
 
 class Objective(Protocol):
-    """Every method gives the mean over a batch, as a tensor left on its device."""
+    """Losses and divergences are means over a batch, as tensors left on their device."""
 
     @property
     def metric(self) -> str: ...
@@ -27,7 +29,7 @@ class Objective(Protocol):
     def is_share(self) -> bool:
         """Whether the score lies between 0 and 1."""
 
-    def check_target(self, target: Tensor) -> None:
+    def check_target(self, target: Any) -> None:
         """Raises InputError for labels that the model cannot give."""
 
     def stand_in_target(self, reference: Any) -> Any:
@@ -35,10 +37,11 @@ class Objective(Protocol):
 
     def loss(self, outputs: Any, target: Any) -> Tensor: ...
 
-    def score(self, outputs: Any, target: Any) -> Tensor: ...
+    def tally(self) -> Tally:
+        """An empty one, which gives the score of all the batches added to it."""
 
-    def smooth_score(self, outputs: Any, target: Any) -> Tensor:
-        """An estimate of the score that moves with every small change of the outputs."""
+    def smooth_score(self, outputs: Any, target: Any) -> Tensor | None:
+        """An estimate of the score that moves with every small change, where there is one."""
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor: ...
 
@@ -53,34 +56,43 @@ class Classification:
     labels: Literal["indices", "one-hot", "none"] = "indices"
     gives_chances: bool = False
     """Whether the model ends in a softmax or a sigmoid."""
+    ignored: int = NO_LABEL
+    top: int = 1
 
     higher_is_better = is_share = True
 
     @property
     def metric(self) -> str:
-        return "agreement" if self.labels == "none" else "top1"
+        if self.labels == "none":
+            return "agreement" if self.top == 1 else f"top{self.top} agreement"
+        return f"top{self.top}"
 
     def check_target(self, target: Tensor) -> None:
-        lowest, highest = int(target.min()), int(target.max())
+        known = target[(target != self.ignored) & (target != NO_LABEL)]
+        lowest, highest = (int(known.min()), int(known.max())) if len(known) else (0, 0)
         if lowest < 0 or highest >= self.classes:
             raise InputError(
                 f"The data has labels from {lowest} to {highest} but the model has {self.classes} "
-                "outputs. Check that the data belongs to this model and that labels start at 0."
+                "outputs. Check that the data belongs to this model and that labels start at 0. "
+                "A label that means 'unknown' goes in task.ignore_label."
             )
 
     def stand_in_target(self, reference: Any) -> Tensor:
         return self._logits(reference).argmax(1)
 
     def loss(self, outputs: Any, target: Tensor) -> Tensor:
-        return functional.cross_entropy(self._logits(outputs), self._indices(target))
+        total, count = self._surprise(outputs, target)
+        return total / count.clamp_min(1)
 
-    def score(self, outputs: Any, target: Tensor) -> Tensor:
-        return (self._logits(outputs).argmax(1) == self._indices(target)).double().mean()
+    def tally(self) -> Tally:
+        return Sums(self._hits)
 
-    def smooth_score(self, outputs: Any, target: Tensor) -> Tensor:
-        logits, index = self._logits(outputs), self._indices(target).unsqueeze(1)
-        rival = logits.scatter(1, index, -torch.inf).amax(1, keepdim=True)
-        return torch.sigmoid((logits.gather(1, index) - rival) / _MARGIN_SCALE).mean()
+    def smooth_score(self, outputs: Any, target: Tensor) -> Tensor | None:
+        logits, indices = self._logits(outputs), self._indices(target).unsqueeze(1)
+        index, known = indices.clamp_min(0), indices != NO_LABEL
+        rivals = logits.scatter(1, index, -torch.inf).topk(self.top, 1).values
+        margin = logits.gather(1, index) - rivals.amin(1, keepdim=True)
+        return (torch.sigmoid(margin / _MARGIN_SCALE) * known).sum() / known.sum().clamp_min(1)
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         main = _kl(self._logits(outputs), self._logits(reference), temperature)
@@ -89,12 +101,25 @@ class Classification:
     def noisy_loss(self, outputs: Any) -> Tensor:
         return _noisy_kl(self._logits(outputs))
 
+    def _hits(self, outputs: Any, target: Tensor, samples: int) -> Tensor:
+        logits, indices = self._logits(outputs), self._indices(target)
+        best = logits.argmax(1, keepdim=True) if self.top == 1 else logits.topk(self.top, 1).indices
+        return torch.stack([(best == indices.unsqueeze(1)).sum(), (indices != NO_LABEL).sum()])
+
+    def _surprise(self, outputs: Any, target: Tensor, samples: int = 0) -> Tensor:
+        """The summed cross-entropy, and how many labels it is over."""
+        logits, indices = self._logits(outputs).movedim(1, -1), self._indices(target).flatten()
+        total = functional.cross_entropy(logits.flatten(0, -2), indices, reduction="sum")
+        return torch.stack([total, (indices != NO_LABEL).sum()])
+
     def _logits(self, outputs: Any) -> Tensor:
         values = main_output(outputs).movedim(self.axis, 1)
         return values.clamp_min(_LEAST_CHANCE).log() if self.gives_chances else values
 
     def _indices(self, target: Tensor) -> Tensor:
-        return target.float().argmax(1) if self.labels == "one-hot" else target.long()
+        if self.labels == "one-hot":
+            return target.float().argmax(1)
+        return target.long().masked_fill(target == self.ignored, NO_LABEL)
 
 
 @dataclass(frozen=True)
@@ -112,26 +137,33 @@ class Binary(Classification):
         return functional.pad(values.logit(1e-7) if self.gives_chances else values, (1, 0))
 
     def _indices(self, target: Tensor) -> Tensor:
-        return target.long().flatten()
+        return super()._indices(target).flatten()
 
 
+@dataclass(frozen=True)
 class Regression:
     """Real-valued outputs, scored by their mean squared error."""
 
-    metric = "mse"
     higher_is_better = is_share = False
 
-    def check_target(self, target: Tensor) -> None:
+    @property
+    def metric(self) -> str:
+        return "mse"
+
+    def check_target(self, target: Any) -> None:
         """Any number will do."""
 
     def stand_in_target(self, reference: Any) -> Tensor:
         return main_output(reference)
 
     def loss(self, outputs: Any, target: Tensor) -> Tensor:
-        prediction = main_output(outputs)
-        return functional.mse_loss(prediction, target.float().reshape(prediction.shape))
+        return self._errors(outputs, target).square().mean()
 
-    score = smooth_score = loss
+    def tally(self) -> Tally:
+        return Sums(self._sample_scores)
+
+    def smooth_score(self, outputs: Any, target: Any) -> Tensor | None:
+        return None
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         wanted = main_output(reference)
@@ -140,9 +172,17 @@ class Regression:
     def noisy_loss(self, outputs: Any) -> Tensor:
         return noisy_squared_error(main_output(outputs))
 
+    def _sample_scores(self, outputs: Any, target: Tensor, samples: int) -> Tensor:
+        mean = self.loss(outputs, target)
+        return torch.stack([mean, torch.ones_like(mean)]).double() * samples
+
+    def _errors(self, outputs: Any, target: Tensor) -> Tensor:
+        prediction = main_output(outputs)
+        return prediction - target.float().reshape(prediction.shape)
+
 
 def noisy_squared_error(output: Tensor) -> Tensor:
-    scale = (spread(output) * output[0].numel()).rsqrt()
+    scale = (spread(output) * max(output.shape[1:].numel(), 1)).rsqrt()
     return (output * torch.randn_like(output)).sum() * scale
 
 

@@ -1,9 +1,11 @@
 """The parts of a model's outputs: its prediction, and whatever else it returns."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from automl.task.batch import tensors_in
 
@@ -25,6 +27,21 @@ def side_outputs(outputs: Any) -> list[Tensor]:
         for each in tensors_in(outputs)
         if each is not main and each.is_floating_point()
     ]
+
+
+def plain_outputs(outputs: Any) -> Any:
+    """In built-in containers, as a file that names a library's class cannot load without it."""
+    if isinstance(outputs, Mapping):
+        return {key: plain_outputs(each) for key, each in outputs.items() if each is not None}
+    if isinstance(outputs, tuple | list):
+        return (list if isinstance(outputs, list) else tuple)(map(plain_outputs, outputs))
+    return outputs
+
+
+def arranged_like(template: Any, tensors: list[Tensor]) -> Any:
+    """An exported file's outputs, in the containers that the model gives them in."""
+    coming = iter(tensors)
+    return tree_map_only(Tensor, lambda _: next(coming), template)
 
 
 def spread(output: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Splits: samples in a fixed random order, decoded a batch at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,6 +32,8 @@ class Source:
 
     parts: dict[str, Samples]
     preprocessing: dict[str, Any]
+    files: dict[str, bytes] = field(default_factory=dict)
+    """What else the preprocessing needs: a tokenizer's files."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """A model and its data, checked against each other."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from automl.errors import AutomlError, InputError
+from automl.job.task import TaskSettings
 from automl.task.batch import Batch, run_model, tensors_in
 from automl.task.choosing import choose_objective
 from automl.task.data import Data
@@ -14,6 +16,7 @@ from automl.task.devices import channels_last
 from automl.task.objective import Objective
 from automl.task.outputs import main_output
 from automl.task.splits import Split
+from automl.task.user_objective import UserObjective
 
 _TRIAL_SAMPLES = 8
 _LABEL_SAMPLES = 64
@@ -39,7 +42,9 @@ class Task:
 
 
 @torch.no_grad()
-def make_task(model: nn.Module, data: Data) -> Task:
+def make_task(
+    model: nn.Module, data: Data, settings: TaskSettings, code: Mapping[str, Any]
+) -> Task:
     """Tries one batch, so that a model and data that do not fit fail now and not on a worker."""
     count = len(data.calibration)
     labelled = data.calibration.batch([index % count for index in range(_LABEL_SAMPLES)])
@@ -58,13 +63,15 @@ def make_task(model: nn.Module, data: Data) -> Task:
         ) from error
     if not all(map(torch.equal, tensors_in(given.inputs), tensors_in(trial.inputs))):
         model.register_forward_pre_hook(_copy_inputs, with_kwargs=True)
-    objective = choose_objective(outputs, labelled.target)
+    objective = choose_objective(outputs, labelled, settings, code)
     prediction = main_output(outputs)
     if not prediction.isfinite().all():
         raise InputError(
             "The model's outputs on this data are NaN or infinite, so its loss would be NaN. "
             "Check the weights, and data.mean and data.std."
         )
+    if isinstance(objective, UserObjective):
+        _try_users_code(objective, outputs, trial)
     return Task(
         model,
         data,
@@ -72,6 +79,20 @@ def make_task(model: nn.Module, data: Data) -> Task:
         example=trial.slice(0, 2).map(torch.clone),
         accepts_channels_last=_accepts_channels_last(model, trial, prediction),
     )
+
+
+def _try_users_code(objective: UserObjective, outputs: Any, trial: Batch) -> None:
+    target = objective.stand_in_target(outputs) if trial.target is None else trial.target
+    tally = objective.tally()
+    tally.add(outputs, target, len(trial))
+    tally.result()
+    objective.divergence(outputs, outputs)
+    if objective.own_loss is None or trial.target is None:
+        return
+    with torch.enable_grad():
+        tracked = Batch(outputs).map(lambda t: t.clone().requires_grad_(t.is_floating_point()))
+        if not objective.loss(tracked.inputs, target).requires_grad:
+            raise InputError("task.loss has no gradient. Return a tensor, without .item().")
 
 
 def _copy_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -91,5 +112,7 @@ def _accepts_channels_last(model: nn.Module, trial: Batch, expected: torch.Tenso
     try:
         actual = main_output(run_model(model, trial.map(channels_last).inputs))
     except RuntimeError:  # Typically a .view() that needs the usual layout.
+        return False
+    if actual.shape != expected.shape or not expected.numel():
         return False
     return bool((actual - expected).abs().max() <= 1e-3 * expected.abs().max())

@@ -1,6 +1,7 @@
-"""A job together with the model and data that it names or was given."""
+"""A job together with the model, data and task code that it names or was given."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,17 @@ from typing import Any
 from torch import nn
 
 from automl.errors import InputError
-from automl.exporting.model_folder import load_model_folder, read_card
+from automl.exporting.model_folder import find_model_folder, load_model_folder, read_card
+from automl.job.inputs import ModelSettings
 from automl.job.schema import Job
+from automl.job.source import split_callable
 from automl.records.model_card import ModelCard
 from automl.task.cloning import clone_model
+from automl.task.conventions import Conventions, conventions_of, stored_conventions
 from automl.task.data import data_from_objects, load_data
-from automl.task.models import load_model, unwrap
+from automl.task.hf_models import hf_location, make_compressible, stored_config
+from automl.task.models import load_model, unwrap, without_hub_alias
+from automl.task.sources.tokens import TOKENIZER_FILE
 from automl.task.task import Task, make_task
 from automl.task.weights import load_weights
 from automl.workflows.remote_inputs import with_downloads
@@ -27,50 +33,85 @@ class Inputs:
     """A model or data passed from Python takes the place of the job's."""
     recorded: Job | None = None
     """The job to write down, where the one that runs has had its paths relocated."""
+    task_code: Mapping[str, Any] = field(default_factory=dict)
+    """A score, loss or divergence passed from Python."""
 
     @property
     def in_memory(self) -> bool:
-        return self.model is not None or self.data is not None
+        return self.model is not None or self.data is not None or bool(self.task_code)
 
     @property
     def has_weights(self) -> bool:
         """False where the model may never have been trained."""
-        settings = self.job.model
+        settings = self._local.model
         pretrained = settings.args.get("pretrained") or settings.args.get("weights")
+        pretrained = pretrained or hf_location(settings.source)
         return bool(self.model is not None or settings.weights or pretrained or self._folder)
 
     def load(self) -> Task:
         job = self._local
         model = self.load_model()
-        if self.data is None:
-            return make_task(model, load_data(job.data, job.samples))
-        return make_task(model, data_from_objects(self.data, job.data, job.samples))
+        if self.data is not None:
+            data = data_from_objects(self.data, job.data, job.samples)
+        else:
+            conventions = None if split_callable(job.data.source) else self._conventions(model)
+            data = load_data(job.data, job.samples, conventions)
+        return make_task(model, data, job.task, self.task_code)
 
     def card(self, task: Task) -> ModelCard:
-        origin = read_card(self._folder) if self._folder else (self.recorded or self.job).model
+        written = without_hub_alias((self.recorded or self.job).model)
+        preprocessing = task.data.preprocessing
+        if self._folder and not written.original:
+            return read_card(self._folder).model_copy(update={"preprocessing": preprocessing})
+        is_hf = self.model is None and hf_location(self._local.model.source) is not None
         return ModelCard(
-            source=origin.source, args=origin.args, preprocessing=task.data.preprocessing
+            source=written.original or written.source,
+            args=written.args,
+            preprocessing=preprocessing,
+            transformers=stored_config(task.model) if is_hf else None,
         )
 
     @cached_property
     def _local(self) -> Job:
-        return with_downloads(self.job)
+        job = with_downloads(self.job)
+        return job.model_copy(update={"model": without_hub_alias(job.model)})
 
     @property
     def _folder(self) -> Path | None:
-        path = Path(self._local.model.source)
-        return path if self.model is None and path.is_absolute() and path.is_dir() else None
+        source = self._local.model.source
+        is_ours = self.model is None and hf_location(source) is None
+        return (
+            Path(source)
+            if is_ours and Path(source).is_absolute() and Path(source).is_dir()
+            else None
+        )
 
     def load_model(self) -> nn.Module:
         settings = self._local.model
         if self.model is not None:
             model = clone_model(unwrap(self.model)).cpu().eval()
         elif self._folder:
-            if unknown := settings.args.keys() - {"trust_code"}:
-                raise InputError(f"A model folder takes no model.args.{min(unknown)}. Remove it.")
-            model = load_model_folder(self._folder, None, settings.args.get("trust_code") is True)
+            model = _from_folder(self._folder, settings)
+        elif settings.original:
+            raise InputError("model.original goes with a run's model folder as model.source.")
         else:
             return load_model(settings)
         if settings.weights is not None:
             load_weights(model, Path(settings.weights))
-        return model
+        return make_compressible(model)
+
+    def _conventions(self, model: nn.Module) -> Conventions:
+        if self._folder is None:
+            return conventions_of(model, self._local.model)
+        folder = find_model_folder(self._folder)
+        tokenizer = str(folder) if (folder / TOKENIZER_FILE).is_file() else None
+        return stored_conventions(model, read_card(folder).preprocessing, tokenizer)
+
+
+def _from_folder(folder: Path, settings: ModelSettings) -> nn.Module:
+    if settings.original:
+        original = load_model(ModelSettings(source=settings.original, args=settings.args))
+        return load_model_folder(folder, original, False)
+    if unknown := settings.args.keys() - {"trust_code"}:
+        raise InputError(f"A model folder takes no model.args.{min(unknown)}. Remove it.")
+    return load_model_folder(folder, None, settings.args.get("trust_code") is True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from automl.errors import InputError
-from automl.job.paths import PATH_KEYS, local_paths, with_paths
+from automl.job.paths import MODEL_KEYS, PATH_KEYS, local_paths, value_at, with_paths
 from automl.job.reading import job_from_mapping
 from automl.job.schema import Job
 from automl.job.source import is_uri
@@ -26,10 +26,9 @@ def with_downloads(job: Job) -> Job:
     """The job with local copies in place of its URIs."""
     copies: dict[str, str | Path] = {}
     for key in PATH_KEYS:
-        section, name = key.split(".")
-        source = getattr(getattr(job, section), name)
+        source = value_at(job, key)
         if source is not None and is_uri(source):
-            copies[key] = local_source(source, is_model=key == "model.source")
+            copies[key] = local_source(source, is_model=key in MODEL_KEYS)
     return with_paths(job, copies)
 
 

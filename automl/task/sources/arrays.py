@@ -1,7 +1,8 @@
 """Samples held as arrays: working out their layout, range and labels."""
 
+import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,48 +13,67 @@ from numpy.typing import NDArray
 from automl.errors import InputError
 from automl.job.inputs import DataSettings
 from automl.task.batch import Batch
+from automl.task.conventions import Conventions
+from automl.task.sources.labels import numbered_by
 from automl.task.sources.pixels import Pixels
+from automl.task.sources.stored_array import StoredArray
 from automl.task.splits import Samples, Source, spread_rows
 
 Array = NDArray[Any]
-ArrayParts = dict[str, tuple[Array, Array | None]]
+Rows = Array | StoredArray
+ArrayParts = Mapping[str, tuple[Rows, Rows | None]]
 _CHANNEL_COUNTS = (1, 3, 4)
 _ROWS_PROBED = 256
+_CHUNK_VALUES = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """Rows stay as stored, usually bytes, and take their final form a batch at a time."""
+
+    rows: Rows
+    dtype: type = np.float32
+    scale: float = 1
+    channels_last: bool = False
+    lacks_channels: bool = False
+
+    def read(self, indices: Sequence[int]) -> torch.Tensor:
+        stored = self.rows[np.asarray(indices)]
+        stored = np.moveaxis(stored, -1, 1) if self.channels_last else stored
+        stored = stored[:, None] if self.lacks_channels else stored
+        values = torch.from_numpy(stored.astype(self.dtype, order="C"))
+        return values if self.scale == 1 else values.div_(self.scale)
 
 
 @dataclass(frozen=True, eq=False)
 class ArraySamples:
-    """Inputs stay as stored, usually bytes, and become floats a batch at a time."""
-
-    inputs: Array
-    targets: Array | None
-    scale: float
+    inputs: Field
+    targets: Field | None
     pixels: Pixels
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return len(self.inputs.rows)
 
     def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
-        rows = np.asarray(indices)
-        target = None if self.targets is None else torch.from_numpy(self.targets[rows])
-        stored = self.inputs[rows]
-        is_tokens = stored.ndim == 2 and stored.dtype.kind in "iu" and self.scale == 1
-        if is_tokens and not (self.pixels.mean or self.pixels.std):
-            return Batch(torch.from_numpy(stored.astype(np.int64, order="C")), target)
-        inputs = torch.from_numpy(stored.astype(np.float32, order="C")).div_(self.scale)
-        if inputs.ndim == 4:
-            inputs = self.pixels.fit(inputs)
-        return Batch(self.pixels.normalise(inputs), target)
+        inputs = self.inputs.read(indices)
+        if inputs.is_floating_point():
+            inputs = self.pixels.normalise(self.pixels.fit(inputs) if inputs.ndim == 4 else inputs)
+        return Batch(inputs, self.targets and self.targets.read(indices))
 
     def fingerprint(self) -> str:
-        checksum = 0 if self.targets is None else zlib.crc32(self.targets.tobytes())
-        for start in range(0, len(self), _ROWS_PROBED):
-            checksum = zlib.crc32(self.inputs[start : start + _ROWS_PROBED].tobytes(), checksum)
-        return f"{self.inputs.shape} {checksum}"
+        checksum = 0
+        for field in filter(None, (self.targets, self.inputs)):
+            for chunk in _chunks(field.rows):
+                checksum = zlib.crc32(chunk.tobytes(), checksum)
+        return f"{self.inputs.rows.shape} {checksum}"
 
 
 def open_arrays(
-    arrays: ArrayParts, where: str, settings: DataSettings, classes: list[str] | None = None
+    arrays: ArrayParts,
+    where: str,
+    settings: DataSettings,
+    model: Conventions,
+    classes: list[str] | None = None,
 ) -> Source:
     for part, (inputs, labels) in arrays.items():
         _check(inputs, labels, f"The {part} split of {where}")
@@ -61,20 +81,38 @@ def open_arrays(
     if labelled and len(labelled) < len(arrays):
         bare = next(part for part in arrays if part not in labelled)
         raise InputError(f"{where} has no labels for {bare}. Give them for every split or none.")
-    targets, classes = _targets(labelled, settings.classes or classes, where)
+    fields = {part: _input_field(inputs, settings) for part, (inputs, _) in arrays.items()}
+    first = next(iter(fields.values()))
+    targets, classes = _targets(labelled, first, settings.classes or classes, model, where)
+    probe = first.read(_probed(first.rows))
+    if probe.ndim == 4:
+        # Values outside 0 to 1 have been normalised already.
+        settings = model.filled(settings, normalise=bool(probe.min() >= 0 and probe.max() <= 1))
     pixels = Pixels.of(settings)
-    parts: dict[str, Samples] = {}
-    for part, (stored, _) in arrays.items():
-        inputs = _channels_first(stored, settings)
-        parts[part] = ArraySamples(inputs, targets.get(part), _scale(inputs), pixels)
+    parts: dict[str, Samples] = {
+        part: ArraySamples(field, targets.get(part), pixels) for part, field in fields.items()
+    }
     shapes = {part: tuple(each.batch([0]).inputs.shape[1:]) for part, each in parts.items()}
     if len(set(shapes.values())) > 1:
         raise InputError(f"The splits of {where} differ in shape: {shapes}. Make them agree.")
     return Source(parts, pixels.describe(next(iter(shapes.values())), classes))
 
 
-def _check(inputs: Array, labels: Array | None, where: str) -> None:
-    if inputs.dtype.kind not in "buif" or inputs.ndim < 2 or inputs.size == 0:
+def _rows_per_chunk(rows: Rows) -> int:
+    return max(_CHUNK_VALUES // max(math.prod(rows.shape[1:]), 1), 1)
+
+
+def _chunks(rows: Rows) -> Iterator[Array]:
+    step = _rows_per_chunk(rows)
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def _probed(rows: Rows) -> list[int]:
+    return spread_rows(len(rows), min(_ROWS_PROBED, _rows_per_chunk(rows)))
+
+
+def _check(inputs: Rows, labels: Rows | None, where: str) -> None:
+    if inputs.dtype.kind not in "buif" or inputs.ndim < 2 or 0 in inputs.shape:
         raise InputError(
             f"{where} has inputs of shape {inputs.shape} and type {inputs.dtype}. "
             "Save numbers, with one sample in each row."
@@ -84,35 +122,36 @@ def _check(inputs: Array, labels: Array | None, where: str) -> None:
             f"{where} has {len(inputs)} inputs but labels of shape {labels.shape}. "
             "Save one label for each input."
         )
-    for array in (inputs, labels):
-        is_float = array is not None and array.dtype.kind == "f"
-        if is_float and not np.isfinite([np.min(array), np.max(array)]).all():  # type: ignore[arg-type]
-            raise InputError(f"{where} holds NaN or infinite values. Remove those samples.")
+    floats = [each for each in (inputs, labels) if each is not None and each.dtype.kind == "f"]
+    if not all(np.isfinite(chunk).all() for each in floats for chunk in _chunks(each)):
+        raise InputError(f"{where} holds NaN or infinite values. Remove those samples.")
 
 
-def _channels_first(inputs: Array, settings: DataSettings) -> Array:
-    if settings.layout != "auto":
-        return np.moveaxis(inputs, -1, 1) if settings.layout == "channels_last" else inputs
-    if inputs.ndim == 3:
-        is_square = inputs.shape[1] == inputs.shape[2]
-        is_image = inputs.dtype == np.uint8 or is_square or settings.channels or settings.size
-        return inputs[:, None] if is_image else inputs
-    ends_in_channels = inputs.ndim > 3 and inputs.shape[-1] in _CHANNEL_COUNTS
-    if ends_in_channels and inputs.shape[1] in _CHANNEL_COUNTS:
-        raise InputError(
-            f"Inputs of shape {inputs.shape} could have their channels first or last. "
-            "Set data.layout to channels_first or channels_last."
-        )
-    return np.moveaxis(inputs, -1, 1) if ends_in_channels else inputs
+def _input_field(inputs: Rows, settings: DataSettings) -> Field:
+    shape, channels_last, lacks_channels = inputs.shape, settings.layout == "channels_last", False
+    if settings.layout == "auto" and inputs.ndim == 3:
+        is_image = inputs.dtype == np.uint8 or shape[1] == shape[2]
+        lacks_channels = bool(is_image or settings.channels or settings.size)
+    elif settings.layout == "auto":
+        channels_last = inputs.ndim > 3 and shape[-1] in _CHANNEL_COUNTS
+        if channels_last and shape[1] in _CHANNEL_COUNTS:
+            raise InputError(
+                f"Inputs of shape {shape} could have their channels first or last. "
+                "Set data.layout to channels_first or channels_last."
+            )
+    scale = _scale(inputs, is_image=inputs.ndim + lacks_channels == 4)
+    is_tokens = inputs.ndim == 2 and inputs.dtype.kind in "iu" and scale == 1
+    dtype = np.int64 if is_tokens and not (settings.mean or settings.std) else np.float32
+    return Field(inputs, dtype, scale, channels_last, lacks_channels)
 
 
-def _scale(inputs: Array) -> float:
+def _scale(rows: Rows, *, is_image: bool) -> float:
     """255 for bytes, also where images of bytes were saved in a wider type."""
-    if inputs.dtype == np.uint8:
+    if rows.dtype == np.uint8:
         return 255
-    if inputs.ndim != 4 or inputs.dtype.kind == "b":
+    if not is_image or rows.dtype.kind == "b":
         return 1
-    probe = inputs[spread_rows(len(inputs), _ROWS_PROBED)]
+    probe = rows[_probed(rows)]
     return 255 if _is_whole(probe) and probe.min() >= 0 and 1 < probe.max() <= 255 else 1
 
 
@@ -120,32 +159,50 @@ def _is_whole(values: Array) -> bool:
     return values.dtype.kind in "bui" or bool((values == np.round(values)).all())
 
 
-def _is_one_hot(labels: Array) -> bool:
-    return labels.ndim == 2 and bool(np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
+def _is_one_hot(labels: Rows) -> bool:
+    return labels.ndim == 2 and all(
+        np.isin(chunk, (0, 1)).all() and (chunk.sum(1) == 1).all() for chunk in _chunks(labels)
+    )
 
 
 def _targets(
-    labels: Mapping[str, Array], classes: list[str] | None, where: str
-) -> tuple[dict[str, Array], list[str] | None]:
+    labels: Mapping[str, Rows],
+    inputs: Field,
+    classes: list[str] | None,
+    model: Conventions,
+    where: str,
+) -> tuple[dict[str, Field], list[str] | None]:
     """Class numbers where the labels are classes in any form, and floats otherwise."""
-    flat = {part: each[:, 0] if each.shape[1:] == (1,) else each for part, each in labels.items()}
+    flat = {
+        part: each[:][:, 0] if each.shape[1:] == (1,) else each for part, each in labels.items()
+    }
     if any(each.dtype.kind in "US" for each in flat.values()):
-        names = {part: each.astype(str).ravel().tolist() for part, each in flat.items()}
+        names = {part: each[:].astype(str).ravel().tolist() for part, each in flat.items()}
         present = set().union(*names.values())
-        classes = classes or sorted(present)
-        if unknown := sorted(present - set(classes)):
-            raise InputError(f"{where} has the label {unknown[0]!r}. Add it to data.classes.")
-        number = {name: index for index, name in enumerate(classes)}
+        models = model.classes if numbered_by(model.classes, present) else None
+        classes = classes or models or sorted(present)
+        if (number := numbered_by(classes, present)) is None:
+            unknown = min(present - set(classes))
+            raise InputError(f"{where} has the label {unknown!r}. Add it to data.classes.")
         flat = {part: np.array([number[name] for name in each]) for part, each in names.items()}
     elif all(map(_is_one_hot, flat.values())):
-        flat = {part: each.argmax(1) for part, each in flat.items()}
+        flat = {p: np.concatenate([c.argmax(1) for c in _chunks(e)]) for p, e in flat.items()}
     if all(_are_class_numbers(each) for each in flat.values()):
-        return {part: each.astype(np.int64, order="C") for part, each in flat.items()}, classes
-    return {part: each.astype(np.float32, order="C") for part, each in labels.items()}, classes
+        return {part: Field(each, np.int64) for part, each in flat.items()}, classes
+    return {part: _real_targets(each, inputs) for part, each in labels.items()}, classes
 
 
-def _are_class_numbers(labels: Array) -> bool:
+def _real_targets(labels: Rows, inputs: Field) -> Field:
+    """Images, as in super-resolution, are taken to be stored as the inputs are."""
+    if labels.ndim < 3 or labels.ndim != inputs.rows.ndim:
+        return Field(labels)
+    is_bytes = labels.dtype == inputs.rows.dtype and labels[_probed(labels)].max() > 1
+    scale = inputs.scale if is_bytes else 1
+    return Field(labels, np.float32, scale, inputs.channels_last, inputs.lacks_channels)
+
+
+def _are_class_numbers(labels: Rows) -> bool:
     """One for each sample, or a map of them for segmentation."""
     if labels.ndim == 1:
-        return _is_whole(labels)
+        return _is_whole(labels[:])
     return labels.ndim == 3 and labels.dtype.kind in "bui"

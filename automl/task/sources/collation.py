@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
 from automl.errors import InputError
@@ -39,14 +40,9 @@ class DatasetSamples:
 
     def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
         with seeded(seed):
-            samples = [self._sample(int(index), seed) for index in indices]
-            advice = "Give samples of one shape, or a DataLoader with a collate_fn."
-            with blamed_on_input("Collating samples", advice):
-                if self.collate is None:
-                    collated = default_collate([self._decoded(each) for each in samples])
-                else:
-                    collated = self.collate(samples)
-        inputs, target = _inputs_and_target(collated, samples)
+            collated = self._collated([self._sample(int(index), seed) for index in indices])
+        other = self._layouts[len(indices) == 1]
+        inputs, target = _inputs_and_target(_marked(collated, other))
         inputs, target = tree_map(_as_input, inputs), tree_map(_as_target, target)
         if not tensors_in(inputs):
             raise InputError(
@@ -59,6 +55,7 @@ class DatasetSamples:
                 "data.mean and data.std need one input of floats. "
                 "Remove them and normalise in the Dataset."
             )
+        _require_rows(inputs, target, len(indices))
         return Batch(inputs, target)
 
     def fingerprint(self) -> str:
@@ -68,6 +65,19 @@ class DatasetSamples:
             for tensor in tensors_in((batch.inputs, batch.target)):
                 digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
+
+    @cached_property
+    def _layouts(self) -> list[Any]:
+        """What one sample and two collate to: a sequence that grows has an item for each."""
+        with seeded(0):
+            return [self._collated([self._sample(0, 0) for _ in range(n)]) for n in (1, 2)]
+
+    def _collated(self, samples: list[Any]) -> Any:
+        advice = "Give samples of one shape, or a DataLoader with a collate_fn."
+        with blamed_on_input("Collating samples", advice):
+            if self.collate is None:
+                return default_collate([self._decoded(each) for each in samples])
+            return self.collate(samples)
 
     def _sample(self, index: int, seed: int) -> Any:
         # Seeded one by one, so that a sample does not depend on its neighbours in the batch.
@@ -92,23 +102,43 @@ def _field(value: Any) -> Any:
     return torch.tensor(value) if is_numbers else value
 
 
-def _inputs_and_target(collated: Any, samples: list[Any]) -> tuple[Any, Any]:
+def _marked(value: Any, other: Any) -> Any:
+    """Lists where there is an item for each sample, and tuples elsewhere, as a Batch has them."""
+    if isinstance(value, Batch):
+        return Batch(_marked(value.inputs, other.inputs), _marked(value.target, other.target))
+    if isinstance(value, Mapping) and isinstance(other, Mapping):
+        return {key: _marked(each, other.get(key)) for key, each in value.items()}
+    if not isinstance(value, tuple | list):
+        return value
+    if not isinstance(other, tuple | list) or len(other) != len(value):
+        return list(value)
+    fields = tuple(map(_marked, value, other))
+    return type(value)(*fields) if hasattr(value, "_fields") else fields
+
+
+def _require_rows(inputs: Any, target: Any, count: int) -> None:
+    for field in tree_leaves((inputs, target), is_leaf=lambda each: isinstance(each, list)):
+        if isinstance(field, Tensor) and field.shape[:1] != (count,):
+            raise InputError(
+                f"A batch of {count} holds a tensor of shape {list(field.shape)}, so its samples "
+                "cannot be told apart. Collate that field with the samples first, or as a list "
+                "with one item for each sample."
+            )
+
+
+def _inputs_and_target(collated: Any) -> tuple[Any, Any]:
     if isinstance(collated, Batch):
         return collated.inputs, collated.target
     if isinstance(collated, Mapping):
         key = next((key for key in TARGET_KEYS if key in collated), None)
         return _keywords(collated, without=key), None if key is None else collated[key]
-    if not isinstance(collated, tuple | list):
+    if not isinstance(collated, tuple):
         return collated, None
     if len(collated) > 2:
         return tuple(collated[:-1]), collated[-1]
     inputs, target = collated[0], collated[1] if len(collated) == 2 else None
     if isinstance(inputs, Mapping):
         return _keywords(inputs), target
-    if isinstance(inputs, tuple | list):
-        # A detector's collation passes the images on as they are: one argument, a list.
-        unstacked = isinstance(samples[0], tuple | list) and inputs[0] is samples[0][0]
-        return list(inputs) if unstacked else tuple(inputs), target
     return inputs, target
 
 

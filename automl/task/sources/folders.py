@@ -10,14 +10,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from automl.errors import InputError
 from automl.job.inputs import DataSettings
 from automl.task.batch import Batch
+from automl.task.conventions import Conventions
+from automl.task.sources.labels import numbered_by
 from automl.task.sources.parts import parts_among
 from automl.task.sources.pixels import Pixels, is_grey
 from automl.task.splits import Samples, Source, spread_rows
@@ -32,15 +34,29 @@ _FILES_HASHED = 64
 _FILES_MEASURED = 20_000
 
 
+ImageFile = Path | tuple[IO[bytes], str]
+"""A path, or a file's content and where it came from."""
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(file: ImageFile) -> Iterator[Image.Image]:
+    content, name = (file, file) if isinstance(file, Path) else file
     try:
-        with Image.open(path) as image:
+        with Image.open(content) as image:
             yield image
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(
-            f"The image {path} cannot be read ({error}). Replace or remove it."
+            f"The image {name} cannot be read ({cause}). Replace or remove it."
         ) from error
+
+
+def decoded(pixels: Pixels, files: Sequence[ImageFile]) -> torch.Tensor:
+    images = []
+    for file in files:
+        with _opened(file) as image:
+            images.append(pixels.decode(image))
+    return pixels.normalise(torch.stack(images).float().div_(255))
 
 
 @dataclass(frozen=True)
@@ -64,11 +80,7 @@ class ImageFiles:
 
     def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
         names = [self.names[index] for index in indices]
-        images = []
-        for name in names:
-            with _opened(self.folder / name) as image:
-                images.append(self.pixels.decode(image))
-        inputs = self.pixels.normalise(torch.stack(images).float().div_(255))
+        inputs = decoded(self.pixels, [self.folder / name for name in names])
         if self.labels is None:
             return Batch(inputs)
         return Batch(inputs, torch.tensor([self.labels[name.split("/")[0]] for name in names]))
@@ -89,30 +101,30 @@ def is_stray(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
-def open_image_folder(root: Path, settings: DataSettings) -> Source:
+def open_image_folder(root: Path, settings: DataSettings, model: Conventions) -> Source:
     subfolders = [entry.name for entry in os.scandir(root) if entry.is_dir()]
     folders = {part: root / name for part, name in parts_among(subfolders, str(root)).items()}
-    listed = {folder: sorted(_images_under(folder)) for folder in folders.values() or [root]}
+    listed = {folder: sorted(images_under(folder)) for folder in folders.values() or [root]}
     folders = {part: each for part, each in (folders or {"train": root}).items() if listed[each]}
     if not folders:
         raise InputError(
-            f"{root} holds no images, .npz, CIFAR or IDX files. "
+            f"{root} holds no images, tables, .npz, CIFAR or IDX files. "
             "Lay images out as train/CLASS/image.jpg and test/CLASS/image.jpg."
         )
     # Beside class folders, a loose image is a stray, such as a preview.
     labelled = {each: [name for name in names if "/" in name] for each, names in listed.items()}
-    classes = None
+    labels, classes = None, None
     if any(labelled.values()):
         for part, folder in list(folders.items()):
             if not labelled[folder]:
                 logging.getLogger(__name__).warning("%s has no class folders: not used.", folder)
                 del folders[part]
         listed = labelled
-        classes = _classes({each: listed[each] for each in folders.values()}, settings.classes)
+        used = {each: listed[each] for each in folders.values()}
+        labels, classes = _classes(used, settings.classes, model.classes)
     first = next(iter(folders.values()))
     probes = [first / listed[first][row] for row in spread_rows(len(listed[first]), _FILES_PROBED)]
-    pixels, shape = _fitted(Pixels.of(settings), probes)
-    labels = {name: label for label, name in enumerate(classes)} if classes else None
+    pixels, shape = fitted_pixels(Pixels.of(model.filled(settings)), probes)
     parts: dict[str, Samples] = {
         part: ImageFiles(
             each, zlib.compress(os.fsencode("\0".join(listed[each])), 1), labels, pixels
@@ -122,7 +134,7 @@ def open_image_folder(root: Path, settings: DataSettings) -> Source:
     return Source(parts, pixels.describe(shape, classes))
 
 
-def _images_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
+def images_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
     real = folder.resolve()
     if real in above:  # A link back to a parent.
         return
@@ -130,13 +142,17 @@ def _images_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) 
         if is_stray(entry.name):
             continue
         if entry.is_dir():
-            yield from _images_under(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
+            yield from images_under(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
         elif entry.name.lower().endswith(EXTENSIONS):
             yield prefix + entry.name
 
 
-def _classes(listed: dict[Path, list[str]], ordered: list[str] | None) -> list[str]:
+def _classes(
+    listed: dict[Path, list[str]], ordered: list[str] | None, models: list[str] | None
+) -> tuple[dict[str, int], list[str]]:
     found = {each: {name.split("/")[0] for name in names} for each, names in listed.items()}
+    if not ordered and models and (labels := numbered_by(models, set().union(*found.values()))):
+        return labels, models
     classes = ordered or sorted(next(iter(found.values())))
     if len(set(classes)) < len(classes):
         raise InputError("data.classes names a class twice. List each once, in label order.")
@@ -147,15 +163,15 @@ def _classes(listed: dict[Path, list[str]], ordered: list[str] | None) -> list[s
                 f"{folder} has classes that {reference} lacks: {', '.join(unknown[:5])}. "
                 "Rename the folders, or list every class in label order in data.classes."
             )
-    return classes
+    return {name: label for label, name in enumerate(classes)}, classes
 
 
-def _fitted(pixels: Pixels, probes: list[Path]) -> tuple[Pixels, tuple[int, ...]]:
+def fitted_pixels(pixels: Pixels, probes: Sequence[ImageFile]) -> tuple[Pixels, tuple[int, ...]]:
     """Takes the size and channels that the job leaves open from a few images."""
     sizes: Counter[tuple[int, int]] = Counter()
     grey = len(pixels.mean or ()) != 3
-    for path in probes:
-        with _opened(path) as image:
+    for file in probes:
+        with _opened(file) as image:
             sizes[ImageOps.exif_transpose(image).size] += 1
             grey = grey and is_grey(image)
     (width, height), count = sizes.most_common(1)[0]

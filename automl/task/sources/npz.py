@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from automl.errors import InputError
-from automl.task.sources.arrays import Array, ArrayParts
+from automl.task.sources.arrays import ArrayParts, Rows
 from automl.task.sources.parts import part_named
+from automl.task.sources.stored_array import open_member
 
 _ROLES = {
     "x": ("x", "images", "inputs", "data", "features"),
@@ -18,7 +19,7 @@ _ROLES = {
 
 
 def read_npz(path: Path) -> ArrayParts:
-    arrays: dict[tuple[str, str], Array] = {}
+    arrays: dict[tuple[str, str], Rows] = {}
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             keys = list(archive)
@@ -27,7 +28,9 @@ def read_npz(path: Path) -> ArrayParts:
                 if meaning in arrays:
                     raise InputError(f"{path} has two arrays for {'_'.join(meaning)}. Keep one.")
                 if meaning:
-                    arrays[meaning] = archive[key]
+                    name = f"{key}.npy" if f"{key}.npy" in archive.zip.namelist() else key
+                    large = open_member(path, archive.zip, name)
+                    arrays[meaning] = archive[key] if large is None else large
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

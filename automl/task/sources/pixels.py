@@ -28,6 +28,8 @@ class Pixels:
     size: tuple[int, int] | None
     resize: int | None
     channels: int | None
+    crop: bool = True
+    interpolation: str = "bilinear"
 
     @classmethod
     def of(cls, settings: DataSettings) -> "Pixels":
@@ -37,7 +39,8 @@ class Pixels:
                 "data.resize is the shorter side before the centre crop to data.size. "
                 "Set data.size too, and no larger."
             )
-        return cls(settings.mean, settings.std, size, settings.resize, settings.channels)
+        scaling = settings.crop is not False, settings.interpolation or "bilinear"
+        return cls(settings.mean, settings.std, size, settings.resize, settings.channels, *scaling)
 
     def describe(self, shape: tuple[int, ...], classes: list[str] | None) -> dict[str, Any]:
         """`shape` is that of one finished sample."""
@@ -47,6 +50,8 @@ class Pixels:
             "std": self.std,
             "size": list(shape[1:]) if is_image else None,
             "resize": self.resize,
+            "crop": self.crop,
+            "interpolation": self.interpolation,
             "channels": shape[0] if is_image else None,
             "classes": classes,
         }
@@ -62,7 +67,7 @@ class Pixels:
         image = image.convert("L" if channels == 1 else "RGB")
         height, width = self._scaled(image.height, image.width)
         if (width, height) != image.size:
-            image = image.resize((width, height), Image.Resampling.BILINEAR)
+            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         return self._cropped(torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1))
 
     def fit(self, images: Tensor) -> Tensor:
@@ -75,7 +80,7 @@ class Pixels:
                 images = (images * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
         scaled = self._scaled(images.shape[2], images.shape[3])
         if scaled != images.shape[2:]:
-            images = functional.interpolate(images, scaled, mode="bilinear", antialias=True)
+            images = functional.interpolate(images, scaled, mode=self.interpolation, antialias=True)
         return self._cropped(images)
 
     def normalise(self, inputs: Tensor) -> Tensor:
@@ -94,6 +99,8 @@ class Pixels:
     def _scaled(self, height: int, width: int) -> tuple[int, int]:
         if self.size is None:
             return height, width
+        if not self.crop:
+            return self.size
         scale = max(self.size[0] / height, self.size[1] / width)
         if self.resize:
             scale = max(scale, self.resize / min(height, width))

@@ -1,0 +1,148 @@
+"""Models of the transformers library: from safetensors only, and with no code but its own."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from automl.errors import InputError
+from automl.job.source import split_library
+from automl.job.suggestions import did_you_mean
+from automl.task.extras import import_extra
+from automl.task.seeding import seeded
+from automl.task.user_code import blamed_on_input
+
+_CONFIG_FILE = "config.json"
+# Each of these can name code or a pickle to fetch, such as an attention kernel on the hub.
+_UNSAFE_KEYS = ("_implementation", "auto_map", "custom_pipelines", "transformers_weights")
+_OWN_CODE = "Its own code is never run: build it in a file.py:callable if you trust it."
+
+
+def hf_location(source: str) -> str | None:
+    """The hub name or the folder, if the source is a transformers model."""
+    if library_and_name := split_library(source):
+        return library_and_name[1] if library_and_name[0] == "hf" else None
+    return source if Path(source).is_absolute() and Path(source, _CONFIG_FILE).is_file() else None
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    transformers = import_extra("transformers", "hf")
+    log = transformers.utils.logging
+    level, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        log.set_verbosity(level)
+        if had_bars:
+            log.enable_progress_bar()
+
+
+def load_pretrained(location: str, args: Mapping[str, Any]) -> nn.Module:
+    """`args` are `revision`, `architecture` (a class of the library) and keys of the config."""
+    changes = dict(args)
+    revision = str(changes.pop("revision", "main"))
+    advice = "Check the name, the network, and that the model has safetensors weights."
+    with quiet_transformers() as transformers, blamed_on_input(f"Loading {location}", advice):
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(location, revision=revision)
+        if not stored:
+            raise InputError(f"{location} has no {_CONFIG_FILE}, so it is no transformers model.")
+        if architecture := changes.pop("architecture", None):
+            stored["architectures"] = [architecture]
+        model_class, config = _class_and_config(transformers, stored, location)
+        for key, value in changes.items():
+            if not hasattr(config, key):
+                hint = did_you_mean(key, [*config.to_dict(), "revision", "architecture"])
+                raise InputError(f"model.args.{key} is not a setting of {location}.{hint}")
+            setattr(config, key, value)
+        model, report = model_class.from_pretrained(
+            location,
+            config=config,
+            revision=revision,
+            use_safetensors=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        logging.getLogger(__name__).warning(
+            "%s has no weights for %s, which start at random.", location, ", ".join(missing[:4])
+        )
+    return model  # type: ignore[no-any-return]
+
+
+def stored_config(model: Any) -> dict[str, Any]:
+    """What `build_from_config` needs."""
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    config.pop("_name_or_path", None)
+    return {**config, "architectures": [type(model).__name__]}
+
+
+def build_from_config(stored: Mapping[str, Any]) -> nn.Module:
+    """The architecture without its weights. The config may come from an untrusted file."""
+    advice = "Install the release of transformers that the config names."
+    with quiet_transformers() as transformers, seeded(0), blamed_on_input("Rebuilding", advice):
+        model_class, config = _class_and_config(transformers, stored, "The stored model")
+        return model_class(config).float()  # type: ignore[no-any-return]
+
+
+def _class_and_config(transformers: Any, stored: Mapping[str, Any], where: str) -> tuple[Any, Any]:
+    if stored.get("quantization_config"):
+        raise InputError(f"{where} is already quantised. Start from its floating-point weights.")
+    names = stored.get("architectures")
+    if not names:
+        raise InputError(
+            f"{where} does not name its class. Set model.args.architecture to one, such as "
+            "BertForSequenceClassification."
+        )
+    found = getattr(transformers, str(names[0]), None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise InputError(f"{where} is a {names[0]}, which transformers lacks. {_OWN_CODE}")
+    model_class: Any = found
+    return model_class, model_class.config_class.from_dict(_harmless(stored))
+
+
+def _harmless(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        key: _harmless(each)
+        for key, each in value.items()
+        if not any(unsafe in str(key) for unsafe in _UNSAFE_KEYS)
+    }
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    return any(_is_theirs(each, "PreTrainedModel") for each in type(module).__mro__)
+
+
+def make_compressible(model: nn.Module) -> nn.Module:
+    """In place: GPT-2's transposed `Conv1D` becomes `Linear`, and no cache is returned."""
+    linears: dict[nn.Module, nn.Linear] = {}
+    for parent in list(model.modules()):
+        config = getattr(parent, "config", None) if is_transformers_model(parent) else None
+        if config is not None and getattr(config, "use_cache", False):
+            config.use_cache = False
+        for name, child in list(parent.named_children()):
+            if _is_theirs(type(child), "Conv1D"):
+                setattr(parent, name, linears.setdefault(child, _as_linear(child)))
+    return model
+
+
+def _is_theirs(kind: type, name: str) -> bool:
+    """By name, so that other models need no import of the library."""
+    return kind.__name__ == name and kind.__module__.startswith("transformers.")
+
+
+def _as_linear(layer: Any) -> nn.Linear:
+    inputs, outputs = layer.weight.shape
+    linear = nn.Linear(inputs, outputs, device="meta")
+    linear.weight = nn.Parameter(layer.weight.detach().T.contiguous(), layer.weight.requires_grad)
+    linear.bias = layer.bias
+    return linear.train(layer.training)

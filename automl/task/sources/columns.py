@@ -1,0 +1,111 @@
+"""Which columns of a table hold the inputs, and which the label."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from automl.errors import InputError
+from automl.job.inputs import DataSettings
+from automl.job.suggestions import did_you_mean
+from automl.task.sources.delimited import Row
+
+_INPUTS = (
+    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
+    *(("question", "sentence"), ("texta", "textb"), ("text1", "text2")),
+    *(("image",), ("img",), ("text",), ("sentence",), ("review",), ("content",), ("tweet",)),
+    *(("comment",), ("message",), ("body",), ("document",)),
+)
+_LABELS = ("label", "labels", "target", "class", "finelabel", "sentiment", "category", "y")
+_ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0", "indexlevel0")
+_TITLE_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Columns:
+    inputs: tuple[int, ...]
+    label: int | None
+
+
+def _key(name: object) -> str:
+    return re.sub(r"[\W_]", "", str(name)).casefold()
+
+
+def find_header(head: Sequence[Row], settings: DataSettings) -> tuple[list[str] | None, int]:
+    """The names of the columns, if the file has them, and how many rows precede the samples."""
+    widths = sorted(len(cells) for _, cells in head)
+    is_wide = widths[len(widths) // 2] > 1
+    first = next(row for row, (_, cells) in enumerate(head) if len(cells) > 1 or not is_wide)
+    given = [each for each in (*(settings.columns or ()), settings.label) if isinstance(each, str)]
+    known = {*map(_key, given), *(name for names in _INPUTS for name in names), *_LABELS}
+    for row, (_, cells) in enumerate(head[: first + _TITLE_ROWS][first:], first):
+        count = sum(_key(cell) in known for cell in cells)
+        # Further down, one such word may be a sample.
+        if count > 1 or (count and row == first and not _recurs(cells, head[row + 1 :], known)):
+            return cells, row + 1
+    cells, below = head[first][1], [cells for _, cells in head[first + 1 :]]
+    for column, cell in enumerate(cells if is_wide else ()):
+        values = [each[column] for each in below if column < len(each)]
+        if len(values) >= 10 * len(set(values)) > 0 and cell not in values and not is_number(cell):
+            return cells, first + 1
+        if values and all(map(is_number, values)) and not is_number(cell):
+            return cells, first + 1
+    return None, first
+
+
+def _recurs(cells: list[str], below: Sequence[Row], known: set[str]) -> bool:
+    """A class may be called `comment`."""
+    words = {cell for cell in cells if _key(cell) in known}
+    return any(words & set(others) and others != cells for _, others in below)
+
+
+def is_number(cell: str) -> bool:
+    return re.fullmatch(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", cell) is not None
+
+
+def choose_columns(
+    names: Sequence[str] | None,
+    lengths: Sequence[float],
+    settings: DataSettings,
+    where: str,
+    *,
+    labelled: bool,
+) -> Columns:
+    """`lengths` are the mean lengths of each column's cells."""
+    keys = [_key(name) for name in names or ()]
+    listed = ", ".join(names) if names else f"{len(lengths)} without names"
+
+    def find(written: str | int, setting: str) -> int:
+        if isinstance(written, str) and _key(written) in keys:
+            return keys.index(_key(written))
+        if str(written).isdecimal() and 1 <= int(written) <= len(lengths):
+            return int(written) - 1
+        hint = did_you_mean(str(written), names or ())
+        raise InputError(f"data.{setting}: {where} has no column {written!r} ({listed}).{hint}")
+
+    labelled = labelled and settings.label is not False
+    label = find(settings.label, "label") if labelled and settings.label else None
+    if label is None:
+        label = next((keys.index(name) for name in _LABELS if name in keys), None)
+    numbering = {column for column, key in enumerate(keys) if key in _ROW_NUMBERS}
+    free = [column for column in range(len(lengths)) if column not in (label, *numbering)]
+    known = next((each for each in _INPUTS if set(each) <= set(keys)), None)
+    if settings.columns:
+        inputs = tuple(find(each, "columns") for each in settings.columns)
+    elif known:
+        inputs = tuple(map(keys.index, known))
+    elif len(free) == 1 or (len(free) == 2 and label is None):
+        inputs = (max(free, key=lengths.__getitem__),)
+    else:
+        raise InputError(
+            f"It is not clear which column of {where} is the input ({listed}). "
+            "Set data.columns and data.label to their names, or their numbers from 1."
+        )
+    others = [column for column in free if column not in inputs]
+    if labelled and label is None and others:
+        if len(others) > 1:
+            raise InputError(
+                f"It is not clear which column of {where} is the label ({listed}). "
+                "Set data.label to its name or its number from 1, or to false if there is none."
+            )
+        label = others[0]
+    return Columns(inputs, label if labelled else None)

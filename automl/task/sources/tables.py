@@ -1,0 +1,133 @@
+"""Text or images in CSV, TSV and Parquet files."""
+
+import io
+import logging
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from automl.errors import InputError
+from automl.job.inputs import DataSettings
+from automl.task.batch import Batch
+from automl.task.conventions import Conventions
+from automl.task.sources.arrays import Array
+from automl.task.sources.folders import decoded, fitted_pixels, is_stray
+from automl.task.sources.labels import label_values, numbered_by
+from automl.task.sources.parts import PARTS, part_named
+from automl.task.sources.pixels import Pixels
+from automl.task.sources.records import Records
+from automl.task.sources.tokens import Tokens
+from automl.task.splits import Samples, Source, spread_rows
+
+TABLE_EXTENSIONS = (".csv", ".tsv", ".tab", ".parquet")
+_IMAGES_PROBED = 32
+
+
+@dataclass(frozen=True, eq=False)
+class TableSamples:
+    records: Records
+    targets: Array | None
+    decoder: Tokens | Pixels
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
+        if isinstance(self.decoder, Tokens):
+            batch = self.decoder.batch(self.records, indices)
+        else:
+            batch = Batch(decoded(self.decoder, _images(self.records, indices)))
+        if self.targets is None:
+            return batch
+        return Batch(batch.inputs, torch.from_numpy(self.targets[np.asarray(indices)]))
+
+    def fingerprint(self) -> str:
+        labels = 0 if self.targets is None else zlib.crc32(self.targets.tobytes())
+        return f"{len(self)} {self.records.checksum} {labels}"
+
+
+def tables_in(folder: Path) -> dict[str, list[Path]]:
+    """By split: `train.csv`, `sst2_dev.tsv`, `test-00000-of-00002.parquet` or `train/*.parquet`."""
+    found: dict[str, list[Path]] = {}
+    inner = [each for each in folder.iterdir() if each.is_dir() and part_named(each.name)]
+    for path in sorted(path for each in (folder, *inner) for path in each.iterdir()):
+        if path.suffix.lower() in TABLE_EXTENSIONS and not is_stray(path.name):
+            words = re.split(r"[\W_]+", path.stem) if path.parent == folder else [path.parent.name]
+            found.setdefault(next(filter(None, map(part_named, words)), ""), []).append(path)
+    unnamed = found.pop("", [])
+    parts = found or ({"train": unnamed} if unnamed else {})
+    for paths in parts.values():
+        # Numbered shards are one table; train.csv beside train.parquet is probably a copy.
+        if len({re.sub(r"\d+", "", path.name) for path in paths}) > 1:
+            raise InputError(
+                f"{folder} holds {paths[0].name} and {paths[1].name}. Keep one table for each of "
+                "train, val and test, named so, or set data.source to one file."
+            )
+    return {part: parts[part] for part in PARTS if part in parts}
+
+
+def open_tables(
+    paths: Mapping[str, Sequence[Path]], settings: DataSettings, model: Conventions
+) -> Source:
+    labelled = not model.predicts_next_token
+    tables = {part: Records(each, settings, labelled=labelled) for part, each in paths.items()}
+    for records in tables.values():
+        if len(records) == 0:
+            raise InputError(f"{records.paths[0]} holds no samples. Fill it or remove it.")
+    tables = _with_known_labels(tables)
+    targets, classes = _targets(tables, settings, model)
+    first = next(iter(tables.values()))
+    decoder: Tokens | Pixels
+    if first.has_images:
+        probes = _images(first, spread_rows(len(first), _IMAGES_PROBED))
+        decoder, shape = fitted_pixels(Pixels.of(model.filled(settings)), probes)
+        preprocessing, files = decoder.describe(shape, classes), {}
+    else:
+        if settings.mean or settings.std or settings.size:
+            raise InputError("data.mean, data.std and data.size are for images, and this is text.")
+        decoder = Tokens.fitted(first, settings, model)
+        preprocessing, files = {"length": decoder.length, "classes": classes}, decoder.files()
+    parts: dict[str, Samples] = {
+        part: TableSamples(records, targets.get(part), decoder) for part, records in tables.items()
+    }
+    return Source(parts, preprocessing, files)
+
+
+def _images(records: Records, rows: Sequence[int]) -> list[tuple[io.BytesIO, str]]:
+    where = records.paths[0] if len(records.paths) == 1 else f"{records.paths[0]} and its shards"
+    cells = zip(rows, records.column(rows), strict=True)
+    return [(io.BytesIO(cell), f"in row {row + 1} of {where}") for row, cell in cells]
+
+
+def _with_known_labels(tables: dict[str, Records]) -> dict[str, Records]:
+    """Benchmarks publish a test split whose labels are missing or all -1."""
+    known = {part: each for part, each in tables.items() if each.labels.keys() - {"-1"}}
+    for part in tables.keys() - known.keys() if known else ():
+        logging.getLogger(__name__).warning("%s has no labels: not used.", tables[part].paths[0])
+    return known or tables
+
+
+def _targets(
+    tables: Mapping[str, Records], settings: DataSettings, model: Conventions
+) -> tuple[dict[str, Array], list[str] | None]:
+    written = {label for records in tables.values() for label in records.labels}
+    if not written - {"-1"}:
+        return {}, settings.classes or model.classes
+    first = next(iter(tables.values()))
+    where = str(first.paths[0] if len(tables) == 1 else first.paths[0].parent)
+    values, classes = label_values(written, settings.classes, model.classes, where)
+    own = {str(number): name for number, name in enumerate(first.classes or ())}
+    # The file may number the same classes in another order than the model does.
+    if written <= own.keys() and (places := numbered_by(classes, list(own.values()))):
+        values = {label: places[own[label]] for label in written}
+    dtype = np.int64 if isinstance(next(iter(values.values())), int) else np.float32
+    targets = {
+        part: np.array([values[label] for label in records.labels], dtype)[np.array(records.codes)]
+        for part, records in tables.items()
+    }
+    return targets, classes or first.classes

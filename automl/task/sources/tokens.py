@@ -1,0 +1,105 @@
+"""Text through a tokenizer, padded to one length so that every batch costs the same."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from automl.errors import InputError
+from automl.job.inputs import DataSettings
+from automl.job.source import split_library
+from automl.task.batch import Batch
+from automl.task.conventions import Conventions
+from automl.task.hf_models import quiet_transformers
+from automl.task.sources.records import Records
+from automl.task.splits import spread_rows
+from automl.task.user_code import blamed_on_input
+
+TOKENIZER_FILE = "tokenizer_config.json"
+_ROWS_MEASURED = 2000
+_SHARE_UNCUT = 0.99
+_LONGEST_DEFAULT = 512
+_NO_TARGET = -100
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    tokenizer: Any
+    length: int
+    arguments: tuple[str, ...]
+    """The model's; a tokenizer may give more than it takes."""
+    predicts_next_token: bool
+
+    @classmethod
+    def fitted(cls, records: Records, settings: DataSettings, model: Conventions) -> "Tokens":
+        tokenizer = _load_tokenizer(settings, model)
+        longest = min(tokenizer.model_max_length, model.longest or tokenizer.model_max_length)
+        length = settings.length or model.length
+        if length is None:
+            texts = _texts(records, spread_rows(len(records), _ROWS_MEASURED))
+            cut = tokenizer(*texts, truncation=True, max_length=min(longest, _LONGEST_DEFAULT))
+            needed = np.quantile([len(ids) for ids in cut["input_ids"]], _SHARE_UNCUT)
+            length = min(8 * math.ceil(needed / 8), longest)
+        if length > longest:
+            raise InputError(f"data.length is {length}, and the model takes {longest} tokens.")
+        return cls(tokenizer, length, model.arguments, model.predicts_next_token)
+
+    def batch(self, records: Records, rows: Sequence[int]) -> Batch:
+        encoded = self.tokenizer(
+            *_texts(records, rows),
+            padding="max_length",
+            truncation=True,
+            max_length=self.length,
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        inputs = {key: each for key, each in encoded.items() if key in (self.arguments or encoded)}
+        if not self.predicts_next_token:
+            return Batch(inputs)
+        is_padding = encoded["attention_mask"] == 0
+        return Batch(inputs, encoded["input_ids"].masked_fill(is_padding, _NO_TARGET))
+
+    def files(self) -> dict[str, bytes]:
+        """What `AutoTokenizer.from_pretrained` needs to find in a model folder."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            return {e.name: e.read_bytes() for e in sorted(Path(folder).iterdir()) if e.is_file()}
+
+
+def _texts(records: Records, rows: Sequence[int]) -> list[list[str]]:
+    return [[cell.decode() for cell in records.column(rows, n)] for n in range(records.width)]
+
+
+def _load_tokenizer(settings: DataSettings, model: Conventions) -> Any:
+    location, revision = model.tokenizer, model.revision
+    if settings.tokenizer:
+        location, revision = (
+            (split_library(settings.tokenizer) or ("", settings.tokenizer))[1],
+            "main",
+        )
+    advice = "Set data.tokenizer to hf:NAME or to a tokenizer's folder."
+    if location is None:
+        raise InputError(f"The data is text, and the model comes with no tokenizer. {advice}")
+    with (
+        quiet_transformers() as transformers,
+        blamed_on_input(f"Loading the tokenizer of {location}", advice),
+    ):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            location, revision=revision, trust_remote_code=False
+        )
+    # Given only a config, the library makes up a tokenizer that knows no word.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise InputError(f"{location} has no tokenizer files. {advice}")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    if tokenizer.pad_token is None:
+        raise InputError(
+            f"The tokenizer of {location} has no token to pad with. Set its pad_token."
+        )
+    if model.predicts_next_token:  # Padding in front would be asked to predict the first word.
+        tokenizer.padding_side = "right"
+    return tokenizer

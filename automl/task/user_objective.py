@@ -1,0 +1,122 @@
+"""A user's own loss, score and divergence. What they leave out stays as it is built in."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from automl.errors import InputError
+from automl.task.batch import tensors_in
+from automl.task.objective import Objective, Regression
+from automl.task.outputs import main_output, side_outputs, spread
+from automl.task.tallies import Sums, Tally
+from automl.task.user_code import blamed_on_input
+
+Compare = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Unscored(Regression):
+    """Outputs and labels that only the user's code understands."""
+
+    def loss(self, outputs: Any, target: Any) -> Tensor:
+        raise InputError(
+            "No built-in loss fits these outputs and labels. Set task.loss to a function of "
+            "(outputs, target), or learn from the original alone with finetune.distill=1."
+        )
+
+    def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
+        """Each output counts alike, whatever its unit."""
+        mine, theirs = ([main_output(each), *side_outputs(each)] for each in (outputs, reference))
+        if [each.shape for each in mine] != [each.shape for each in theirs]:
+            raise InputError(
+                "The shapes of the model's outputs depend on its weights, as decoded boxes do, so "
+                "they cannot be compared with the original's. Return the raw outputs and decode "
+                "them in task.score, or set task.divergence."
+            )
+        pairs = zip(mine, theirs, strict=True)
+        errors = [(a - b).square().mean() / spread(b) for a, b in pairs if b.numel()]
+        return sum(errors, mine[0].new_zeros(()))
+
+
+@dataclass(frozen=True)
+class UserObjective:
+    base: Objective
+    metric: str
+    higher_is_better: bool
+    is_share: bool
+    own_score: Any = None
+    own_loss: Compare | None = None
+    own_divergence: Compare | None = None
+
+    def check_target(self, target: Any) -> None:
+        if self.own_score is None or self.own_loss is None:
+            self.base.check_target(target)
+
+    def stand_in_target(self, reference: Any) -> Any:
+        return self.base.stand_in_target(reference) if self.own_score is None else reference
+
+    def loss(self, outputs: Any, target: Any) -> Tensor:
+        if self.own_loss is None:
+            return self.base.loss(outputs, target)
+        return _called("loss", self.own_loss, outputs, target)
+
+    def tally(self) -> Tally:
+        if self.own_score is None:
+            return self.base.tally()
+        return _Accumulated(self.own_score) if accumulates(self.own_score) else Sums(self._weighed)
+
+    def smooth_score(self, outputs: Any, target: Any) -> Tensor | None:
+        return self.base.smooth_score(outputs, target) if self.own_score is None else None
+
+    def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
+        if self.own_divergence is None:
+            return self.base.divergence(outputs, reference, temperature)
+        return _called("divergence", self.own_divergence, outputs, reference)
+
+    def noisy_loss(self, outputs: Any) -> Tensor:
+        return self.base.noisy_loss(outputs)
+
+    def _weighed(self, outputs: Any, target: Any, samples: int) -> Tensor:
+        mean = _called("score", self.own_score, outputs, target).double()
+        return torch.stack([mean, torch.ones_like(mean)]) * samples
+
+
+def accumulates(score: Any) -> bool:
+    return hasattr(score, "update") and hasattr(score, "compute")
+
+
+class _Accumulated:
+    """A fresh copy of the user's object, which is how torchmetrics' metrics work too."""
+
+    def __init__(self, score: Any) -> None:
+        with blamed_on_input("Making task.score", "It must need no arguments."):
+            self._own = score() if isinstance(score, type) else copy.deepcopy(score)
+            if hasattr(self._own, "reset"):
+                self._own.reset()
+
+    def add(self, outputs: Any, target: Any, samples: int) -> None:
+        with blamed_on_input("task.score's update(outputs, target)", "Check it."):
+            _beside(self._own, outputs).update(outputs, target)
+
+    def result(self) -> float:
+        with blamed_on_input("task.score's compute()", "It must return one number."):
+            return float(self._own.compute())
+
+
+def _beside(code: Any, outputs: Any) -> Any:
+    """A module's own tensors, such as class weights, have to be where the outputs are."""
+    return code.to(tensors_in(outputs)[0].device) if isinstance(code, nn.Module) else code
+
+
+def _called(name: str, function: Compare, outputs: Any, other: Any) -> Tensor:
+    """One number. Values for each sample are averaged, and the named terms of a loss added."""
+    second = "reference" if name == "divergence" else "target"
+    with blamed_on_input(f"task.{name}(outputs, {second})", "It must return a number."):
+        value = _beside(function, outputs)(outputs, other)
+        terms = value.values() if isinstance(value, dict) and name != "score" else [value]
+        device = tensors_in(outputs)[0].device
+        return torch.stack([torch.as_tensor(t, device=device).float().mean() for t in terms]).sum()

@@ -1,0 +1,86 @@
+"""What is worth knowing about the original model before a search spends hours on it."""
+
+import math
+
+import torch
+
+from automl.errors import InputError
+from automl.evaluation.bench import Bench
+from automl.exporting.formats import Source, write_formats
+from automl.task.batch import Batch, run_model
+from automl.task.objective import Objective
+
+_FIRST_LOOK, _LAST_LOOK = 128, 1024
+_SHUFFLES = 4
+_LEAST_GAIN, _GAIN_ALWAYS_ENOUGH = 0.05, 0.25
+"""Shares of the way from chance to a perfect score."""
+
+
+def export_warnings(bench: Bench) -> list[str]:
+    """Writes and opens each format from the original model."""
+    source = Source(bench.model, bench.space.layers, bench.example, bench.job.export)
+    return [
+        f"The original model cannot be written as {name}, so expect no such file: "
+        f"{cause.rstrip('.')}. The search goes on, and its weights will load with automl.load."
+        for name, cause in write_formats(source)[1].items()
+    ]
+
+
+def require_useful_score(bench: Bench) -> None:
+    """A search by the score needs one that the model has something to lose on."""
+    job, objective = bench.job, bench.objective
+    if job.search.reward == "flops" and objective.higher_is_better and not objective.is_share:
+        raise InputError(
+            f"The flops reward needs an error or a share, and {objective.metric} is neither. "
+            "Use budget.score_drop, or for a score of your own from 0 to 1 set task.is_share."
+        )
+    by_score = job.search.reward != "fidelity" or job.budget.score_drop is not None
+    if not by_score or job.task.allow_chance or bench.example.target is None:
+        return
+    for samples in sorted({min(count, len(bench.reward)) for count in (_FIRST_LOOK, _LAST_LOOK)}):
+        score, chance = _score_and_chance(bench, bench.reward.slice(0, samples))
+        if chance is None or _gain(objective, score, chance) >= _needed(objective, chance, samples):
+            return
+    shown = "{:.1%}" if objective.is_share else "{:.4g}"
+    raise InputError(
+        f"The original model's {objective.metric} is {shown.format(score)} on {samples} samples, "
+        f"and chance gives {shown.format(chance)}, so a search by the score would learn nothing. "
+        "The likely causes: the inputs' normalisation or size (data.mean, data.std, data.size); "
+        "labels in another order than the model's outputs (data.classes); or missing weights "
+        "(model.weights, or pretrained in model.args). To search anyway, set "
+        "search.reward=fidelity or task.allow_chance=true."
+    )
+
+
+@torch.no_grad()
+def _score_and_chance(bench: Bench, samples: Batch) -> tuple[float, float | None]:
+    """Chance is what the same outputs score against other samples' labels."""
+    real, shuffled, has_chance = bench.objective.tally(), bench.objective.tally(), False
+    batches = samples.chunks(max(bench.job.samples.batch_size, 2))
+    for batch in (each for each in batches if len(each) > 1):
+        outputs, count = run_model(bench.model, batch.inputs), len(batch)
+        real.add(outputs, batch.target, count)
+        for shift in range(1, min(_SHUFFLES + 1, count)):
+            others = batch.select([(row + shift) % count for row in range(count)])
+            try:
+                shuffled.add(outputs, others.target, count)
+            except InputError:  # A user's score may need each label to match its input's shape.
+                return math.nan, None
+            has_chance = True
+    return (real.result(), shuffled.result()) if has_chance else (math.nan, None)
+
+
+def _gain(objective: Objective, score: float, chance: float) -> float:
+    perfect = 1.0 if objective.is_share and objective.higher_is_better else 0.0
+    gain = score - chance if objective.higher_is_better else chance - score
+    if chance != perfect:
+        return gain / abs(perfect - chance)
+    # Either every sample has the same label, or a score with no upper bound is zero by chance.
+    return math.inf if gain > 0 or perfect == 1 or not objective.higher_is_better else 0.0
+
+
+def _needed(objective: Objective, chance: float, samples: int) -> float:
+    if not objective.is_share or not 0 <= chance < 1:
+        return _LEAST_GAIN
+    luck = 3 * math.sqrt(chance / (1 - chance) / samples)
+    return min(max(_LEAST_GAIN, luck), _GAIN_ALWAYS_ENOUGH)
