@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from automl.analysis.dataflow import operation_name
-from automl.analysis.layers import LAYER_OPERATIONS, Layer
+from automl.analysis.layers import LAYER_OPERATIONS, TRANSPOSED, Layer
 
 _ARGUMENT_NAMES = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_TRANSPOSED_NAMES = (*_ARGUMENT_NAMES[:5], "output_padding", "groups", "dilation")
 _PIECE_ELEMENTS = 2**18
 
 
@@ -22,9 +23,15 @@ class LayerCall:
     layer: Layer
     operation: Callable[..., Tensor]
     arguments: dict[str, Any]
+    real: Tensor | None = None
+    """The positions that are not padding, where some are. The others' outputs are left at zero."""
 
     def run(self) -> Tensor:
-        return self.operation(**self.arguments)
+        if self.real is None:
+            return self.operation(**self.arguments)
+        rows = self.operation(**{**self.arguments, "input": self.patches(self.real)[0]})
+        output = rows.new_zeros(self.position_count, rows.shape[1])
+        return output.index_copy_(0, self.real, rows).view(self.output_shape)
 
     @property
     def groups(self) -> int:
@@ -37,12 +44,16 @@ class LayerCall:
             return (*source.shape[:-1], len(weight))
         strides, paddings = self._per_axis("stride", 1), self._paddings()
         axes = zip(source.shape[2:], paddings, self._spans(), strides, strict=True)
+        if self.layer.kind == "transposed":
+            extent = [(size - 1) * stride - sum(pad) + span for size, pad, span, stride in axes]
+            extras = zip(extent, self._per_axis("output_padding", 0), strict=True)
+            return (len(source), weight.shape[1], *map(sum, extras))
         extent = [(size + sum(pad) - span) // stride + 1 for size, pad, span, stride in axes]
         return (len(source), len(weight), *extent)
 
     @property
     def position_count(self) -> int:
-        return math.prod(self.output_shape) // len(self.arguments["weight"])
+        return math.prod(self.output_shape) // self.arguments["weight"].shape[self.layer.output_dim]
 
     def patches(self, positions: Tensor) -> Tensor:
         """The inputs behind these output positions, as [group, position, weight column]."""
@@ -69,8 +80,12 @@ class LayerCall:
         cells, inside = sample.unsqueeze(1), torch.ones((), dtype=torch.bool, device=source.device)
         strides, dilations = self._per_axis("stride", 1), self._per_axis("dilation", 1)
         for axis, (before, _) in enumerate(self._paddings()):
-            size = source.shape[2 + axis]
-            cell = places[axis].unsqueeze(1) * strides[axis] + taps[axis] * dilations[axis] - before
+            size, place, stride = source.shape[2 + axis], places[axis].unsqueeze(1), strides[axis]
+            reach = taps[axis] * dilations[axis] - before
+            if self.layer.kind == "transposed":
+                cell, inside = (place - reach) // stride, inside & ((place - reach) % stride == 0)
+            else:
+                cell = place * stride + reach
             inside = inside & (cell >= 0) & (cell < size)
             cells = cells * size + cell.clamp(0, size - 1)
         return cells, inside
@@ -100,10 +115,12 @@ def output_rows(layer: Layer, output: Tensor, positions: Tensor | None = None) -
 
 
 def sample_positions(call: LayerCall, wanted: int, seed: int) -> Tensor:
-    """Random output positions, the same on every device."""
+    """Random output positions that are not padding, the same on every device."""
     generator = torch.Generator().manual_seed(seed)
-    chosen = torch.randperm(call.position_count, generator=generator)[:wanted]
-    return chosen.sort().values.to(call.arguments["input"].device)
+    count = call.position_count if call.real is None else len(call.real)
+    chosen = torch.randperm(count, generator=generator)[:wanted]
+    chosen = chosen.sort().values.to(call.arguments["input"].device)
+    return chosen if call.real is None else call.real[chosen]
 
 
 class LayerInterceptor(TorchFunctionMode):
@@ -113,12 +130,18 @@ class LayerInterceptor(TorchFunctionMode):
     weights that a parent module uses directly.
     """
 
-    def __init__(self, model: nn.Module, layers: Sequence[Layer]) -> None:
+    sees_transposed: ClassVar[bool] = False
+
+    def __init__(
+        self, model: nn.Module, layers: Sequence[Layer], tokens: Tensor | None = None
+    ) -> None:
         super().__init__()
+        self.tokens = tokens
+        """[sample, token]: which of the running batch's tokens are not padding."""
         self._layers = {
             id(model.get_submodule(layer.name).weight): layer
             for layer in layers
-            if layer.refittable
+            if (layer.repairable if self.sees_transposed else layer.refittable)
         }
 
     def on_layer(self, call: LayerCall) -> Tensor:
@@ -130,8 +153,16 @@ class LayerInterceptor(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if operation_name(func) in LAYER_OPERATIONS:
-            arguments = {**dict(zip(_ARGUMENT_NAMES, args, strict=False)), **(kwargs or {})}
+        if (operation := operation_name(func)) in LAYER_OPERATIONS:
+            names = _TRANSPOSED_NAMES if operation in TRANSPOSED else _ARGUMENT_NAMES
+            arguments = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
             if layer := self._layers.get(id(arguments["weight"])):
-                return self.on_layer(LayerCall(layer, func, arguments))
+                real = self._real(arguments["input"]) if layer.kind == "linear" else None
+                return self.on_layer(LayerCall(layer, func, arguments, real))
         return self.on_other(func, args, kwargs or {})
+
+    def _real(self, source: Tensor) -> Tensor | None:
+        tokens = self.tokens
+        if tokens is None or source.shape[:-1] not in (tokens.shape, (tokens.numel(),)):
+            return None
+        return tokens.flatten().nonzero().flatten()

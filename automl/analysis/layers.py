@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from automl.analysis.dataflow import Dataflow, Step
+from automl.errors import InputError
 from automl.task.batch import Batch
 
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
@@ -15,6 +16,8 @@ LAYER_OPERATIONS = CONVOLUTIONS | TRANSPOSED | {"linear"}
 ADDITIONS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__"})
 BatchNorm = nn.modules.batchnorm._BatchNorm
 LAYER_TYPES = (nn.modules.conv._ConvNd, nn.Linear)
+MAX_SLOTS = 2000
+"""The most layers, and the most channel groups, that a model may have."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,8 @@ class Layer:
     positions: int
     """How many times each weight is multiplied for one input."""
     calls: int
-    refittable: bool
-    """Whether the weight may be solved anew: nothing but this layer's operation reads it."""
+    exclusive: bool
+    """Whether nothing but this layer's operation reads the weight."""
     has_bias: bool
     """Whether every call adds the module's own bias, as modules with a tied weight do not."""
     norm: str | None
@@ -44,6 +47,38 @@ class Layer:
         return math.prod(self.weight_shape[2:])
 
     @property
+    def refittable(self) -> bool:
+        """Whether the weight may be solved anew, as a matrix with a row for each output."""
+        return self.exclusive and self.kind != "transposed"
+
+    @property
+    def repairable(self) -> bool:
+        """Repair also knows how the weight of an ungrouped transposed convolution is laid out."""
+        return self.refittable or (self.exclusive and self.groups == 1)
+
+    @property
+    def statistics_key(self) -> str:
+        """Statistics under a layer's own name have the columns of `weight.flatten(1)`."""
+        return f"{self.name}:transposed" if self.kind == "transposed" else self.name
+
+    @property
+    def output_dim(self) -> int:
+        return int(self.kind == "transposed")
+
+    @property
+    def input_dim(self) -> int:
+        return 1 - self.output_dim
+
+    @property
+    def columns(self) -> int:
+        """How many weights each output has."""
+        return self.weight_shape[self.input_dim] * self.kernel
+
+    def by_output(self, weight: Tensor) -> Tensor:
+        """A view of the weight as [output, input, ...]."""
+        return weight.movedim(self.output_dim, 0)
+
+    @property
     def has_intercept(self) -> bool:
         return self.has_bias or self.norm is not None
 
@@ -52,7 +87,17 @@ class Layer:
         return f"{self.name}.weight" if self.name else "weight"
 
 
+def require_few(count: int, what: str) -> None:
+    if count > MAX_SLOTS:
+        raise InputError(
+            f"The model has {count:,} {what}, and the limit is {MAX_SLOTS:,}. "
+            "Compress a part of it at a time."
+        )
+
+
 def find_layers(model: nn.Module, example: Batch) -> list[Layer]:
+    count = sum(isinstance(module, LAYER_TYPES) for module in model.modules())
+    require_few(count, "convolutions and linear layers")
     flow = Dataflow.of(model, example)
     owners: dict[int, tuple[str, Any]] = {}
     norms: dict[int, str] = {}
@@ -83,9 +128,9 @@ def _describe(
     shape, groups = tuple(module.weight.shape), getattr(module, "groups", 1)
     kind = _kind(calls[0].operation, shape, groups)
     counted = [step.arguments[0] if kind == "transposed" else step.output for step in calls]
-    refittable = kind != "transposed" and len(calls) == len(uses)
+    exclusive = len(calls) == len(uses)
     norm, residual, rectified = None, False, False
-    if refittable and len(calls) == 1:
+    if exclusive and kind != "transposed" and len(calls) == 1:
         norm, residual, rectified = _follow(calls[0], norms, claimed)
     return Layer(
         name=name,
@@ -95,7 +140,7 @@ def _describe(
         stride=max(getattr(module, "stride", (1,))),
         positions=sum(tensor.numel() for tensor in counted) // (shape[0] * batch_size),
         calls=len(calls),
-        refittable=refittable,
+        exclusive=exclusive,
         has_bias=all(any(each is module.bias for each in step.arguments) for step in calls),
         norm=norm,
         residual=residual,

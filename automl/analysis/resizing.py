@@ -1,4 +1,4 @@
-"""Gives a module tensors of other shapes."""
+"""Gives a module tensors of other shapes, and the sizes that go with them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from automl.task.cloning import named_tensors
+
+_FIRST_SIZES = "_automl_first_sizes"
 
 
 def replace_tensors(model: nn.Module, replacements: Mapping[str, Tensor]) -> None:
@@ -38,3 +40,31 @@ def _refresh_sizes(module: Any, old: Tensor, new: Tensor) -> None:
         module.num_features = len(new)
     elif isinstance(module, nn.PReLU):
         module.num_parameters = len(new)
+    elif isinstance(module, nn.GroupNorm):
+        module.num_groups = max(module.num_groups * len(new) // len(old), 1)
+        module.num_channels = len(new)
+    elif isinstance(getattr(module, "normalized_shape", None), tuple):
+        module.normalized_shape = tuple(new.shape)
+
+
+def size_at(model: nn.Module, path: str) -> int | None:
+    """The whole number that a module keeps under this dotted name, if there is one."""
+    owner, _, name = path.rpartition(".")
+    try:
+        value = vars(model.get_submodule(owner)).get(name)
+    except AttributeError:
+        return None
+    return value if type(value) is int else None
+
+
+def set_sizes(model: nn.Module, sizes: Mapping[str, int]) -> None:
+    """Sets attributes that no tensor's shape gives away, such as a number of heads."""
+    for path, value in sizes.items():
+        vars(model).setdefault(_FIRST_SIZES, {}).setdefault(path, size_at(model, path))
+        owner, _, name = path.rpartition(".")
+        setattr(model.get_submodule(owner), name, value)
+
+
+def first_sizes(model: nn.Module) -> dict[str, int]:
+    """The attributes that `set_sizes` has changed, as the model was built."""
+    return dict(vars(model).get(_FIRST_SIZES, {}))

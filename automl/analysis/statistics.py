@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from automl.analysis.calls import LayerCall, LayerInterceptor, output_rows, sample_positions
 from automl.analysis.layers import Layer
+from automl.analysis.padding import real_tokens, token_mask
 from automl.task.batch import Batch, run_model
 from automl.task.cloning import clone_model
 from automl.task.objective import Objective, noisy_squared_error
@@ -19,6 +20,10 @@ BLOCK_COLUMNS = 4608
 """Inputs wider than this (512 channels of a 3x3 kernel) keep block-diagonal moments."""
 
 _IMPORTANCE_SAMPLES = 256
+_IMPORTANCE_FLOPS = 5e11
+"""A large model gets fewer samples, each of which has many positions."""
+_LARGE_FLOPS = 1e9
+_PANEL = 384
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ def rows_wanted(layer: Layer, per_column: int = 48) -> int:
     """Enough patches to fit the layer's weights; more cost time and change nothing."""
     if layer.kind == "depthwise":
         return per_column * 40
-    return per_column * min(max(math.prod(layer.weight_shape[1:]), 160), 680)
+    return per_column * min(max(layer.columns, 160), 680)
 
 
 class _MomentSums:
@@ -79,18 +84,31 @@ class _MomentSums:
         self._count += shifted.shape[1]
         self._total += shifted.sum(1)
         for block, product in zip(self._blocks, self._products, strict=True):
-            product.baddbmm_(shifted[..., block].mT, shifted[..., block])
+            columns = shifted[..., block]
+            for start, stop in _panels(product.shape[-1]):
+                product[:, start:stop, :stop].baddbmm_(
+                    columns[..., start:stop].mT, columns[..., :stop]
+                )
 
-    def moments(self) -> Moments:
+    def finish(self) -> Moments:
+        """The sums are turned into moments in place."""
         drift = self._total / self._count
-        covariances = tuple(
-            product / self._count - drift[:, block, None] * drift[:, None, block]
-            for block, product in zip(self._blocks, self._products, strict=True)
-        )
-        return Moments(self._origin[:, 0] + drift, covariances)
+        for block, product in zip(self._blocks, self._products, strict=True):
+            for start, stop in _panels(product.shape[-1]):
+                product[:, :start, start:stop] = product[:, start:stop, :start].mT
+            product.div_(self._count).sub_(drift[:, block, None] * drift[:, None, block])
+        return Moments(self._origin[:, 0] + drift, tuple(self._products))
+
+
+def _panels(width: int) -> list[tuple[int, int]]:
+    """A wide product is symmetric, so only the panels of its lower half are worth computing."""
+    step = width if width <= 2 * _PANEL else _PANEL
+    return [(start, start + step) for start in range(0, width, step)]
 
 
 class _MomentCollector(LayerInterceptor):
+    sees_transposed = True
+
     def __init__(self, model: nn.Module, layers: Sequence[Layer], batches: int) -> None:
         super().__init__(model, layers)
         self.sums: dict[str, _MomentSums] = {}
@@ -107,15 +125,17 @@ class _MomentCollector(LayerInterceptor):
 
 
 class _GradientCollector(LayerInterceptor):
+    sees_transposed = True
+
     def __init__(self, model: nn.Module, layers: Sequence[Layer]) -> None:
         super().__init__(model, layers)
         self.squares: dict[str, Tensor] = {}
 
     def on_layer(self, call: LayerCall) -> Tensor:
-        output, layer = call.run(), call.layer
+        output, layer, real = call.run(), call.layer, call.real
 
         def record(gradient: Tensor) -> None:
-            squares = output_rows(layer, gradient).square().sum(0)
+            squares = output_rows(layer, gradient, real).square().sum(0)
             self.squares[layer.name] = self.squares.get(layer.name, 0) + squares
 
         if torch.is_grad_enabled():
@@ -126,27 +146,40 @@ class _GradientCollector(LayerInterceptor):
 def collect_statistics(
     model: nn.Module, layers: Sequence[Layer], objective: Objective, batches: Sequence[Batch]
 ) -> Statistics:
+    padded = next((batch for batch in batches if token_mask(batch) is not None), None)
+    skips = padded is not None and real_tokens(model, layers, padded) is not None
+    importance = _importance(model, layers, objective, batches, skips)
     with torch.no_grad(), _MomentCollector(model, layers, len(batches)) as collector:
         for batch in batches:
+            collector.tokens = token_mask(batch) if skips else None
             run_model(model, batch.inputs)
-    importance = _importance(model, layers, objective, batches)
     statistics = {}
-    for name, sums in collector.sums.items():
-        weight = model.get_submodule(name).get_parameter("weight")
-        unreached = weight.new_ones(len(weight))
-        statistics[name] = LayerStatistics(sums.moments(), importance.get(name, unreached))
+    for layer in layers:
+        if layer.name in collector.sums:
+            moments = collector.sums[layer.name].finish()
+            unreached = moments.mean.new_ones(layer.weight_shape[layer.output_dim])
+            found = LayerStatistics(moments, importance.get(layer.name, unreached))
+            statistics[layer.statistics_key] = found
     return statistics
 
 
 def _importance(
-    model: nn.Module, layers: Sequence[Layer], objective: Objective, batches: Sequence[Batch]
+    model: nn.Module,
+    layers: Sequence[Layer],
+    objective: Objective,
+    batches: Sequence[Batch],
+    skips_padding: bool,
 ) -> dict[str, Tensor]:
     frozen = clone_model(model).requires_grad_(False)
+    flops = max(sum(math.prod(layer.weight_shape) * layer.positions for layer in layers), 1)
+    wanted = min(max(int(_IMPORTANCE_FLOPS / flops), 32), _IMPORTANCE_SAMPLES)
     # Small batches, as the backward pass holds every activation.
-    pieces = [piece for batch in batches for piece in batch.chunks(16)][: _IMPORTANCE_SAMPLES // 16]
+    size = 16 if flops < _LARGE_FLOPS else 8
+    pieces = [piece for batch in batches for piece in batch.chunks(size)][: wanted // size]
     collector = _GradientCollector(frozen, layers)
     with torch.enable_grad(), seeded(0, next(frozen.parameters()).device):
         for piece in pieces:
+            collector.tokens = token_mask(piece) if skips_padding else None
             with collector:
                 outputs = run_model(frozen, piece.inputs)
             loss = objective.noisy_loss(outputs) + sum(

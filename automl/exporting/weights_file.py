@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from automl.analysis.resizing import replace_tensors
+from automl.analysis.resizing import first_sizes, replace_tensors, set_sizes, size_at
 from automl.errors import InputError
 from automl.exporting.tensors import from_bytes, metadata_of, to_bytes
 from automl.methods.catalog import attachment_kinds
@@ -19,8 +19,9 @@ _METADATA_KEY = "automl"
 
 def dump_weights(model: nn.Module, *, resumable: bool = False) -> bytes:
     tensors, entries = _contents(model, resumable)
-    described = json.dumps({"format": _FORMAT, "attachments": entries}, separators=(",", ":"))
-    return to_bytes(tensors, {_METADATA_KEY: described})
+    sizes = {path: size_at(model, path) for path in sorted(first_sizes(model))}
+    described = {"format": _FORMAT, "attachments": entries, "sizes": sizes}
+    return to_bytes(tensors, {_METADATA_KEY: json.dumps(described, separators=(",", ":"))})
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -42,12 +43,13 @@ def _contents(model: nn.Module, resumable: bool) -> tuple[dict[str, Tensor], lis
 
 def restore_weights(model: nn.Module, content: bytes) -> None:
     """Loads weights that may be narrower than the model's, resizing it to fit."""
-    weights, attachments = _unpack(content)
+    weights, attachments, sizes = _unpack(content)
     own, tensors = unique_state(model), named_tensors(model)
     first_names = {id(tensor): name for name, tensor in own.items()}
     weights = {first_names.get(id(tensors.get(name)), name): each for name, each in weights.items()}
     different = sorted(own.keys() ^ weights.keys())
     different += [name for name in own if name in weights and own[name].ndim != weights[name].ndim]
+    different += [path for path in sizes if size_at(model, path) is None]
     if different:
         raise InputError(
             f"The stored weights are for another architecture: they differ at {different[0]}. "
@@ -60,12 +62,13 @@ def restore_weights(model: nn.Module, content: bytes) -> None:
     }
     remove_attachments(model)
     replace_tensors(model, resized)
+    set_sizes(model, first_sizes(model) | sizes)
     model.load_state_dict(weights, strict=False)
     for attachment in attachments:
         attachment.install(model)
 
 
-def _unpack(content: bytes) -> tuple[dict[str, Tensor], list[Attachment]]:
+def _unpack(content: bytes) -> tuple[dict[str, Tensor], list[Attachment], dict[str, int]]:
     stored, kinds = from_bytes(content), attachment_kinds()
     weights, attachments = dict(stored), []
     try:
@@ -75,6 +78,9 @@ def _unpack(content: bytes) -> tuple[dict[str, Tensor], list[Attachment]]:
             raise InputError(
                 "The weights were written by a later release. Upgrade automl-compress."
             )
+        sizes = described.get("sizes", {})
+        if not all(type(size) is int and size > 0 for size in sizes.values()):
+            raise ValueError("a size is not a positive whole number")
         for kind, target, facts in entries:
             own = _tensors_of(stored, target)
             attachment, replaced = kinds[kind].restore(target, facts, own)
@@ -86,7 +92,7 @@ def _unpack(content: bytes) -> tuple[dict[str, Tensor], list[Attachment]]:
         raise
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"The packed weights are damaged ({error!r}). Copy them again.") from error
-    return weights, attachments
+    return weights, attachments, sizes
 
 
 def _tensors_of(stored: Mapping[str, Tensor], target: str) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
-from automl.space.least_squares import cholesky, kept_columns, shift_outputs
+from automl.space.least_squares import cholesky, shift_outputs
 from automl.space.method import Draft
 
 _CACHE_BYTES = 256 * 2**20
@@ -25,19 +25,20 @@ class _Refit(NamedTuple):
 class CachedRepair:
     def __init__(self, original: nn.Module, layers: Sequence[Layer], statistics: Statistics):
         self._original, self._statistics = original, statistics
-        self._layers = [layer for layer in layers if layer.name in statistics]
+        self._layers = [layer for layer in layers if layer.statistics_key in statistics]
         self._cache = LRUCache[tuple[str, bytes], _Refit](_CACHE_BYTES, _size_of)
 
     @torch.no_grad()
     def repair(self, draft: Draft) -> None:
         for layer in self._layers:
-            inputs, outputs = draft.kept_inputs(layer), draft.kept_outputs(layer)
+            inputs = draft.kept.get((layer.weight_name, layer.input_dim))
+            outputs = draft.kept.get((layer.weight_name, layer.output_dim))
             if inputs is None:
                 continue
             weight, offsets = self._refit(layer, inputs)
             if outputs is not None:
                 weight, offsets = weight[outputs], offsets[outputs]
-            target = draft.model.get_parameter(layer.weight_name)
+            target = layer.by_output(draft.model.get_parameter(layer.weight_name))
             target.copy_(weight.view(target.shape))
             shift_outputs(draft.model, layer, offsets)
 
@@ -49,10 +50,11 @@ class CachedRepair:
         return refit
 
     def _solve(self, layer: Layer, inputs: Tensor) -> _Refit:
-        moments = self._statistics[layer.name].moments
-        original = self._original.get_parameter(layer.weight_name)
+        moments = self._statistics[layer.statistics_key].moments
+        original = layer.by_output(self._original.get_parameter(layer.weight_name))
         original = original.flatten(1).unflatten(0, (layer.groups, -1))
-        stays = kept_columns(layer, inputs)
+        channels = torch.arange(layer.weight_shape[layer.input_dim], device=inputs.device)
+        stays = torch.isin(channels, inputs).repeat_interleave(layer.kernel)
         weight = original * stays
         for columns, second in moments.blocks(layer.has_intercept):
             kept = stays[columns].nonzero().flatten()

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from automl.analysis.calls import LayerCall, output_rows, sample_positions
 from automl.analysis.layers import Layer
 from automl.analysis.norms import norm_affine
-from automl.analysis.statistics import rows_wanted
+from automl.analysis.padding import real_tokens
 from automl.space.constraints import Imposed
 from automl.space.least_squares import norm_scale, shift_outputs
 from automl.space.method import Draft
 from automl.space.regression import Regression
+from automl.space.targets import Target, afford_targets
 from automl.space.walk import LayerWalk
 from automl.task.batch import Batch, run_model
 
@@ -27,12 +28,6 @@ class Thoroughness(NamedTuple):
 
 QUICK = Thoroughness(rows_per_column=12, rounds=1)
 THOROUGH = Thoroughness(rows_per_column=48, rounds=4)
-
-
-class _Target(NamedTuple):
-    positions: Tensor
-    values: Tensor
-    """[position, output]: the original's output after its norm and shortcut."""
 
 
 class SequentialRepair:
@@ -48,16 +43,23 @@ class SequentialRepair:
         return layer.refittable and layer.calls == 1
 
     @cached_property
-    def _targets(self) -> dict[str, _Target]:
-        targets: dict[str, _Target] = {}
+    def _tokens(self) -> Tensor | None:
+        return real_tokens(self._original, self._layers, self._samples)
+
+    @cached_property
+    def _targets(self) -> dict[str, Target]:
+        targets: dict[str, Target] = {}
+        filled = 1.0 if self._tokens is None else float(self._tokens.float().mean())
+        rows, halved = afford_targets(
+            self._layers, filled * len(self._samples), self._care.rows_per_column
+        )
 
         def record(call: LayerCall, shortcut: Tensor | None) -> None:
-            wanted = rows_wanted(call.layer, self._care.rows_per_column)
-            positions = sample_positions(call, wanted, seed=len(targets))
+            positions = sample_positions(call, rows[call.layer.name], seed=len(targets))
             values = _outputs(self._original, call, call.patches(positions), positions, shortcut)
-            targets[call.layer.name] = _Target(positions, values)
+            targets[call.layer.name] = Target.of(positions, values, halved=halved)
 
-        with LayerWalk(self._original, self._layers, record):
+        with LayerWalk(self._original, self._layers, record, self._tokens):
             run_model(self._original, self._samples.inputs)
         return targets
 
@@ -67,23 +69,22 @@ class SequentialRepair:
 
         def refit(call: LayerCall, shortcut: Tensor | None) -> None:
             nonlocal disturbed
-            layer = call.layer
-            changed = layer.name in draft.constraints or draft.kept_inputs(layer) is not None
-            disturbed = disturbed or changed
-            if disturbed:
-                positions, values = targets[layer.name]
-                outputs = draft.kept_outputs(layer)
-                wanted = values if outputs is None else values.index_select(1, outputs)
-                _refit(draft, call, _Target(positions, wanted), shortcut, self._care.rounds)
+            layer, constrained = call.layer, call.layer.name in draft.constraints
+            lost_inputs = (layer.weight_name, layer.input_dim) in draft.kept
+            disturbed = disturbed or constrained or lost_inputs
+            # A transposed convolution's constraint is already imposed, and a fit would undo it.
+            if disturbed and (layer.refittable or not constrained):
+                _refit(draft, call, targets[layer.name], shortcut, self._care.rounds)
 
-        with LayerWalk(draft.model, self._layers, refit):
+        with LayerWalk(draft.model, self._layers, refit, self._tokens):
             run_model(draft.model, self._samples.inputs)
 
 
 def _outputs(
     model: nn.Module, call: LayerCall, patches: Tensor, positions: Tensor, shortcut: Tensor | None
 ) -> Tensor:
-    layer, weight = call.layer, call.arguments["weight"].flatten(1).unflatten(0, (call.groups, -1))
+    layer = call.layer
+    weight = layer.by_output(call.arguments["weight"]).flatten(1).unflatten(0, (call.groups, -1))
     values = (patches @ weight.mT).transpose(0, 1).flatten(1)
     if (bias := call.arguments.get("bias")) is not None:
         values += bias
@@ -94,14 +95,15 @@ def _outputs(
 
 
 def _refit(
-    draft: Draft, call: LayerCall, target: _Target, shortcut: Tensor | None, rounds: int
+    draft: Draft, call: LayerCall, target: Target, shortcut: Tensor | None, rounds: int
 ) -> None:
-    model, layer, weight = draft.model, call.layer, call.arguments["weight"]
+    model, layer, weight = draft.model, call.layer, call.layer.by_output(call.arguments["weight"])
+    wanted = target.values(draft.kept.get((layer.weight_name, layer.output_dim)))
     patches = call.patches(target.positions)
     actual = _outputs(model, call, patches, target.positions, shortcut)
     regression = Regression(patches, layer.kernel, intercept=layer.has_intercept)
     actual, wanted = (
-        each.unflatten(1, (call.groups, -1)).transpose(0, 1) for each in (actual, target.values)
+        each.unflatten(1, (call.groups, -1)).transpose(0, 1) for each in (actual, wanted)
     )
     change, offsets = regression.solve(actual, wanted, rounds, rectified=layer.rectified)
     scale = norm_scale(model, layer)

@@ -19,8 +19,12 @@ class LayerWalk(LayerInterceptor):
     off: a placeholder travels to the addition, where the layer is visited and then run.
     """
 
-    def __init__(self, model: nn.Module, layers: Sequence[Layer], visit: Visit) -> None:
-        super().__init__(model, [layer for layer in layers if layer.calls == 1])
+    sees_transposed = True
+
+    def __init__(
+        self, model: nn.Module, layers: Sequence[Layer], visit: Visit, tokens: Tensor | None = None
+    ) -> None:
+        super().__init__(model, [layer for layer in layers if layer.calls == 1], tokens)
         self._visit = visit
         self._put_off: dict[int, tuple[Tensor, Callable[[], Tensor], LayerCall]] = {}
 

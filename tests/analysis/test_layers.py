@@ -57,12 +57,16 @@ def test_a_norm_is_not_claimed_when_the_output_has_another_reader():
         (nn.Conv1d(4, 6, 5, stride=3, padding=2), (4, 11)),
         (nn.Conv3d(2, 3, 2, padding=(1, 0, 1)), (2, 3, 4, 3)),
         (nn.Linear(4, 6), (5, 4)),
+        (nn.ConvTranspose2d(4, 6, 3, stride=2, padding=1, output_padding=1), (4, 3, 5)),
+        (nn.ConvTranspose1d(4, 6, 4, stride=3, padding=2, dilation=2), (4, 5)),
     ],
 )
 def test_patches_times_weights_are_the_layers_outputs(layer, shape):
     model, batch = nn.Sequential(layer), Batch(torch.randn(3, *shape))
 
     class Keeper(LayerInterceptor):
+        sees_transposed = True
+
         def on_layer(self, call):
             self.call = call
             return call.run()
@@ -70,7 +74,7 @@ def test_patches_times_weights_are_the_layers_outputs(layer, shape):
     with Keeper(model, find_layers(model, batch)) as keeper:
         output = model(batch.inputs)
     call = keeper.call
-    weight = layer.weight.flatten(1).unflatten(0, (call.groups, -1))
+    weight = call.layer.by_output(layer.weight).flatten(1).unflatten(0, (call.groups, -1))
     product = (call.patches(torch.arange(call.position_count)) @ weight.mT).transpose(0, 1)
     assert call.output_shape == output.shape
     torch.testing.assert_close(product.flatten(1) + layer.bias, output_rows(call.layer, output))
@@ -92,7 +96,9 @@ def test_aligned_norms_compute_the_same_in_training_as_in_evaluation():
     torch.testing.assert_close(model.train()(batch.inputs), expected, rtol=1e-3, atol=1e-2)
 
 
-def test_wide_inputs_keep_blocks_of_the_true_moments(monkeypatch):
+@pytest.mark.parametrize("panel", [2, 384])
+def test_wide_inputs_keep_blocks_of_the_true_moments(panel, monkeypatch):
+    monkeypatch.setattr(statistics, "_PANEL", panel)
     monkeypatch.setattr(statistics, "BLOCK_COLUMNS", 6)
     model, batch = nn.Sequential(nn.Linear(10, 2)), Batch(100 + torch.randn(64, 10))
     found = statistics.collect_statistics(

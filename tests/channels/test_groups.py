@@ -5,12 +5,15 @@ import pytest
 import torch
 from building import noise, space_of
 from torch import nn
+from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from automl.analysis.layers import find_layers
+from automl.errors import InputError
 from automl.methods.channels.cutting import cut_channels
 from automl.methods.channels.groups import find_groups
-from automl.methods.channels.proof import Prover, prove_groups
+from automl.methods.channels.proof import prove_groups
+from automl.methods.channels.prover import Prover
 from automl.task.batch import Batch
 from automl.task.cloning import clone_model
 from automl.zoo.catalog import build
@@ -97,6 +100,51 @@ STRUCTURES = {
         {"a": conv(3, 5), "b": nn.ConvTranspose2d(5, 4, 2, 2), "c": conv(4, 2)},
         {"a": 5, "b": 4},
     ),
+    "U-Net skip": (
+        lambda m, x: m.d(torch.cat([y := m.a(x), m.c(m.b(functional.max_pool2d(y, 2)))], 1)),
+        {"a": conv(3, 5), "b": conv(5, 7), "c": nn.ConvTranspose2d(7, 4, 2, 2), "d": conv(9, 2)},
+        {"a": 5, "b": 7, "c": 4},
+    ),
+    "one and three dimensions": (
+        lambda m, x: m.c(m.b(m.a(x.unsqueeze(2)).flatten(2))),
+        {"a": nn.Conv3d(3, 5, (1, 3, 3)), "b": nn.Conv1d(5, 6, 2), "c": nn.Conv1d(6, 2, 1)},
+        {"a": 5, "b": 6},
+    ),
+    "layer norm in an MLP": (
+        lambda m, x: m.b(m.norm(m.a(x)).relu()),
+        {"a": nn.Linear(4, 7), "norm": nn.LayerNorm(7), "b": nn.Linear(7, 2)},
+        {"a": 7},
+    ),
+    "RMS norm": (
+        lambda m, x: m.b(m.norm(m.a(x))),
+        {"a": nn.Linear(4, 7), "norm": nn.RMSNorm(7), "b": nn.Linear(7, 2)},
+        {"a": 7},
+    ),
+    "group norm loses whole groups": (
+        lambda m, x: m.b(m.norm(m.a(x))),
+        {"a": conv(3, 12), "norm": nn.GroupNorm(4, 12), "b": conv(12, 2)},
+        {"a": 4},
+    ),
+    "group norm of one group": (
+        lambda m, x: m.b(m.norm(m.a(x))),
+        {"a": conv(3, 6), "norm": nn.GroupNorm(1, 6), "b": conv(6, 2)},
+        {"a": 6},
+    ),
+    "pixel shuffle": (
+        lambda m, x: m.b(functional.pixel_shuffle(m.a(x), 2)),
+        {"a": conv(3, 20), "b": conv(5, 2)},
+        {"a": 5},
+    ),
+    "gated linear unit": (
+        lambda m, x: m.b(functional.glu(m.a(x), 1)),
+        {"a": conv(3, 10), "b": conv(5, 2)},
+        {"a": 5},
+    ),
+    "strung along the positions": (
+        lambda m, x: m.c(torch.cat([m.a(x), m.b(x)], 2)),
+        {"a": conv(3, 5), "b": conv(3, 5), "c": conv(5, 2)},
+        {"a": 5},
+    ),
     "channels last with a scale": (
         lambda m, x: m.b(m.a(x.permute(0, 2, 3, 1)) * m.scale),
         {"a": nn.Linear(3, 6), "b": nn.Linear(6, 2), "scale": nn.Parameter(torch.ones(6))},
@@ -119,6 +167,10 @@ def test_coupled_channels_are_found_and_proved(name):
         (lambda y: y.reshape(-1, 8, 4, 4), "fails when it is cut"),
         (lambda y: y / y.shape[1], "does not compute"),
         (lambda y: torch.cat([y[:, 4:], y[:, :4]], 1), "does not compute"),
+        (lambda y: y.roll(y.shape[1] // 2, 1), "does not compute"),
+        (lambda y: torch.cat(y.chunk(2, 1)[::-1], 1), "parts of equal width"),
+        (lambda y: functional.group_norm(y, 2), "has no weight"),
+        (lambda y: (y.flatten(2) @ y.flatten(2).mT @ y.flatten(2)).view_as(y), "head by head"),
     ],
 )
 def test_what_cannot_be_proved_is_frozen_with_its_reason(between, reason):
@@ -126,6 +178,55 @@ def test_what_cannot_be_proved_is_frozen_with_its_reason(between, reason):
     groups = proved(model)
     assert reason in groups["a"].frozen
     assert widths(groups) == {"b": 4}
+
+
+def test_groups_that_work_only_at_equal_widths_are_frozen():
+    def run(m, x):
+        first, second = m.a(x), m.b(x)
+        return m.c(torch.cat([first, second], 1)) * first.shape[1] / second.shape[1]
+
+    assert widths(proved(Net(run, a=conv(3, 2), b=conv(3, 2), c=conv(4, 2)))) == {}
+
+
+def test_a_stream_under_several_layer_norms_is_frozen_and_its_blocks_are_not():
+    model = Net(
+        lambda m, x: m.d(m.last((y := m.a(x)) + m.c(m.b(m.first(y))))),
+        **{"a": nn.Linear(4, 6), "b": nn.Linear(6, 9), "c": nn.Linear(9, 6), "d": nn.Linear(6, 2)},
+        first=nn.LayerNorm(6),
+        last=nn.LayerNorm(6),
+    )
+    groups = proved(model)
+    assert "2 norms" in groups["a"].frozen
+    assert widths(groups) == {"b": 9}
+
+
+def test_a_shared_weight_ties_its_layers_channels():
+    model = Net(lambda m, x: m.c(m.a(x)) + m.d(m.b(-x)), a=conv(3, 5), b=conv(3, 5, bias=False))
+    model.b.weight, model.c, model.d = model.a.weight, conv(5, 2), conv(5, 2)
+    [group] = proved(model).values()
+    cut_channels(model, [(group, [1, 3])])
+    assert model.b.weight is model.a.weight
+    assert (model.b.out_channels, model.c.in_channels, model.d.in_channels) == (2, 2, 2)
+
+
+def test_a_buffer_that_a_weights_file_would_not_restore_is_never_cut():
+    model = Net(lambda m, x: m.b(m.a(x) * m.scale), a=conv(3, 5), b=conv(5, 2))
+    model.register_buffer("scale", torch.rand(5, 1, 1), persistent=False)
+    assert proved(model)["a"].frozen == "scale is not saved with the weights"
+
+
+def test_an_untraceable_model_is_told_where_and_can_still_have_bits():
+    model = Net(lambda m, x: m.b(m.a(x if x.sum() > 0 else -x)), a=conv(3, 5), b=conv(5, 2))
+    with pytest.raises(InputError, match=r"test_groups\.py, line \d+.*take channels out"):
+        space_of(model, noise(3, 4, 4))
+    space, _, _ = space_of(model, noise(3, 4, 4), compress=["bits"])
+    assert [slot.name for slot in space.slots] == ["a", "b"]
+
+
+def test_too_many_layers_are_refused_before_the_model_runs():
+    model = Net(None, layers=nn.ModuleList(nn.Linear(1, 1) for _ in range(2001)))
+    with pytest.raises(InputError, match=r"2,001 convolutions.*limit is 2,000"):
+        proved(model)
 
 
 def test_a_planted_wrong_cut_is_caught_even_behind_a_zero_head():

@@ -50,6 +50,13 @@ def test_the_error_curve_follows_the_real_least_squares_error(hidden):
     assert (errors[2] / errors[5]).item() == pytest.approx(measured(3) / measured(6), rel=0.05)
 
 
+def test_dropping_removed_columns_leaves_the_ranking_as_it_is(monkeypatch):
+    evaluator = evaluator_of(mlp(40), noise(6))
+    plain = from_bytes(Calibrate().run(evaluator).files["study"])
+    monkeypatch.setattr("automl.methods.channels.selectors._WIDE", 4)
+    torch.testing.assert_close(from_bytes(Calibrate().run(evaluator).files["study"]), plain)
+
+
 def allowed(tiny_job, **settings):
     space, _, _ = space_of(tiny_job, channels=settings)
     return {slot.name: slot.values.tolist() for slot in space.slots}

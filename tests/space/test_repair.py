@@ -36,6 +36,31 @@ def test_a_copied_channel_is_removed_without_loss(repair, block_columns, tail, m
     assert divergence(evaluator, [7], repair) < 1e-4 * divergence(evaluator, [7], "none")
 
 
+@pytest.mark.parametrize("repair", ["cached", "sequential"])
+@torch.no_grad()
+def test_a_transposed_convolution_makes_up_for_a_copied_channel(repair):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.ConvTranspose2d(8, 5, 3, 2, 1, 1))
+    model[0].weight[6], model[0].bias[6] = 2 * model[0].weight[5], 2 * model[0].bias[5]
+    evaluator = evaluator_of(model.eval(), noise(3, 8, 8))
+    assert divergence(evaluator, [7], repair) < 1e-4 * divergence(evaluator, [7], "none")
+
+
+def test_repair_leaves_a_transposed_convolution_on_its_levels():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.ConvTranspose2d(8, 5, 2, 2))
+    bits = {"first_and_last": "search", "range": "tensor"}
+    evaluator = evaluator_of(model.eval(), noise(3, 8, 8), compress=["channels", "bits"], bits=bits)
+    assert len(build(evaluator, [6, 2, 2])[0][2].weight.unique()) <= 4
+
+
+def test_targets_that_would_fill_the_memory_are_made_to_fit(tiny_job, monkeypatch):
+    roomy = divergence(evaluator_of(tiny_job), [8, 16, 24], "sequential")
+    monkeypatch.setattr("automl.space.targets.TARGET_BYTES", 300_000)
+    evaluator = evaluator_of(tiny_job)
+    assert divergence(evaluator, [8, 16, 24], "sequential") == pytest.approx(roomy, rel=0.25)
+    targets = evaluator.builder._sequential["sequential"]._targets.values()
+    assert 250_000 < sum(target.stored.nbytes for target in targets) <= 300_000
+
+
 def test_building_is_repeatable_and_leaves_the_original_alone(tiny_job):
     evaluator = evaluator_of(tiny_job)
     before = {name: value.clone() for name, value in evaluator.original.state_dict().items()}

@@ -24,14 +24,17 @@ class ChannelCosts:
                 if member.tensor in rows:
                     sizes[rows[member.tensor], member.dim, column] = member.indices.shape[1]
                 elif member.tensor in stored:
-                    count = member.indices.shape[1]
+                    tensor = stored[member.tensor]
+                    count = member.indices.shape[1] * tensor.numel() // tensor.shape[member.dim]
                     self._other_params[column] += count * (member.tensor in parameters)
-                    self._other_bytes[column] += count * stored[member.tensor].element_size()
+                    self._other_bytes[column] += count * tensor.element_size()
         self._sizes = sizes.reshape(2 * len(layers), len(groups))
+        self._other_flops = np.array([group.product_flops for group in groups], dtype=float)
         self._full = np.array([group.width for group in groups], dtype=float)
 
     def write(self, widths: NDArray[np.int64], plan: Plan) -> None:
         removed = self._full - widths
         plan.sizes -= (self._sizes @ removed).reshape(-1, 2)
+        plan.other_flops -= self._other_flops @ removed
         plan.other_params -= self._other_params @ removed
         plan.other_bytes -= self._other_bytes @ removed

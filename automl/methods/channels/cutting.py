@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from automl.analysis.resizing import replace_tensors
+from automl.analysis.resizing import replace_tensors, set_sizes, size_at
 from automl.methods.channels.groups import Group
 from automl.methods.channels.units import Axis
 from automl.task.cloning import named_tensors
@@ -28,7 +28,7 @@ def removed_indices(cuts: Iterable[Cut]) -> dict[Axis, list[int]]:
 @torch.no_grad()
 def cut_channels(model: nn.Module, cuts: Iterable[Cut]) -> dict[Axis, Tensor]:
     """Cuts the model in place, and returns the indices left on each axis that changed."""
-    tensors = named_tensors(model)
+    tensors, cuts = named_tensors(model), list(cuts)
     smaller: dict[str, Tensor] = {}
     remaining = {}
     for (name, dim), removed in removed_indices(cuts).items():
@@ -36,4 +36,7 @@ def cut_channels(model: nn.Module, cuts: Iterable[Cut]) -> dict[Axis, Tensor]:
         kept = torch.from_numpy(np.delete(np.arange(tensor.shape[dim]), removed)).to(tensor.device)
         smaller[name], remaining[name, dim] = tensor.index_select(dim, kept), kept
     replace_tensors(model, smaller)
+    for group, kept in cuts:
+        for path, each in group.attributes.items():
+            set_sizes(model, {path: (size_at(model, path) or 0) - each * (group.width - len(kept))})
     return remaining

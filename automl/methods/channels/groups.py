@@ -1,22 +1,23 @@
 """Groups of coupled channels, read from the model's exported graph."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
-from automl.analysis.layers import Layer
-from automl.analysis.tracing import trace
-from automl.methods.channels.flow import Flow, operation_of
-from automl.methods.channels.rules import operation_rules, unknown
-from automl.methods.channels.units import Axis, varying_dims
+from automl.analysis.layers import Layer, require_few
+from automl.methods.channels.flow import Flow
+from automl.methods.channels.following import IS_OUTPUT, follow_channels
+from automl.methods.channels.heads import head_attributes
+from automl.methods.channels.units import Axis
 from automl.task.batch import Batch
 
-_IS_OUTPUT = "it is the model's output"
+_HEADS = ":heads"
+_Places = dict[int, dict[Axis, list[int]]]
+"""Where each unit lies on each axis."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,17 @@ class Group:
     members: tuple[Member, ...]
     frozen: str | None = None
     """Why the group cannot be cut."""
+    product_flops: float = 0
+    """What each unit costs in products of activations. Only attention heads have any."""
+    attributes: Mapping[str, int] = field(default_factory=dict)
+    """What each unit adds to sizes that modules keep as plain numbers."""
 
     @property
     def unit_channels(self) -> int:
         """How many channels a unit is in the narrowest tensor that holds all of them."""
-        return min(int(member.indices.shape[1]) for member in self.members if not member.consumes)
+        # A head's column in a table of biases is no channel.
+        members = (m for m in self.members if m.consumes == bool(self.product_flops))
+        return min((int(member.indices.shape[1]) for member in members), default=1)
 
     def producers(self, layers: Sequence[Layer]) -> list[str]:
         """The layers that compute its channels."""
@@ -56,12 +63,44 @@ class Group:
 
 def find_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> list[Group]:
     """The groups in the order in which they are first computed; the outputs are left out."""
-    flow = _follow_channels(model, layers, example)
-    places: dict[int, dict[Axis, list[int]]] = {}
+    flow = follow_channels(model, layers, example)
+    places: _Places = {}
     for axis, labels in flow.units.axes.items():
         for index, label in enumerate(labels.tolist()):
             places.setdefault(flow.units.root(label), {}).setdefault(axis, []).append(index)
-    # Units that touch the same tensors in the same way are interchangeable: one group.
+    flops: dict[int, float] = {}
+    for labels, each in flow.products:
+        for unit in flow.units.roots(labels).flatten().tolist():
+            flops[unit] = flops.get(unit, 0) + each / len(example)
+    groups, uses = [], Counter[str]()
+    for layer_name, units in _alike(flow, places, flops):
+        members = tuple(
+            Member(*axis, np.array([places[unit][axis] for unit in units]), axis in flow.consumed)
+            for axis in places[units[0]]
+        )
+        reason = flow.units.reason(units[0])
+        is_result = reason in (None, IS_OUTPUT) or layer_name == layers[-1].name
+        if is_result and not any(member.consumes for member in members):
+            continue
+        if (norms := len(flow.normalising & places[units[0]].keys())) > 1:
+            reason = (
+                reason or f"it is a stream whose cut would shift the statistics of {norms} norms"
+            )
+        name = layer_name + _HEADS * (units[0] in flops)
+        uses[name] += 1
+        group = Group(
+            name if uses[name] == 1 else f"{name}:{uses[name]}", len(units), members, reason
+        )
+        if units[0] in flops:
+            attributes = head_attributes(model, (m.module for m in members), group.width)
+            group = replace(group, product_flops=flops[units[0]], attributes=attributes)
+        groups.append(group)
+    require_few(len(groups), "channel groups")
+    return groups + _sealed_heads(model)
+
+
+def _alike(flow: Flow, places: _Places, flops: Mapping[int, float]) -> list[tuple[str, list[int]]]:
+    """Units that touch the same tensors in the same way, and the layer that first computes them."""
     alike: dict[object, tuple[str, list[int]]] = {}
     seen: set[int] = set()
     for axis in flow.produced:
@@ -69,45 +108,15 @@ def find_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> li
             if unit not in seen:
                 seen.add(unit)
                 shape = frozenset((key, len(indices)) for key, indices in places[unit].items())
-                key = (shape, flow.units.reason(unit) is None)
+                key = (shape, flow.units.reason(unit) is None, flops.get(unit))
                 alike.setdefault(key, (axis[0].rpartition(".")[0], []))[1].append(unit)
-    groups, uses = [], Counter[str]()
-    for layer_name, units in alike.values():
-        members = tuple(
-            Member(*axis, np.array([places[unit][axis] for unit in units]), axis in flow.consumed)
-            for axis in places[units[0]]
-        )
-        reason = flow.units.reason(units[0])
-        is_result = reason in (None, _IS_OUTPUT) or layer_name == layers[-1].name
-        if any(member.consumes for member in members) or not is_result:
-            uses[layer_name] += 1
-            name = layer_name if uses[layer_name] == 1 else f"{layer_name}:{uses[layer_name]}"
-            groups.append(Group(name, len(units), members, reason))
-    return groups
+    return list(alike.values())
 
 
-def _follow_channels(model: nn.Module, layers: Sequence[Layer], example: Batch) -> Flow:
-    program = trace(model, example)
-    flow = Flow(model, program, {layer.weight_name for layer in layers})
-    rules = operation_rules()
-    for node in program.graph.nodes:
-        if node.op == "output":
-            flow.freeze_inputs(node, _IS_OUTPUT)
-        elif node.op == "call_function":
-            labels = rules.get(operation_of(node), unknown)(flow, node)
-            if isinstance(labels, list):
-                flow.maps[node] = [_tracked(flow, part) for part in labels]
-            else:
-                flow.maps[node] = _tracked(flow, labels)
-    for (name, _), labels in flow.units.axes.items():
-        if name in flow.read_whole:
-            flow.units.freeze(labels, flow.read_whole[name])
-    return flow
-
-
-def _tracked(flow: Flow, labels: Tensor | None) -> Tensor | None:
-    """A tensor that lies wholly in one unit would vanish with it, so that unit stays."""
-    if labels is None or varying_dims(labels):
-        return labels if labels is None or bool(torch.any(labels)) else None
-    flow.units.freeze(labels, "it is a single channel")
-    return None
+def _sealed_heads(model: nn.Module) -> list[Group]:
+    reason = "the heads of nn.MultiheadAttention must add up to the width of its input"
+    return [
+        Group(name + _HEADS, module.num_heads, (), reason)
+        for name, module in model.named_modules()
+        if isinstance(module, nn.MultiheadAttention)
+    ]

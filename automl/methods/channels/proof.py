@@ -1,94 +1,18 @@
 """Proves that cutting a group equals ignoring it, before the group is ever used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import cycle
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import nn
 
 from automl.analysis.layers import Layer
-from automl.methods.channels.cutting import Cut, cut_channels, removed_indices
+from automl.methods.channels.cutting import Cut
 from automl.methods.channels.groups import Group, find_groups
-from automl.task.batch import Batch, run_model, tensors_in
-from automl.task.cloning import clone_model, named_tensors
-from automl.task.seeding import seeded
-
-_TOLERANCE = 1e-4
-
-
-class Prover:
-    """Compares cut and masked copies of a model whose parameters are random.
-
-    Trained values would hide errors: a zero head or a tiny layer scale silences a whole branch.
-    """
-
-    def __init__(self, model: nn.Module, example: Batch) -> None:
-        self._model = _randomised(model)
-        with seeded(0):
-            self._example = example.map(
-                lambda each: each + torch.randn_like(each) if each.is_floating_point() else each
-            )
-
-    @torch.no_grad()
-    def fault(self, cuts: Sequence[Cut]) -> str | None:
-        """What is wrong with making these cuts together, if anything."""
-        consumed = {(m.tensor, m.dim) for group, _ in cuts for m in group.members if m.consumes}
-        masked, cut = clone_model(self._model), clone_model(self._model)
-        tensors, removed = named_tensors(masked), removed_indices(cuts)
-        for name, dim in consumed & removed.keys():
-            tensors[name].index_fill_(dim, torch.tensor(removed[name, dim]), 0)
-        # An error fades on its way through a deep model, so it is also sought where it starts.
-        resized = {name.rpartition(".")[0] for name, _ in removed.keys() - consumed}
-        watched = sorted({name.rpartition(".")[0] for name, _ in consumed} - resized)
-        expected = self._results(masked, watched)
-        try:
-            cut_channels(cut, cuts)
-            actual = self._results(cut, watched)
-        except Exception as error:  # The model's own code may raise anything.
-            return f"the model fails when it is cut: {str(error).strip().splitlines()[0]}"
-        if [each.shape for each in actual] != [each.shape for each in expected]:
-            return "cutting it changes the shape of the outputs"
-        if not all(map(_agree, actual, expected)):
-            return "the cut model does not compute what the masked model does"
-        return None
-
-    def _results(self, model: nn.Module, watched: Sequence[str]) -> list[Tensor]:
-        results: list[Tensor] = []
-
-        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-            results.extend(tensor.clone() for tensor in tensors_in(output))
-
-        for name in watched:
-            model.get_submodule(name).register_forward_hook(keep)
-        with seeded(0):
-            outputs = run_model(model, self._example.map(torch.clone).inputs)
-        return results + tensors_in(outputs)
-
-
-def _agree(actual: Tensor, expected: Tensor) -> bool:
-    actual, expected = actual.double(), expected.double()
-    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
-
-
-@torch.no_grad()
-def _randomised(model: nn.Module) -> nn.Module:
-    copy = clone_model(model)
-    with seeded(0):
-        for name, parameter in copy.named_parameters():
-            if sum(size > 1 for size in parameter.shape) > 1:
-                parameter.normal_(0, parameter[0].numel() ** -0.5)
-            elif name.endswith("bias"):
-                parameter.normal_(0.1, 0.1)
-            elif parameter.is_floating_point():
-                parameter.uniform_(0.5, 1.5)
-        for name, buffer in copy.named_buffers():
-            if name.endswith("running_var"):
-                buffer.uniform_(0.5, 1.5)
-            elif name.endswith("running_mean"):
-                buffer.normal_(0, 0.1)
-    return copy
+from automl.methods.channels.prover import Prover
+from automl.task.batch import Batch
 
 
 def proved_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> list[Group]:
@@ -97,33 +21,66 @@ def proved_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> 
 
 
 def prove_groups(prover: Prover, groups: Sequence[Group]) -> list[Group]:
-    """The same groups, with those that fail alone or together frozen."""
+    """The same groups, with those frozen that keep any trial from passing."""
+    trials = _trials([group for group in groups if not group.frozen and group.width > 1])
+    faults: dict[str, str] = {}
+    passed = 0
+    for trial in cycle(trials):
+        # A group may have passed only with one that is now frozen, so all trials are run again.
+        while found := _culprits(prover, [cut for cut in trial if cut[0].name not in faults]):
+            faults, passed = faults | found, 0
+        passed += 1
+        if passed == len(trials):
+            break
+    return [replace(group, frozen=group.frozen or faults.get(group.name)) for group in groups]
+
+
+def _trials(groups: Sequence[Group]) -> list[list[Cut]]:
+    """All groups lose their first units, then all but the last, then random ones in subsets.
+
+    A lopsided cut upsets code that slices at an offset, which a random one may pass by luck. The
+    subsets part every pair, and so expose groups that work only while their widths agree, in
+    log(n) trials and not n.
+    """
     random = np.random.default_rng(0)
 
-    def some(group: Group) -> Cut:
-        # An odd number goes, so that code which splits channels evenly cannot pass by luck.
-        gone = min(group.width // 2 | 1, group.width - 1)
-        return group, sorted(random.permutation(group.width)[gone:].tolist())
+    def cut(group: Group, order: NDArray[np.int64]) -> Cut:
+        # An odd number goes, so that code which splits channels evenly cannot pass.
+        gone = int(random.integers(group.width // 4, group.width // 2 + 1)) | 1
+        return group, sorted(order[min(gone, group.width - 1) :].tolist())
 
-    def last(group: Group) -> Cut:
-        return group, [group.width - 1]
-
-    faults = {g.name: g.frozen or prover.fault([some(g)]) for g in groups}
-    for choose in (some, last):
-        sound = [choose(group) for group in groups if not faults[group.name]]
-        faults |= _clashes(prover.fault, [], sound)
-    return [replace(group, frozen=faults[group.name]) for group in groups]
+    subsets = [
+        [cut(g, random.permutation(g.width)) for code, g in enumerate(groups, 1) if code >> bit & 1]
+        for bit in range(len(groups).bit_length())
+    ]
+    lopsided = [cut(group, np.arange(group.width)) for group in groups]
+    return [lopsided, [(group, [group.width - 1]) for group in groups], *subsets]
 
 
-def _clashes(
-    fault: Callable[[Sequence[Cut]], str | None], accepted: list[Cut], cuts: list[Cut]
-) -> dict[str, str]:
-    """Bisects for the cuts that cannot be added to the accepted ones."""
-    if not cuts or (reason := fault(accepted + cuts)) is None:
+def _culprits(prover: Prover, cuts: list[Cut]) -> dict[str, str]:
+    """Some of the groups that fail, sought first near where the fault showed."""
+    fault = prover.fault(cuts) if cuts else None
+    if fault is None:
         return {}
-    if len(cuts) == 1:
-        return {cuts[0][0].name: reason}
-    first, second = cuts[: len(cuts) // 2], cuts[len(cuts) // 2 :]
-    clashes = _clashes(fault, accepted, first)
-    passed = [cut for cut in first if cut[0].name not in clashes]
-    return clashes | _clashes(fault, accepted + passed, second)
+    place = fault.place
+    while not (near := [cut for cut in cuts if _touches(cut[0], place)]):
+        place = place.rpartition(".")[0]
+    if len(near) < len(cuts) and (own := prover.fault(near)):
+        cuts, fault = near, own
+    return _bisected(prover, cuts, fault.reason)
+
+
+def _touches(group: Group, module: str) -> bool:
+    return not module or any(member.tensor.startswith(f"{module}.") for member in group.members)
+
+
+def _bisected(prover: Prover, cuts: list[Cut], reason: str) -> dict[str, str]:
+    """The first of these cuts, which fail together, that cannot be added to those before it."""
+    sound, failing = 0, len(cuts)
+    while failing - sound > 1:
+        middle = (sound + failing) // 2
+        if fault := prover.fault(cuts[:middle]):
+            failing, reason = middle, fault.reason
+        else:
+            sound = middle
+    return {cuts[sound][0].name: reason}

@@ -4,18 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
-from automl.methods.channels.groups import Group, Member
+from automl.methods.channels.groups import Group
+from automl.methods.channels.readers import Reader, readers_of
 from automl.space.least_squares import cholesky
 from automl.task.cloning import named_tensors
 
 _ROUNDS = 64
 """Wider groups lose several channels between updates, which bounds the time taken."""
+_WIDE = 768
+"""Above so many columns, it pays to drop the removed ones from time to time."""
 
 
 class _Consumer:
@@ -24,7 +26,10 @@ class _Consumer:
     def __init__(self, weight: Tensor, second_moments: Tensor, owners: Tensor) -> None:
         self._weight = weight.double()
         self._inverse = torch.cholesky_inverse(cholesky(second_moments))
-        self._owners = owners
+        self._index(owners)
+
+    def _index(self, owners: Tensor) -> None:
+        self._owners, self._present = owners, torch.ones_like(owners, dtype=torch.bool)
         columns = (owners >= 0).nonzero().flatten()
         columns = columns[owners[columns].argsort(stable=True)]
         units, counts = owners[columns].unique_consecutive(return_counts=True)
@@ -52,6 +57,12 @@ class _Consumer:
         update, pull = update.split([rows.shape[2], weight.shape[1]], 2)
         self._weight.baddbmm_(weight, update, alpha=-1)
         self._inverse.baddbmm_(rows.mT, update, alpha=-1)
+        self._present[columns] = False
+        if len(self._owners) > _WIDE and self._present.float().mean() < 0.8:
+            left = self._present.nonzero().flatten()
+            self._weight = self._weight.index_select(2, left)
+            self._inverse = self._inverse.index_select(1, left).index_select(2, left)
+            self._index(self._owners[left])
         return (pull * weight.mT).sum()
 
 
@@ -67,21 +78,16 @@ def rank_channels(
     selector: str, group: Group, model: nn.Module, layers: Sequence[Layer], statistics: Statistics
 ) -> Ranking:
     magnitudes = _magnitudes(group, model, layers)
-    by_weight = {layer.weight_name: layer for layer in layers if layer.name in statistics}
-    readers = [member for member in group.members if member.consumes]
-    if not readers or any(member.tensor not in by_weight for member in readers):
+    readers = readers_of(group, layers)
+    if not readers or any(reader.layer.statistics_key not in statistics for reader in readers):
         order = magnitudes.argsort(descending=True, stable=True)
         return _ranking(order.flip(0), magnitudes[order].flip(0).square())
-    consumers = [
-        consumer
-        for member in readers
-        for consumer in _consumers(member, by_weight[member.tensor], model, statistics)
-    ]
+    consumers = [each for reader in readers for each in _consumers(reader, model, statistics)]
     alive = torch.ones(group.width, dtype=torch.bool, device=magnitudes.device)
     removed, added = [], []
     while (left := int(alive.sum())) > 0:
         costs = magnitudes.clone() if selector == "magnitude" else torch.zeros_like(magnitudes)
-        for consumer in consumers if selector == "greedy" else ():
+        for consumer in consumers if selector != "magnitude" else ():
             consumer.add_costs(costs, alive)
         count = min(math.ceil(group.width / _ROUNDS), left)
         units = costs.masked_fill(~alive, torch.inf).argsort(stable=True)[:count]
@@ -108,15 +114,11 @@ def _magnitudes(group: Group, model: nn.Module, layers: Sequence[Layer]) -> Tens
     return torch.stack(norms).sum(0)
 
 
-def _consumers(
-    member: Member, layer: Layer, model: nn.Module, statistics: Statistics
-) -> list[_Consumer]:
-    measured = statistics[layer.name]
-    weight = model.get_parameter(layer.weight_name).detach().flatten(1)
+def _consumers(reader: Reader, model: nn.Module, statistics: Statistics) -> list[_Consumer]:
+    layer, measured = reader.layer, statistics[reader.layer.statistics_key]
+    weight = layer.by_output(model.get_parameter(layer.weight_name).detach()).flatten(1)
     weight = (weight * measured.importance.sqrt().unsqueeze(1)).unflatten(0, (layer.groups, -1))
-    channel_owners = np.full(layer.weight_shape[1], -1)
-    channel_owners[member.indices] = np.arange(len(member.indices))[:, None]
-    owners = torch.from_numpy(channel_owners.repeat(layer.kernel)).to(weight.device)
+    owners = torch.from_numpy(reader.column_owners).to(weight.device)
     return [
         _Consumer(weight[:, :, columns], second_moments, owners[columns])
         for columns, second_moments in measured.moments.blocks(layer.has_intercept)

@@ -35,6 +35,10 @@ class Units:
             label = self._parents[label]
         return label
 
+    def roots(self, labels: Tensor) -> Tensor:
+        distinct, places = labels.unique(return_inverse=True)
+        return labels.new_tensor([self.root(label) for label in distinct.tolist()])[places]
+
     def join(self, first: Tensor, second: Tensor, fixed_reason: str) -> None:
         """Makes elements at the same place one unit; one that meets a fixed element is frozen."""
         first, second = torch.broadcast_tensors(first, second)
