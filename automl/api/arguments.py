@@ -10,6 +10,7 @@ from torch import nn
 from automl.errors import InputError
 from automl.job.inputs import IN_MEMORY
 from automl.job.reading import job_from_mapping, read_job
+from automl.job.task import split_task_code
 from automl.workflows.inputs import Inputs
 
 ModelArgument = nn.Module | str | os.PathLike[str] | Mapping[str, Any]
@@ -20,6 +21,8 @@ def gather_inputs(
 ) -> Inputs:
     if isinstance(overrides, str):
         overrides = [overrides]
+    task, task_code = split_task_code(sections.get("task"))
+    sections = {**sections, "task": task}
     is_path = isinstance(model, str | os.PathLike)
     if not is_path and not isinstance(model, nn.Module | Mapping):
         raise InputError(
@@ -47,6 +50,7 @@ def gather_inputs(
         job,
         model=model if isinstance(model, nn.Module) else None,
         data=data if job.data.source == IN_MEMORY else None,
+        task_code=task_code,
     )
 
 

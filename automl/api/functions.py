@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
     from automl.api.arguments import ModelArgument
     from automl.workflows.finishing import Finished
+    from automl.workflows.given_policies import PolicyArgument
     from automl.workflows.inputs import Inputs
-    from automl.workflows.policies import PolicyArgument
 
 Location = str | os.PathLike[str]
 
@@ -59,14 +59,15 @@ def resume(
     *,
     model: "nn.Module | None" = None,
     data: Any = None,
+    task: Mapping[str, Any] | None = None,
     address: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Any:
-    """Carries on a stopped search or sweep, and returns what `search` or `sweep` would have.
+    """Carries on a stopped search, sweep or training, and returns what that call would have.
 
-    A `model` or `data` that was passed from Python has to be passed again. `overrides` may
-    change only what leaves the result alone: workers, `time_limit`, and paths that have moved.
+    A `model`, `data` or `task` with code that was passed from Python is passed again. `overrides`
+    may change only what leaves the result alone: workers, `time_limit`, and paths that have moved.
     """
     from automl.api.progress import tracking
 
@@ -86,10 +87,16 @@ def resume(
         return Result(store, lambda: load(run, model, trust_code=True))
 
     from automl.workflows.resuming import stored_inputs
-    from automl.workflows.search_run import run_search
+    from automl.workflows.stopped_training import holds_stopped_train
+    from automl.workflows.train_run import run_train
 
-    inputs = stored_inputs(store, model, data, overrides)
+    inputs = stored_inputs(store, model, data, overrides, task)
     with tracking(progress) as tracker:
+        if holds_stopped_train(store):
+            return _result_of(run_train(inputs, store, tracker))
+
+        from automl.workflows.search_run import run_search
+
         return _result_of(run_search(inputs, store, tracker, address, resume=True))
 
 
@@ -98,6 +105,7 @@ def apply(
     policy: "PolicyArgument",
     *,
     data: Any = None,
+    dialect: str | None = None,
     out: Location | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
@@ -106,17 +114,20 @@ def apply(
     """Builds the model that a policy describes. It needs no Ray.
 
     `policy` is `Result.policy`, the path of a policy file, ratio list or run, a list of ratios,
-    or "uniform". The other arguments are those of `search`.
+    or "uniform". For another tool's policy, as a file, text or list, `dialect` is "pocketflow",
+    "pocketflow-gpu", "amc", "haq" or "tf-pruning". The other arguments are those of `search`.
     """
     from automl.api.progress import tracking
     from automl.workflows.apply_run import run_apply
+    from automl.workflows.given_policies import read_given_policy
     from automl.workflows.remote_inputs import local_policy
 
     if isinstance(policy, str) and is_uri(policy):
         policy = local_policy(policy)
+    given = read_given_policy(policy, dialect)
     inputs = inputs_of(model, data, sections, overrides)
     with tracking(progress) as tracker:
-        return _result_of(run_apply(inputs, policy, _store(out), tracker))
+        return _result_of(run_apply(inputs, given, _store(out), tracker))
 
 
 def train(

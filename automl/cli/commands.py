@@ -60,7 +60,7 @@ def resume(
     address: ClusterAddress = None,
     as_json: Json = False,
 ) -> None:
-    """Carry on a stopped search or sweep."""
+    """Carry on a stopped search, sweep or training."""
     with command_output(as_json) as output:
         automl.resume(run, address=address, overrides=overrides or ())
         output.run(run)
@@ -94,11 +94,18 @@ def apply(
     ],
     out: Out,
     overrides: Overrides = None,
+    dialect: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The tool that wrote POLICY: pocketflow, pocketflow-gpu, amc, haq or tf-pruning.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Turn a policy into a model. Needs no Ray."""
     with command_output(as_json) as output:
-        automl.apply(job, policy, out=out, overrides=overrides or ())
+        automl.apply(job, policy, dialect=dialect, out=out, overrides=overrides or ())
         output.run(out)
 
 

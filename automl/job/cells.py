@@ -15,7 +15,7 @@ _SPACES = r",?\s+(?!%)"
 
 
 def number_in(cell: str) -> float | None:
-    match = _NUMBER.fullmatch(cell.removeprefix("'").removesuffix("'"))
+    match = _NUMBER.fullmatch(cell.strip().removeprefix("'").removesuffix("'"))
     if match is None:
         return None
     # Through Decimal, 7% is exactly the float 0.07.
@@ -61,12 +61,15 @@ def split_rows(lines: dict[int, str]) -> list[Row]:
 def _has_decimal_commas(lines: dict[int, str]) -> bool:
     """For lines that no semicolon or tab settles, such as a column of `0,5`."""
     words = [word for line in lines.values() for word in split_cells(line, rf"[;\t]|{_SPACES}")]
-    numeric = [word for word in words if re.fullmatch(r"[-\d.,%eE+]*\d[-\d.,%eE+]*", word)]
+    numeric = [word for word in words if re.fullmatch(r"[-.,%eE+]*\d[-\d.,%eE+]*", word)]
     with_comma = [word for word in numeric if "," in word.rstrip(",")]
     if len(numeric) < 2 or any("." in word for word in numeric):
         return False
+    wholes = [word.partition(",")[0] for word in with_comma]
+    if len(wholes) > 2 and wholes == [str(index) for index in range(len(numeric))]:
+        return False  # Numbered rows, as pandas writes them.
     return all(_DECIMAL_COMMA.fullmatch(word.rstrip(",")) for word in with_comma) and any(
-        word.startswith(("0,", "-0,")) or word.endswith("%") for word in with_comma
+        re.search(r"^-?0,|[%eE]", word) for word in with_comma
     )
 
 

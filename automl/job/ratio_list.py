@@ -1,22 +1,26 @@
 """Ratio lists: one value for each slot, as we write them and as people save them."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from automl.errors import InputError
 from automl.job.cells import QUOTED, check_commas, number_in, split_cells, split_rows
 from automl.job.ratio_table import read_table
-from automl.job.text import read_text
+from automl.job.text import MAX_BYTES, has_more_words
 
 FORMAT = 1
 MAX_VALUES = 10_000
+_TOO_LONG = f"it has more than {MAX_VALUES:,} values. Is it the right file?"
 _HEADING = re.compile(r'"?#\s*(format|method|slots)\s*:\s*', re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?)")
 _SEPARATORS = (",", ";", r"\t")
-# A spreadsheet would run a name that starts so as a formula; an apostrophe keeps it text.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "'")
+# A spreadsheet may start a cell after any separator in a name, and would run it as a formula.
+# An apostrophe keeps it text.
+_CELL_START = r"(?:^|(?<=[,;\t\n]))"
+_FORMULA_START = r"""(?=[-=+@\t'"])"""
 
 
 @dataclass(frozen=True)
@@ -31,27 +35,27 @@ def format_ratio_list(method: str, names: Sequence[str], values: Sequence[str]) 
     return f"# format: {FORMAT}\n# method: {method}\n# slots: {slots}\n{','.join(values)}\n"
 
 
+def share_text(part: int, whole: int) -> str:
+    """With enough digits to give the part back."""
+    return f"{part / whole:.{max(len(str(whole)) + 1, 4)}f}".rstrip("0").rstrip(".")
+
+
 def _quoted(name: str) -> str:
-    name = f"'{name}" if name.startswith(_FORMULA_STARTS) else name
+    name = re.sub(_CELL_START + _FORMULA_START, "'", name)
     return name if re.fullmatch(r'[^\s,;"]+', name) else '"' + name.replace('"', '""') + '"'
 
 
-def read_ratio_list(path: str | Path) -> RatioList:
+def data_lines(text: str) -> dict[int, str]:
+    """The lines that are not comments, by number."""
+    return _separate_headings(text)[1]
+
+
+def parse_ratio_list(text: str) -> RatioList:
     """Checks neither the number of values nor their upper range: those depend on the model."""
-    text = read_text(path)
-    try:
-        return _parse(text)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-
-
-def _parse(text: str) -> RatioList:
     headings, lines = _separate_headings(text)
     _check_format(_heading_value(headings.get("format", str(FORMAT))))
     bracketed = _strip_brackets(lines)
     rows = split_rows(lines)
-    if sum(len(row.cells) for row in rows) > 10 * MAX_VALUES:
-        raise InputError(f"it has more than {MAX_VALUES:,} values. Is it the right file?")
     runs_on = len(rows) > 1 and all(lines[row.line].endswith(",") for row in rows[:-1])
     is_plain = all(row.is_numbers for row in rows)
     values, names = read_table(
@@ -59,7 +63,7 @@ def _parse(text: str) -> RatioList:
         wrapped=is_plain and (bracketed or (runs_on and not lines[rows[-1].line].endswith(","))),
     )
     if len(values) > MAX_VALUES:
-        raise InputError(f"it has more than {MAX_VALUES:,} values. Is it the right file?")
+        raise InputError(_TOO_LONG)
     if "slots" in headings:
         names = names or _slot_names(headings["slots"], len(values))
     elif len(rows[-1].cells) == len(values) and "," in lines[rows[-1].line]:
@@ -71,6 +75,10 @@ def _parse(text: str) -> RatioList:
 
 def _separate_headings(text: str) -> tuple[dict[str, str], dict[int, str]]:
     """Our `#` lines, whole, and by number the lines that are not comments."""
+    if len(text) > MAX_BYTES:
+        raise InputError(f"it is over a list's limit of {MAX_BYTES:,} bytes. Is it the right file?")
+    if has_more_words(text, 8 * MAX_VALUES):  # A table has other cells beside its values.
+        raise InputError(_TOO_LONG)
     headings: dict[str, str] = {}
     lines: dict[int, str] = {}
     numbered = enumerate(text.split("\n"), start=1)
@@ -84,8 +92,9 @@ def _separate_headings(text: str) -> tuple[dict[str, str], dict[int, str]]:
             if match[1].lower() in headings:
                 raise InputError(f"line {number} repeats `# {match[1]}`. Keep one list in a file.")
             headings[match[1].lower()] = "\n".join(pieces)
-        elif not line.startswith(("#", '"#', "```")):
-            line = line.replace("\xa0", " ").replace("\u202f", " ").replace("\u2212", "-")
+        elif not line.startswith(("#", '"#', "```")) or _SPREADSHEET_ERROR.match(line):
+            # NFKC gives full-width digits and commas, and no-break spaces, their plain forms.
+            line = unicodedata.normalize("NFKC", line).replace("\u2212", "-")
             line = re.sub(r" {2,}", " ", line).partition(" # ")[0].strip()
             if line:
                 lines[number] = line
@@ -132,7 +141,7 @@ def _slot_names(line: str, count: int) -> list[str]:
         readings += [split_cells(listed, separator) for separator in _SEPARATORS]
     for names in readings:
         if len(names) == count:
-            return [name.removeprefix("'") for name in names]
+            return [re.sub(f"{_CELL_START}'", "", name) for name in names]
     raise InputError(
         f"its `# slots` line names {max(map(len, readings))} slots but it has {count} values. "
         "Give each slot one value."

@@ -17,7 +17,7 @@ def read_table(rows: list[Row], wrapped: bool) -> tuple[list[float], list[str] |
     if start is None:
         raise InputError(f"it holds no numbers. {_FORMS}")
     # A row under the header is data, even if its value is unreadable.
-    start = next((i + 1 for i, row in enumerate(rows[:start]) if _heads(row, rows[-1])), start)
+    start = max((i + 1 for i in range(start) if _heads(rows[i], rows[-1])), default=start)
     header, body = rows[start - 1] if start else None, rows[start:]
     if len(body) == 2 and len(body[0].cells) > 2 and _counts(body[0].cells) and not wrapped:
         header, body = None, body[1:]  # pandas numbers the columns.
@@ -44,7 +44,7 @@ def _is_title(row: Row, last: Row) -> bool:
     if _NO_VALUE.fullmatch(row.cells[-1]) and len(row.cells) == len(last.cells):
         return False
     if numbers == 0:
-        return not re.fullmatch(r"[-\d.,%\s]*\d[-\d.,%\s]*", row.cells[0])
+        return not re.fullmatch(r"[-.,%\s]*\d[-\d.,%\s]*", row.cells[0])
     if number_in(row.cells[0]) is not None or row is last:
         return False
     # Such as "ResNet 20" above plain numbers, or a sentence above a table.

@@ -1,6 +1,8 @@
 """Reading text files in whatever encoding an editor or spreadsheet saved them."""
 
 import codecs
+import re
+from itertools import islice
 from pathlib import Path
 
 from automl.errors import InputError
@@ -33,6 +35,11 @@ def read_text(path: str | Path, max_bytes: int = MAX_BYTES) -> str:
     if text is None or "\0" in text or content.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is not text. Save it as plain text or CSV, in UTF-8.")
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def has_more_words(text: str, limit: int) -> bool:
+    """A quick test of size before slow parsing. An empty cell or line counts as a word."""
+    return any(islice(re.finditer(r"\w[^\s,;]*[,;\n]?|[,;\n]", text), limit, None))
 
 
 def _decode(content: bytes) -> str | None:

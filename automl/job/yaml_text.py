@@ -9,6 +9,7 @@ from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from automl.errors import InputError
+from automl.job.text import has_more_words
 
 MAX_DEPTH = 32
 MAX_ALIASES = 1_000
@@ -30,6 +31,9 @@ class Written:
 
 def parse_yaml(text: str, where: str) -> Any:
     """Dicts, lists, strings, None and `Written`."""
+    if has_more_words(text, MAX_VALUES):
+        raise InputError(f"{where} has more than {MAX_VALUES:,} words. Is it the right file?")
+    text = re.sub(r"(?m)^```\w*$", "", text)  # Copied from Markdown with its fence.
     # Web pages and word processors indent with no-break spaces.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda found: " " * len(found[0]), text)
     try:

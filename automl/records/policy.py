@@ -7,6 +7,7 @@ from automl.records.record import Part, Record
 
 POLICY_FILE = "policy.json"
 RATIOS_FILE = "ratios.txt"
+DIALECTS_FOLDER = "dialects"
 
 
 class Choice(Part):
@@ -20,6 +21,11 @@ class Choice(Part):
     layers: tuple[str, ...] = ()
     kept: tuple[int, ...] | None = None
     """The indices that stay, once a method has picked them."""
+
+    def share_as_text(self) -> str:
+        """With enough digits to give the value back."""
+        digits = max(len(str(self.full)) + 1, 4)
+        return f"{self.value / self.full:.{digits}f}".rstrip("0").rstrip(".")
 
 
 Policy = tuple[Choice, ...]

@@ -14,30 +14,27 @@ from automl.searching.finalists import build_finalists, fine_tune
 from automl.searching.tracker import Tracker
 from automl.storage.runs import require_unused
 from automl.storage.store import Store
-from automl.training.recipe import Recipe
 from automl.workflows.finishing import Finished, Run
+from automl.workflows.given_policies import GivenPolicy
 from automl.workflows.inputs import Inputs
-from automl.workflows.local import local_context, local_device
-from automl.workflows.policies import (
-    PolicyArgument,
-    job_for_policy,
-    read_given_policy,
-    resolve_policy,
-)
+from automl.workflows.local import local_device, local_training
+from automl.workflows.policies import job_for_policy, resolve_policy
 from automl.workflows.results import conclude
+from automl.workflows.training_plan import plan_recipe, with_steps
 
 
-def run_apply(inputs: Inputs, policy: PolicyArgument, store: Store, tracker: Tracker) -> Finished:
+def run_apply(inputs: Inputs, given: GivenPolicy, store: Store, tracker: Tracker) -> Finished:
     started = time.monotonic()
     require_unused(store)
-    given = read_given_policy(policy)
     inputs = replace(inputs, job=job_for_policy(inputs.job, given))
-    job, task = inputs.job, inputs.load()
+    task = inputs.load()
+    job = with_steps(inputs.job, task)
     space = make_space(job, task)
-    chosen, notes = resolve_policy(given, space, task.model, job.budget)
-    job_text = dump_job(job)
-    context = local_context(make_bench(job, task, space, Recipe(job.finetune)), task, tracker)
-    with store.exclusive():
+    chosen, notes = resolve_policy(given, space, task.model, job)
+    job_text = dump_job(inputs.job)
+    recipe = replace(plan_recipe(job, task, space, store), from_scratch=job.trains_from_scratch)
+    bench = make_bench(job, task, space, recipe)
+    with store.exclusive(), local_training(bench, task, tracker, store, chosen) as context:
         require_unused(store)
         tracker.expect(apply_stages(context.bench))
         calibrate(context)

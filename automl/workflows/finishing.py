@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from automl.analysis.fingerprints import architecture_fingerprint, weights_fingerprint
+from automl.dialects.writing import dialect_files
 from automl.exporting.weights_file import dump_weights, restore_weights
 from automl.records.episode import Episode
 from automl.records.model_card import CARD_FILE, WEIGHTS_FILE
@@ -58,13 +59,15 @@ class Run:
         restore_weights(model, winner.weights)
         weights = dump_weights(model)  # Without what only further fine-tuning would need.
         restore_weights(model, weights)
-        files = {WEIGHTS_FILE: weights, CARD_FILE: self.inputs.card(self.task).dump()}
+        card = self.inputs.card(self.task).dump()
+        files = {**self.task.data.preprocessing_files, WEIGHTS_FILE: weights, CARD_FILE: card}
         files = {
             f"{MODEL_FOLDER}/{name}": each for name, each in {**files, **delivery.files}.items()
         }
         if winner.policy:
             prints = architecture_fingerprint(self.task.model), weights_fingerprint(self.task.model)
             files |= policy_files(context.space, winner.policy, *prints)
+            files |= dialect_files(context.job, context.space, self.task.model, winner.policy)
             files[f"{MODEL_FOLDER}/{POLICY_FILE}"] = files[POLICY_FILE]
         files[REPORT_FILE] = render_report(result, episodes).encode()
         # The result goes last: it says that the run is complete.

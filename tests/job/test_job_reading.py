@@ -29,6 +29,10 @@ def test_encodings_and_line_endings(read, tmp_path, encoding, newline):
     assert job.data.source == str(tmp_path / "café")
 
 
+def test_a_job_copied_with_its_code_fence(read):
+    assert read(f"```yaml\n{MINIMAL}```\n") == read(MINIMAL)
+
+
 def test_values_as_people_write_them(read):
     job = read(
         MINIMAL
@@ -100,6 +104,8 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(
         ("name: " + "[" * 5000, "nested more than 32"),
         ("name: &a [*a]", "aliases expand"),
         (BOMB, "aliases expand"),
+        ("name: [" + "1," * 200_000 + "]", "more than 100,000 words"),
+        ("name: [&a x" + ", *a" * 1001 + "]", "more than 1,000 aliases"),
         ("#" * 2**20, "over the limit"),
     ],
     ids=lambda value: value[:30],

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from automl.errors import InputError
-from automl.job.ratio_list import RatioList, format_ratio_list, read_ratio_list
+from automl.job.ratio_list import RatioList, format_ratio_list, parse_ratio_list
+from automl.job.text import read_text
 
 VALUES = [0.5, 0.07, 1.0]
 NAMES = ["a.0", "b", "c"]
@@ -15,7 +16,7 @@ NAMES = ["a.0", "b", "c"]
 def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "ratios.txt").write_bytes(text.encode(encoding))
-        return read_ratio_list(tmp_path / "ratios.txt")
+        return parse_ratio_list(read_text(tmp_path / "ratios.txt"))
 
     return read
 
@@ -26,6 +27,8 @@ def read(tmp_path):
         "0.5,0.07,1",
         " .5 , 7e-2 , 1. ,\r\n\r\n",
         "0.5 0.07  1",
+        "\uff10\uff0e\uff15\uff0c0.07\uff0c1",
+        '"0.5"," 0.07"," 1"',
         "0.5\t0.07\t1",
         "0,5\t0,07\t1",
         "0,5;0,07;1;",
@@ -63,6 +66,7 @@ def test_bare_lists(read, text):
         "a.0,b,c\n0.5,0.07,1",
         "a.0,0.5\nb,0.07\nc,1",
         "My policy\nlayer;ratio\na.0;0,5\nb;0,07\nc;1",
+        "Details,Values\nlayer,ratio\na.0,0.5\nb,0.07\nc,1",
         "a.0: 0.5\nb: 0.07\nc: 1",
         "a.0 50%\nb   7%\nc 100%",
         "layer,width,ratio\na.0,16,0.5\nb,32,0.07\nc,64,1",
@@ -75,6 +79,7 @@ def test_named_lists(read, text):
 
 def test_bit_widths_are_not_decimals(read):
     assert read("4,8").values == [4, 8]
+    assert read(",bits\n0,8\n1,4\n2,3").values == [8, 4, 3]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +93,9 @@ def test_bit_widths_are_not_decimals(read):
         ("n/a,0.5,1", "'n/a' is not a number"),
         ("layer,ratio\na,half\nb,1", "line 2: 'half'"),
         ("layer,ratio\na,\nb,1", "line 3 has several cells"),
+        ("#DIV/0!\n0.5\n1", "'#DIV/0!' is not a number"),
+        ("1," * 400_000 + "x", "more than 10,000"),
+        ("1" * 2**20 + "x", "over the limit"),
         ("0.5,O.7,1", "'O.7' is not a number"),
         ("0.5\nhalf\n1", "line 2"),
         ("nan\n0.5", "nan is not allowed"),

@@ -86,6 +86,16 @@ def test_a_table_of_names_may_come_in_any_order(tiny_job, tmp_path):
     assert "over the job's budget" in " ".join(summary["warnings"])
 
 
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [("stem.0,1\nconv3,1", "'conv3'.*Did you mean conv1"), ("stem.0,1\nlast,1", "entry for conv1")],
+)
+def test_a_table_for_another_model_gives_the_first_difference(tiny_job, tmp_path, rows, message):
+    (tmp_path / "table.csv").write_text(rows)
+    with pytest.raises(automl.InputError, match=message):
+        automl.apply(tiny_job, tmp_path / "table.csv", **QUIET)
+
+
 def test_a_fixed_batch_size_is_exported_and_scored(tiny_job, applied):
     export = {"formats": ["pt2"], "batch_size": 7}
     summary = automl.apply(tiny_job, applied, export=export, progress=False).summary
@@ -115,6 +125,16 @@ def changed(policy, **changes):
         (lambda policy: {**policy, "architecture": "0"}, "another model"),
         (lambda policy: changed(policy, full=64), "stem.0 is 64 wide there and 12 here"),
         (lambda policy: changed(policy, slot="body"), "no slot body"),
+        (lambda policy: {**policy, "slots": policy["slots"] * 2}, "slot stem.0 twice"),
+        (
+            lambda policy: {**policy, "architecture": "0", "slots": policy["slots"][1:]},
+            "stem.0 before",
+        ),
+        (
+            lambda policy: {**changed(policy, layers=["stem.0"]), "architecture": "0"},
+            "conv2 belongs",
+        ),
+        (lambda policy: "unifrom", "Did you mean uniform"),
         (lambda policy: changed(policy, kept=[0] * 9), "9 different indices"),
         (lambda policy: changed(policy, value=0, kept=None), "keeps 1 to 12"),
         (lambda policy: [0.5, 0.5], "2 entries but the model has 3 slots"),

@@ -1,0 +1,49 @@
+"""A policy in every dialect that can express it."""
+
+from torch import nn
+
+from automl.dialects.catalog import DIALECTS
+from automl.dialects.dialect import ForeignPolicy, Inexpressible
+from automl.dialects.outline import Outline
+from automl.dialects.outlining import outline_of
+from automl.errors import InputError
+from automl.job.schema import Job
+from automl.records.policy import DIALECTS_FOLDER, Policy
+from automl.space.space import Space
+
+_INDEX_FILE = "README.txt"
+
+
+def dialect_files(job: Job, space: Space, model: nn.Module, policy: Policy) -> dict[str, bytes]:
+    """`model` is the original. The index says why any dialect is missing."""
+    changing = dict.fromkeys(choice.method for choice in policy if choice.value != choice.full)
+    methods = list(changing) or [space.methods[0].name]
+    outline = outline_of(job, space, model, methods[0])
+    values = {choice.slot: choice.value for choice in policy if choice.method == methods[0]}
+    files, index = {}, []
+    for name, dialect in DIALECTS.items():
+        try:
+            if len(methods) > 1 or methods[0] not in dialect.methods:
+                held = " or ".join(dialect.methods)
+                raise Inexpressible(f"it holds only {held}; the policy has {' and '.join(methods)}")
+            files[f"{name}.txt"] = _exact_text(dialect, outline, methods[0], values)
+            index.append(f"{name}: automl apply JOB {name}.txt --dialect {name} --out DIR\n")
+        except Inexpressible as reason:
+            index.append(f"{name}: not written, as {reason}.\n")
+    files[_INDEX_FILE] = "".join(index)
+    return {f"{DIALECTS_FOLDER}/{name}": text.encode() for name, text in files.items()}
+
+
+def _exact_text(
+    dialect: type[ForeignPolicy], outline: Outline, method: str, values: dict[str, int]
+) -> str:
+    """Only a text that reads back as the same values is worth having."""
+    text = dialect.write(outline, method, values)
+    try:
+        read = dialect.parse(text).convert(outline).values
+    except InputError as error:
+        raise Inexpressible(f"it would not read back: {str(error).rstrip('.')}") from error
+    for name, value in values.items():
+        if read is not None and (back := read.get(name, outline.slots[name].full)) != value:
+            raise Inexpressible(f"{name} would read back as {back}, not {value}: {dialect.gaps}")
+    return text
