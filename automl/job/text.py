@@ -38,8 +38,8 @@ def read_text(path: str | Path, max_bytes: int = MAX_BYTES) -> str:
 
 
 def has_more_words(text: str, limit: int) -> bool:
-    """A quick test of size before slow parsing. An empty cell or line counts as a word."""
-    return any(islice(re.finditer(r"\w[^\s,;]*[,;\n]?|[,;\n]", text), limit, None))
+    """A quick test of size before slow parsing. Empty cells and lines, and brackets, count too."""
+    return any(islice(re.finditer(r"\w[^\s,;]*[,;\n]?|[,;\n\[{]", text), limit, None))
 
 
 def _decode(content: bytes) -> str | None:
