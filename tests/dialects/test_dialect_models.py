@@ -92,6 +92,12 @@ def test_amc_follows_the_order_of_definition_and_counts_flattened_inputs(mixed):
     assert mixed.read(written["amc.txt"], "amc")[:2] == (values, "")
 
 
+def test_parts_of_a_concatenation_can_keep_different_shares(mixed):
+    values, notes, written = mixed.read("0,0.75,0.5,0.75,0.5,0.5833", "pocketflow-gpu")
+    assert (values, notes) == ({"stem": 8, "inner": 10, "side": 4, "grouped": 6, "last": 16}, "")
+    assert written["pocketflow-gpu.txt"] == "0,0.75,0.5,0.75,0.5,0.5833\n"
+
+
 def test_haq_pairs_are_uniform_bits_and_a_flat_list_codebooks(mixed):
     pairs = [[8, 7], [4, 4], [6, -1], [5, 2], [-1, 3], [2, 8], [3, 8], [4, 8], [7, 5]]
     values, notes, written = mixed.read(pairs, "haq")
