@@ -83,7 +83,7 @@ def _unpack(content: bytes) -> tuple[dict[str, Tensor], list[Attachment], dict[s
             raise ValueError("a size is not a positive whole number")
         for kind, target, facts in entries:
             own = _tensors_of(stored, target)
-            attachment, replaced = kinds[kind].restore(target, facts, own)
+            attachment, replaced = kinds[kind].restore(target, facts, own, attachments)
             attachments.append(attachment)
             weights |= {f"{target}.{name}".lstrip("."): each for name, each in replaced.items()}
             for name in own:

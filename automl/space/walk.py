@@ -1,6 +1,7 @@
 """A forward pass that stops at each layer, with the shortcut that its output will meet."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from automl.analysis.layers import ADDITIONS, Layer
 
 Visit = Callable[[LayerCall, Tensor | None], None]
 """Gets a call that has not run yet and its shortcut. It may change the layer's weights."""
+_Compute = Callable[[LayerCall], Tensor]
+
+_WHOLE_BYTES = 128 * 2**20
+_PIECE_BYTES = 16 * 2**20
 
 
 class LayerWalk(LayerInterceptor):
@@ -26,7 +31,7 @@ class LayerWalk(LayerInterceptor):
     ) -> None:
         super().__init__(model, [layer for layer in layers if layer.calls == 1], tokens)
         self._visit = visit
-        self._put_off: dict[int, tuple[Tensor, Callable[[], Tensor], LayerCall]] = {}
+        self._put_off: dict[int, tuple[Tensor, _Compute, LayerCall]] = {}
 
     def on_layer(self, call: LayerCall) -> Tensor:
         if not call.layer.residual:
@@ -40,7 +45,7 @@ class LayerWalk(LayerInterceptor):
         placeholder = torch.empty(
             shape, dtype=source.dtype, device=source.device, memory_format=layout
         )
-        self._put_off[id(placeholder)] = (placeholder, call.run, call)
+        self._put_off[id(placeholder)] = (placeholder, LayerCall.run, call)
         return placeholder
 
     def on_other(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -54,11 +59,24 @@ class LayerWalk(LayerInterceptor):
             del self._put_off[waiting]
             others = [each for each in operands if isinstance(each, Tensor)]
             self._visit(call, others[1] if others[0] is placeholder else others[0])
-            placeholder.copy_(compute())
+            _fill(placeholder, compute, call)
             return func(*args, **kwargs)
         result = placeholder if operation == "batch_norm" else func(*args, **kwargs)
         if not isinstance(result, Tensor):  # A question about its shape or type.
             return result
         # The norm, and whatever hooks do to the output, are put off with the layer.
-        self._put_off[waiting] = (placeholder, lambda: func(compute(), *args[1:], **kwargs), call)
+        rest = args[1:]
+        self._put_off[waiting] = (placeholder, lambda c: func(compute(c), *rest, **kwargs), call)
         return placeholder
+
+
+def _fill(placeholder: Tensor, compute: _Compute, call: LayerCall) -> None:
+    """A large output is computed in pieces, or it and its norm's would be held beside it."""
+    in_pieces = placeholder.nbytes > _WHOLE_BYTES and call.real is None
+    size = max(_PIECE_BYTES // placeholder[0].nbytes, 1) if in_pieces else len(placeholder)
+    if size >= len(placeholder):
+        placeholder.copy_(compute(call))
+        return
+    sources = call.arguments["input"].split(size)
+    for piece, source in zip(placeholder.split(size), sources, strict=True):
+        piece.copy_(compute(replace(call, arguments={**call.arguments, "input": source})))

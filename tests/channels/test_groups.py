@@ -215,6 +215,33 @@ def test_a_buffer_that_a_weights_file_would_not_restore_is_never_cut():
     assert proved(model)["a"].frozen == "scale is not saved with the weights"
 
 
+def test_channels_that_a_branch_reads_only_in_training_are_frozen():
+    def run(m, x):
+        y = m.a(x)
+        return (m.c(m.b(y)), m.aux(y)) if m.training else m.c(m.b(y))
+
+    groups = proved(Net(run, a=conv(3, 5), b=conv(5, 4), c=conv(4, 2), aux=conv(5, 2)))
+    assert "fails in training" in groups["a"].frozen
+    assert widths(groups) == {"b": 4}
+
+
+def test_a_model_that_needs_more_to_train_is_still_cut():
+    model = Net(lambda m, x: m.targets if m.training else m.b(m.a(x)), a=conv(3, 5), b=conv(5, 2))
+    assert widths(proved(model)) == {"a": 5}
+
+
+def test_a_model_that_random_weights_break_is_frozen_at_once():
+    model = Net(lambda m, x: m.c(m.b(m.a(x))).log(), a=conv(3, 5), b=conv(5, 4), c=conv(4, 9))
+    assert ["random weights" in group.frozen for group in proved(model).values()] == [True, True]
+
+
+def test_a_layer_with_a_computed_weight_is_named():
+    normed = nn.utils.parametrizations.weight_norm(conv(3, 5))
+    groups = proved(Net(lambda m, x: m.c(m.b(m.a(x))), a=normed, b=conv(5, 4), c=conv(4, 2)))
+    assert "weight norm" in groups["a"].frozen
+    assert widths(groups) == {"b": 4}
+
+
 def test_an_untraceable_model_is_told_where_and_can_still_have_bits():
     model = Net(lambda m, x: m.b(m.a(x if x.sum() > 0 else -x)), a=conv(3, 5), b=conv(5, 2))
     with pytest.raises(InputError, match=r"test_groups\.py, line \d+.*take channels out"):

@@ -76,8 +76,12 @@ def _add_in_place(branch, shortcut):
 
 
 @pytest.mark.parametrize("join", [torch.add, lambda a, b: b + a, _add_in_place])
+@pytest.mark.parametrize("whole_bytes", [1, 2**20])
 @torch.no_grad()
-def test_a_walk_shows_the_shortcut_and_changes_nothing(join):
+def test_a_walk_shows_the_shortcut_and_changes_nothing(join, whole_bytes, monkeypatch):
+    monkeypatch.setattr("automl.space.walk._WHOLE_BYTES", whole_bytes)
+    monkeypatch.setattr("automl.space.walk._PIECE_BYTES", 1)
+
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
@@ -91,7 +95,7 @@ def test_a_walk_shows_the_shortcut_and_changes_nothing(join):
     layers = find_layers(model, batch)
     with LayerWalk(model, layers, lambda call, shortcut: seen.update({call.layer.name: shortcut})):
         walked = model(batch.inputs)
-    assert torch.equal(walked, model(batch.inputs))
+    torch.testing.assert_close(walked, model(batch.inputs))
     assert seen["side"] is None
     assert torch.equal(seen["main.0"], model.side(batch.inputs))
 

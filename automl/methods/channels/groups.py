@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from automl.analysis.layers import Layer, require_few
+from automl.analysis.layers import LAYER_TYPES, Layer, require_few
 from automl.methods.channels.flow import Flow
 from automl.methods.channels.following import IS_OUTPUT, follow_channels
 from automl.methods.channels.heads import head_attributes
@@ -96,7 +96,7 @@ def find_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> li
             group = replace(group, product_flops=flops[units[0]], attributes=attributes)
         groups.append(group)
     require_few(len(groups), "channel groups")
-    return groups + _sealed_heads(model)
+    return groups + _sealed(model, layers, flow)
 
 
 def _alike(flow: Flow, places: _Places, flops: Mapping[int, float]) -> list[tuple[str, list[int]]]:
@@ -113,10 +113,20 @@ def _alike(flow: Flow, places: _Places, flops: Mapping[int, float]) -> list[tupl
     return list(alike.values())
 
 
-def _sealed_heads(model: nn.Module) -> list[Group]:
-    reason = "the heads of nn.MultiheadAttention must add up to the width of its input"
-    return [
-        Group(name + _HEADS, module.num_heads, (), reason)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.MultiheadAttention)
-    ]
+def _sealed(model: nn.Module, layers: Sequence[Layer], flow: Flow) -> list[Group]:
+    """Modules that have channels but are no layers, so that the user is told of them."""
+    groups, known = [], {layer.name for layer in layers}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.MultiheadAttention):
+            reason = "the heads of nn.MultiheadAttention must add up to the width of its input"
+            groups.append(Group(name + _HEADS, module.num_heads, (), reason))
+            known.add(f"{name}.out_proj".lstrip("."))
+        elif isinstance(module, LAYER_TYPES) and name not in known and _is_read(module, name, flow):
+            width = module.out_features if isinstance(module, nn.Linear) else module.out_channels
+            reason = "its weight is computed anew, as by weight norm or standardisation"
+            groups.append(Group(name, width, (), reason))
+    return groups
+
+
+def _is_read(module: nn.Module, name: str, flow: Flow) -> bool:
+    return any(each in flow.read_whole for each, _ in module.named_parameters(name))

@@ -1,6 +1,6 @@
 """Proves that cutting a group equals ignoring it, before the group is ever used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle
 
@@ -11,8 +11,11 @@ from torch import nn
 from automl.analysis.layers import Layer
 from automl.methods.channels.cutting import Cut
 from automl.methods.channels.groups import Group, find_groups
-from automl.methods.channels.prover import Prover
+from automl.methods.channels.prover import Fault, Prover
 from automl.task.batch import Batch
+
+_Check = Callable[[Sequence[Cut]], Fault | None]
+_UNPROVABLE = "with random weights the model fails, varies or gives NaN, so no cut can be proved"
 
 
 def proved_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> list[Group]:
@@ -22,12 +25,14 @@ def proved_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> 
 
 def prove_groups(prover: Prover, groups: Sequence[Group]) -> list[Group]:
     """The same groups, with those frozen that keep any trial from passing."""
-    trials = _trials([group for group in groups if not group.frozen and group.width > 1])
+    trials = _trials(prover, [group for group in groups if not group.frozen and group.width > 1])
     faults: dict[str, str] = {}
     passed = 0
-    for trial in cycle(trials):
+    for check, trial in cycle(trials):
         # A group may have passed only with one that is now frozen, so all trials are run again.
-        while found := _culprits(prover, [cut for cut in trial if cut[0].name not in faults]):
+        while found := _culprits(check, [cut for cut in trial if cut[0].name not in faults]):
+            if not faults and prover.fault([]):
+                return [replace(group, frozen=group.frozen or _UNPROVABLE) for group in groups]
             faults, passed = faults | found, 0
         passed += 1
         if passed == len(trials):
@@ -35,7 +40,7 @@ def prove_groups(prover: Prover, groups: Sequence[Group]) -> list[Group]:
     return [replace(group, frozen=group.frozen or faults.get(group.name)) for group in groups]
 
 
-def _trials(groups: Sequence[Group]) -> list[list[Cut]]:
+def _trials(prover: Prover, groups: Sequence[Group]) -> list[tuple[_Check, list[Cut]]]:
     """All groups lose their first units, then all but the last, then random ones in subsets.
 
     A lopsided cut upsets code that slices at an offset, which a random one may pass by luck. The
@@ -54,32 +59,34 @@ def _trials(groups: Sequence[Group]) -> list[list[Cut]]:
         for bit in range(len(groups).bit_length())
     ]
     lopsided = [cut(group, np.arange(group.width)) for group in groups]
-    return [lopsided, [(group, [group.width - 1]) for group in groups], *subsets]
+    least: list[Cut] = [(group, [group.width - 1]) for group in groups]
+    first = [(prover.fault, lopsided), (prover.fault, least), (prover.training_fault, least)]
+    return [*first, *((prover.fault, cuts) for cuts in subsets)]
 
 
-def _culprits(prover: Prover, cuts: list[Cut]) -> dict[str, str]:
+def _culprits(check: _Check, cuts: list[Cut]) -> dict[str, str]:
     """Some of the groups that fail, sought first near where the fault showed."""
-    fault = prover.fault(cuts) if cuts else None
+    fault = check(cuts) if cuts else None
     if fault is None:
         return {}
     place = fault.place
     while not (near := [cut for cut in cuts if _touches(cut[0], place)]):
         place = place.rpartition(".")[0]
-    if len(near) < len(cuts) and (own := prover.fault(near)):
+    if len(near) < len(cuts) and (own := check(near)):
         cuts, fault = near, own
-    return _bisected(prover, cuts, fault.reason)
+    return _bisected(check, cuts, fault.reason)
 
 
 def _touches(group: Group, module: str) -> bool:
     return not module or any(member.tensor.startswith(f"{module}.") for member in group.members)
 
 
-def _bisected(prover: Prover, cuts: list[Cut], reason: str) -> dict[str, str]:
+def _bisected(check: _Check, cuts: list[Cut], reason: str) -> dict[str, str]:
     """The first of these cuts, which fail together, that cannot be added to those before it."""
     sound, failing = 0, len(cuts)
     while failing - sound > 1:
         middle = (sound + failing) // 2
-        if fault := prover.fault(cuts[:middle]):
+        if fault := check(cuts[:middle]):
             failing, reason = middle, fault.reason
         else:
             sound = middle

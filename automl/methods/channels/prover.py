@@ -3,6 +3,7 @@
 import copy
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -97,8 +98,7 @@ class Prover:
             actual = self._results(cut, {})
             expected = self._results(self._masked(cuts), remaining)
         except Exception as error:  # The model's own code may raise anything.
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            return Fault(f"the model fails when it is cut: {cause}", _place_of(error, cut))
+            return _raised("the model fails when it is cut", error, cut)
         if len(actual) != len(expected):
             return Fault("cutting it changes which layers run", "")
         for mine, theirs in zip(actual, expected, strict=True):
@@ -108,6 +108,27 @@ class Prover:
             if not error_square <= _TOLERANCE**2 * theirs.mean_square:
                 reason = "the cut model does not compute what the masked model does"
                 return Fault(reason, mine.place)
+        return None
+
+    def training_fault(self, cuts: Sequence[Cut]) -> Fault | None:
+        """The graph lacks branches that run only in training, such as auxiliary classifiers."""
+        fault = self._train(cuts)
+        return fault if fault and self._trains_whole else None
+
+    @cached_property
+    def _trains_whole(self) -> bool:
+        """A detector, for one, does not without its targets."""
+        return self._train([]) is None
+
+    @torch.no_grad()
+    def _train(self, cuts: Sequence[Cut]) -> Fault | None:
+        cut = self._copy().train()
+        try:
+            cut_channels(cut, cuts)
+            with seeded(0):
+                run_model(cut, self._example.map(torch.clone).inputs)
+        except Exception as error:
+            return _raised("the model fails in training when it is cut", error, cut)
         return None
 
     def _copy(self) -> nn.Module:
@@ -138,10 +159,11 @@ def _mean_square(values: Tensor) -> Tensor:
     return norm.double().square() / max(values.numel(), 1)
 
 
-def _place_of(error: Exception, model: nn.Module) -> str:
+def _raised(what: str, error: Exception, model: nn.Module) -> Fault:
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
     names = {id(module): name for name, module in model.named_modules()}
     selves = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return next((names[each] for each in reversed(selves) if each in names), "")
+    return Fault(f"{what}: {cause}", next((names[e] for e in reversed(selves) if e in names), ""))
 
 
 @torch.no_grad()
