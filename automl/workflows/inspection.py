@@ -16,14 +16,16 @@ from automl.training.recipe import Recipe
 from automl.workflows.inputs import Inputs
 from automl.workflows.local import local_context
 from automl.workflows.results import metric_of
+from automl.workflows.training_plan import with_steps
 
 
 def inspect_job(inputs: Inputs) -> dict[str, Any]:
     task = inputs.load()
-    space, data = make_space(inputs.job, task), task.data
+    job, data = with_steps(inputs.job, task), task.data
+    space = make_space(job, task)
     unreachable = None
     try:
-        reachable_limits(space, inputs.job.budget)
+        reachable_limits(space, job.budget)
     except BudgetError as error:
         unreachable = str(error)
     limits = inputs.job.budget.limits()
