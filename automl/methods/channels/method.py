@@ -101,8 +101,7 @@ class Channels:
             )
 
     def to_ratio(self, choice: Choice) -> str:
-        digits = max(len(str(choice.full)) + 1, 4)
-        return f"{choice.value / choice.full:.{digits}f}".rstrip("0").rstrip(".")
+        return choice.share_as_text()
 
     def from_ratio(self, slot: Slot, ratio: float) -> int:
         if not 0 < ratio <= 1:
