@@ -18,7 +18,7 @@ CODE_PATH_KEYS = (
 )
 """The settings that may name a user's callable."""
 _WEIGHTS_KEYS = ("model.weights", "finetune.teacher.weights", "finetune.warm_start")
-PATH_KEYS = (*CODE_PATH_KEYS, *_WEIGHTS_KEYS, "data.tokenizer")
+PATH_KEYS = (*CODE_PATH_KEYS, *_WEIGHTS_KEYS, "data.tokenizer", "latency.table")
 
 
 def value_at(job: Job, key: str) -> Any:

@@ -30,11 +30,13 @@ class Conventions:
     """The most tokens that the model has positions for."""
     arguments: tuple[str, ...] = ()
     predicts_next_token: bool = False
+    from_job: bool = False
+    """Whether an earlier job normalised like this, whatever kind of array its inputs were."""
 
     def filled(self, settings: DataSettings, *, normalise: bool = True) -> DataSettings:
         """The job's settings for images, with the model's in place of those left out."""
         given = {key: value for key, value in self.pixels.items() if value is not None}
-        if not normalise:
+        if not (normalise or self.from_job):
             given = {key: value for key, value in given.items() if key not in ("mean", "std")}
         if settings.size and given.get("resize") and given.get("size"):
             # The same share of the image is cropped at the job's size.
@@ -64,8 +66,10 @@ def stored_conventions(
     model: nn.Module, preprocessing: Mapping[str, Any], tokenizer: str | None
 ) -> Conventions:
     """Those of a model folder, which are what its own job used."""
-    stored = {
-        "pixels": {key: preprocessing.get(key) for key in _PIXEL_KEYS},
+    keys = _PIXEL_KEYS if preprocessing.get("channels") in (1, 3) else ("mean", "std")
+    stored: dict[str, Any] = {
+        "pixels": {key: preprocessing.get(key) for key in keys},
+        "from_job": True,
         "classes": preprocessing.get("classes"),
         "length": preprocessing.get("length"),
         "tokenizer": tokenizer,

@@ -34,6 +34,9 @@ def require_useful_score(bench: Bench) -> None:
             f"The flops reward needs an error or a share, and {objective.metric} is neither. "
             "Use budget.score_drop, or for a score of your own from 0 to 1 set task.is_share."
         )
+    if job.delivery_steps and bench.recipe.distill < 1 and bench.example.target is not None:
+        with torch.no_grad():  # A task with no loss would otherwise fail only after the search.
+            objective.loss(run_model(bench.model, bench.example.inputs), bench.example.target)
     by_score = job.search.reward != "fidelity" or job.budget.score_drop is not None
     if not by_score or job.task.allow_chance or bench.example.target is None:
         return

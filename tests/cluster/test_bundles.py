@@ -169,3 +169,15 @@ def test_a_stored_run_is_submitted_again_by_its_uri(project, tmp_path, monkeypat
     again = Submission.of((tmp_path / "run").as_uri(), ["workers.count=3"], None)
     assert (again.out, again.variables) == ((tmp_path / "run").as_uri(), {"TOKEN": "anew"})
     assert (again.job.model, again.job.workers.count) == (job.model, 3)
+
+
+def test_the_tasks_code_goes_too(project):
+    (project / "scoring.py").write_text("import margins")
+    (project / "margins.py").write_text("")
+    bundle, order = unpacked(project, "task.loss=scoring.py:loss", "task.score=top1")
+    assert {"scoring.py", "margins.py"} <= sent_files(bundle, project)
+    task = relocated(recorded_job(order), order, bundle).task
+    assert (task.loss, task.score) == (
+        f"{bundle / place_in_bundle(project)}/scoring.py:loss",
+        "top1",
+    )

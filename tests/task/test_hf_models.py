@@ -56,7 +56,8 @@ def test_a_classifier_is_exported_chained_and_loaded_without_its_source(tmp_path
 import sys, torch
 module = torch.export.load({str(first / "model" / "model.pt2")!r}).module()
 ones = torch.ones(3, 16, dtype=torch.long)
-print(list(module(input_ids=ones, attention_mask=ones)["logits"].shape), "transformers" in sys.modules)
+logits = module(input_ids=ones, attention_mask=ones)["logits"]
+print(list(logits.shape), "transformers" in sys.modules)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout.strip() == "[3, 2] False", run.stderr

@@ -88,6 +88,8 @@ def open_arrays(
     if probe.ndim == 4:
         # Values outside 0 to 1 have been normalised already.
         settings = model.filled(settings, normalise=bool(probe.min() >= 0 and probe.max() <= 1))
+    elif model.from_job and "size" not in model.pixels:
+        settings = model.filled(settings)
     pixels = Pixels.of(settings)
     parts: dict[str, Samples] = {
         part: ArraySamples(field, targets.get(part), pixels) for part, field in fields.items()

@@ -17,7 +17,9 @@ _INPUTS = (
 )
 _LABELS = ("label", "labels", "target", "class", "finelabel", "sentiment", "category", "y")
 _ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0", "indexlevel0")
+_NO_VALUE = ("na", "nan", "null", "none", "inf")
 _TITLE_ROWS = 10
+_NAME_WORDS = 3
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ def find_header(head: Sequence[Row], settings: DataSettings) -> tuple[list[str] 
         if count > 1 or (count and row == first and not _recurs(cells, head[row + 1 :], known)):
             return cells, row + 1
     cells, below = head[first][1], [cells for _, cells in head[first + 1 :]]
-    for column, cell in enumerate(cells if is_wide else ()):
+    # A first sample with a faulty label must be reported, and not pass for a header.
+    could_be_names = all(len(e.split()) <= _NAME_WORDS and _key(e) not in _NO_VALUE for e in cells)
+    for column, cell in enumerate(cells if is_wide and could_be_names else ()):
         values = [each[column] for each in below if column < len(each)]
         if len(values) >= 10 * len(set(values)) > 0 and cell not in values and not is_number(cell):
             return cells, first + 1

@@ -1,14 +1,19 @@
 """From labels as they are written to the numbers of the model's outputs."""
 
+import unicodedata
 from collections.abc import Collection, Sequence
 
 from automl.errors import InputError
 from automl.task.sources.columns import is_number
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def numbered_by(classes: Sequence[str] | None, written: Collection[str]) -> dict[str, int] | None:
     """Each label's place among the classes, if all of them have one. Case may differ."""
-    for spelling in (str, str.casefold):
+    for spelling in (str, _folded):
         places = {spelling(name): place for place, name in enumerate(classes or ())}
         if all(spelling(each) in places for each in written):
             return {each: places[spelling(each)] for each in written}
@@ -16,21 +21,23 @@ def numbered_by(classes: Sequence[str] | None, written: Collection[str]) -> dict
 
 
 def label_values(
-    written: Collection[str], ordered: list[str] | None, models: list[str] | None, where: str
+    written: Collection[str], classes: list[str] | None, where: str
 ) -> tuple[dict[str, int] | dict[str, float], list[str] | None]:
-    """The value of each label, and the class names. `ordered` are the job's."""
-    classes = ordered or models
+    """The value of each label, and the class names."""
     if numbers := numbered_by(classes, written):
         return numbers, classes
     if all(map(is_number, written)):
         values = {each: float(each.replace(",", ".")) for each in written}
-        if all(value.is_integer() for value in values.values()):
-            return {each: int(value) for each, value in values.items()}, classes
-        return values, None
+        if not all(value.is_integer() for value in values.values()):
+            return values, None
+        if classes and len(classes) > 1 and max(values.values()) >= len(classes):
+            raise InputError(
+                f"{where} has the label {max(values.values()):g}, and there are {len(classes)} "
+                "classes. Number them from 0, or list the labels in order in data.classes."
+            )
+        return {each: int(value) for each, value in values.items()}, classes
     if classes is None and not any(map(is_number, written)):
-        classes = sorted(
-            {each.casefold(): each for each in sorted(written)}.values(), key=str.lower
-        )
+        classes = sorted({_folded(each): each for each in sorted(written)}.values(), key=str.lower)
         return numbered_by(classes, written) or {}, classes
     odd = min(written, key=lambda e: (bool(numbered_by(classes, [e])), is_number(e), e))
     known = "numbers, as the others are" if classes is None else ", ".join(classes[:8])

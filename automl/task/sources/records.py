@@ -1,6 +1,7 @@
 """The rows of CSV, TSV and Parquet files, copied once into a form that can be read at random."""
 
 import json
+import logging
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
@@ -63,6 +64,12 @@ class Records:
             return
         names, skipped = find_header(head, settings)
         body = [cells for _, cells in head[skipped:]]
+        if not body:
+            return
+        if skipped and names is None:
+            logging.getLogger(__name__).warning(
+                "%s: the lines before line %d are taken for a title.", path, head[skipped][0]
+            )
         width = len(names) if names else sorted(map(len, body))[len(body) // 2]
         lengths = [sum(len(c[n]) for c in body if n < len(c)) for n in range(width)]
         columns = choose_columns(names, lengths, settings, str(path), labelled=labelled)

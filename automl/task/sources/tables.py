@@ -119,15 +119,18 @@ def _targets(
     if not written - {"-1"}:
         return {}, settings.classes or model.classes
     first = next(iter(tables.values()))
-    where = str(first.paths[0] if len(tables) == 1 else first.paths[0].parent)
-    values, classes = label_values(written, settings.classes, model.classes, where)
-    own = {str(number): name for number, name in enumerate(first.classes or ())}
-    # The file may number the same classes in another order than the model does.
-    if written <= own.keys() and (places := numbered_by(classes, list(own.values()))):
-        values = {label: places[own[label]] for label in written}
-    dtype = np.int64 if isinstance(next(iter(values.values())), int) else np.float32
-    targets = {
-        part: np.array([values[label] for label in records.labels], dtype)[np.array(records.codes)]
-        for part, records in tables.items()
-    }
+    classes = settings.classes or model.classes
+    classes = classes or label_values(written, None, str(first.paths[0]))[1]
+    targets = {part: _numbered(records, classes) for part, records in tables.items()}
+    is_real = any(each.dtype.kind == "f" for each in targets.values())
+    targets = {p: each.astype(np.float32 if is_real else np.int64) for p, each in targets.items()}
     return targets, classes or first.classes
+
+
+def _numbered(records: Records, classes: list[str] | None) -> Array:
+    values = label_values(records.labels, classes, str(records.paths[0]))[0]
+    own = {str(number): name for number, name in enumerate(records.classes or ())}
+    # The file may number the same classes in another order than the model does.
+    if values.keys() <= own.keys() and (places := numbered_by(classes, list(own.values()))):
+        values = {label: places[own[label]] for label in values}
+    return np.array([values[label] for label in records.labels])[np.array(records.codes)]

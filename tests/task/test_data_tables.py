@@ -1,0 +1,168 @@
+"""Text and images in tables, and arrays and tables that are too large to hold."""
+
+import gc
+import io
+import json
+import pickle
+import tempfile
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pyarrow
+import pytest
+import timm
+import torch
+from PIL import Image
+from pyarrow import parquet
+from tiny_hf import reviews, save_tokenizer, write_reviews
+
+from automl.errors import InputError
+from automl.job.inputs import DataSettings, ModelSettings
+from automl.job.schema import SampleSettings
+from automl.task.conventions import Conventions, conventions_of
+from automl.task.data import load_data
+from automl.task.sources import spool
+from automl.task.sources.records import Records
+
+ROWS = [('"great" , café ; fine', "1"), ("the plot, dull", "0"), ('a 5" flat', "0"), ("text", "1")]
+NAMES = ["NEGATIVE", "POSITIVE"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return Conventions(classes=NAMES, tokenizer=str(save_tokenizer(tmp_path_factory.mktemp("t"))))
+
+
+def load(source, model=None, **settings):
+    return load_data(DataSettings(source=str(source), **settings), SampleSettings(), model)
+
+
+def whole(split):
+    return split.batch(np.argsort(split.rows))
+
+
+def rows_in(path, **settings):
+    records = Records([path], DataSettings(source="", **settings), labelled=True)
+    texts = [cell.decode() for cell in records.column(range(len(records)))]
+    return list(zip(texts, [list(records.labels)[code] for code in records.codes], strict=True))
+
+
+def saved(header=("text", "label"), **options):
+    return pd.DataFrame(ROWS).to_csv(header=header, **{"index": False, **options})
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", "".join(f"{text}\t{label}\n" for text, label in ROWS).encode()),
+        ("a.tsv", "".join(f"{label}\t{text}\r\n\r\n" for text, label in ROWS).encode("utf-16")),
+        ("a.TSV", saved(sep="\t").encode("utf-8-sig")),
+        ("a.csv", saved(header=False).encode("cp1252")),
+        ("a.csv", saved(("Words", "Stars"), index=False).encode()),
+        ("a.csv", saved(index=True).encode()),
+        ("a.csv", ("sep=;\nMy reviews;;\n;;\n" + saved((" Review", "LABEL"), sep=";")).encode()),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert rows_in(tmp_path / name) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        ("text,label\nfine,1\ndull, flat,0\nflat,0\n", {}, "line 3 has 3 cells"),
+        ("text,label\nfine,1\ndull,\nflat,0\n", {}, "line 3 has no label"),
+        ('text,label\nfine,1\n"dull,0\nflat,0\n', {}, "line 3: a quote"),
+        ("text,label\nfine,good\n", {}, "label 'good'.*NEGATIVE"),
+        ("text,stars,year\nfine,1,1999\n", {}, r"Set data\.label"),
+        ("words,stars\nfine,1\n", {"label": "star"}, "Did you mean stars"),
+        ("text,label\n", {}, "no samples"),
+        ("a very dull plot,?\nfine,1\nflat,0\n", {}, r"label '\?'"),
+        ("fine,1\ngreat,1\nTotal,2\n", {}, "label 2, and there are 2 classes"),
+    ],
+)
+def test_mistakes_in_tables_are_named(tmp_path, model, content, settings, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path / "a.csv", model, **settings)
+
+
+def test_every_form_gives_the_same_batches(tmp_path, model):
+    frame = pd.DataFrame(reviews(30), columns=["sentence", "label"])
+    for form in ("tsv", "csv", "parquet"):
+        (tmp_path / form).mkdir()
+        write_reviews(tmp_path / form / "train.tsv", 30, seed=1)
+    write_reviews(tmp_path / "tsv" / "dev.tsv", 30)
+    write_reviews(tmp_path / "tsv" / "test.tsv", 30, seed=2)
+    named = frame.assign(label=[NAMES[each].title() for each in frame.label])
+    named.to_csv(tmp_path / "csv" / "reviews_test.csv")
+    # This file numbers the classes the other way round, and says so.
+    features = {"info": {"features": {"label": {"names": ["positive", "negative"]}}}}
+    for number, shard in enumerate((frame[:10], frame[10:])):
+        table = pyarrow.Table.from_pandas(shard.assign(label=1 - shard.label))
+        table = table.replace_schema_metadata({"huggingface": json.dumps(features)})
+        parquet.write_table(table, tmp_path / "parquet" / f"test-0000{number}-of-00002.parquet")
+    expected = whole(load(tmp_path / "tsv", model).reward)
+    assert expected.target.tolist() == frame.label.tolist()
+    assert expected.inputs["input_ids"].shape == (30, 16)
+    for form in ("csv", "parquet"):
+        batch = whole(pickle.loads(pickle.dumps(load(tmp_path / form, model).test)))
+        assert torch.equal(batch.inputs["input_ids"], expected.inputs["input_ids"])
+        assert torch.equal(batch.target, expected.target)
+
+
+def test_parquet_images(tmp_path):
+    def png(shade):
+        content = io.BytesIO()
+        Image.new("RGB", (6, 4), (shade, 0, 0)).save(content, "png")
+        return {"bytes": content.getvalue(), "path": None}
+
+    for name, shades in (("train", range(20)), ("test", range(20, 30))):
+        columns = {"image": [png(each) for each in shades], "label": list(shades)}
+        parquet.write_table(pyarrow.table(columns), tmp_path / f"{name}.parquet")
+    batch = whole(load(tmp_path).test)
+    assert batch.inputs.shape == (10, 3, 4, 6)
+    assert (255 * batch.inputs[:, 0, 0, 0]).round().tolist() == batch.target.tolist()
+    parquet.write_table(pyarrow.table({"image": [b"broken"] * 9}), tmp_path / "bad.parquet")
+    with pytest.raises(InputError, match=r"image in row 1 of .*bad\.parquet"):
+        load(tmp_path / "bad.parquet")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_large_archive_is_not_held_in_memory(tmp_path, monkeypatch, save):
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 2**16)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    images = np.random.default_rng(0).integers(256, size=(2000, 16, 16, 3), dtype=np.uint8)
+    save(tmp_path / "a.npz", x_train=images[:50], y_train=images[:50], x_test=images, y_test=images)
+    tracemalloc.start()
+    data = load(tmp_path / "a.npz")
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < images.nbytes / 4
+    batch = whole(pickle.loads(pickle.dumps(data.test)))
+    assert torch.equal(batch.inputs, torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
+    assert torch.equal(batch.target, batch.inputs)
+    del data
+    gc.collect()
+    assert [each.name for each in tmp_path.iterdir()] == ["a.npz"]
+
+
+def test_timm_and_torchvision_say_how_images_are_read_and_the_job_wins(tmp_path):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype="u1"))
+    (tmp_path / "train" / "n01443537").mkdir(parents=True)
+    for number in range(20):
+        image.save(tmp_path / "train" / "n01443537" / f"{number}.png")
+    network = timm.create_model("test_resnet.r160_in1k")
+    model = conventions_of(network, ModelSettings(source="timm:test_resnet.r160_in1k"))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    batch = load(tmp_path, model).test.batch([0])
+    assert torch.allclose(batch.inputs[0], transform(image), atol=1e-5)
+    assert batch.target.tolist() == [1]  # The goldfish is ImageNet's second class.
+
+    settings = ModelSettings(source="torchvision:resnet18", args={"weights": "DEFAULT"})
+    used = load(tmp_path, conventions_of(network, settings), size=112, mean=[0.5]).preprocessing
+    assert (used["size"], used["resize"]) == ([112, 112], 128)
+    assert (used["mean"], used["std"]) == ([0.5], [0.229, 0.224, 0.225])
+    assert conventions_of(network, ModelSettings(source="timm:test_resnet")).pixels == {}

@@ -1,0 +1,53 @@
+"""What is checked before a search starts."""
+
+import pytest
+import torch
+from building import space_of
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import automl
+from automl.evaluation.bench import make_bench
+from automl.training.recipe import Recipe
+from automl.workflows.preflight import export_warnings, require_useful_score
+
+
+def bench_of(model, data=None, **sections):
+    space, task, job = space_of(model, data, **sections)
+    return make_bench(job, task, space, Recipe(job.finetune))
+
+
+@pytest.mark.parametrize("mistake", ["model.weights=null", "data.mean=[99]"])
+def test_an_original_near_chance_stops_the_search(tiny_job, tmp_path, mistake):
+    with pytest.raises(
+        automl.InputError, match=r"chance gives.*data\.mean.*data\.classes.*weights"
+    ):
+        automl.search(tiny_job, out=tmp_path / "run", overrides=[mistake], progress=False)
+    assert not (tmp_path / "run" / "job.yaml").exists()
+
+
+def test_chance_follows_the_labels_and_can_be_allowed():
+    inputs, model = torch.randn(3000, 4), nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
+    margins = model(inputs).diff()[:, 0].detach()
+    model[1].bias.data[1] -= margins.quantile(0.95)
+    rare = model(inputs).argmax(1)
+    require_useful_score(bench_of(model, TensorDataset(inputs, rare)))
+    unrelated = TensorDataset(inputs, rare.roll(1))
+    with pytest.raises(automl.InputError, match=r"top1 is (89|9\d)"):
+        require_useful_score(bench_of(model, unrelated))
+    require_useful_score(bench_of(model, unrelated, task={"allow_chance": True}))
+    require_useful_score(bench_of(model, unrelated, search={"reward": "fidelity"}))
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def test_a_format_that_cannot_be_written_is_known_beforehand(tiny_job):
+    assert export_warnings(bench_of(tiny_job)) == []
+    bench = bench_of(Branching(4, 2), TensorDataset(torch.randn(99, 4)), compress=["bits"])
+    pt2, onnx = export_warnings(bench)
+    assert "as pt2" in pt2
+    assert "as onnx" in onnx
+    assert "test_preflight.py, line" in pt2
