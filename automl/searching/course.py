@@ -12,6 +12,8 @@ from automl.records.training import LegLog, samples_per_second
 
 
 class Course(Record):
+    values: tuple[int, ...] = ()
+    """Of the model's policy."""
     files: dict[str, bytes] = Field(default_factory=dict, exclude=True, repr=False)
     """The latest weights and optimizer, and the weights that are kept."""
     legs: tuple[LegLog, ...] = ()

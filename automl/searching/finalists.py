@@ -8,12 +8,11 @@ from typing import Self
 from automl.evaluation.candidates import Build
 from automl.evaluation.products import Scores, Tuned
 from automl.records.policy import Policy, values_of
-from automl.records.result import Origin
+from automl.records.result import Origin, Timing
 from automl.searching.context import Context, worst_if_none
 from automl.searching.course import Course
 from automl.searching.effort import TRAINING
 from automl.searching.horizon import Horizon
-from automl.searching.logbook import Logbook
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,10 @@ class Finalist:
     """The weights that training starts from, where those are not the untuned ones."""
     remarks: tuple[str, ...] = ()
     """What the report says about its fine-tuning."""
+    timing: Timing | None = None
+    """Its measured latency, where a budget asks for that."""
+    tightened: int = 0
+    """How often it was made smaller after missing that budget."""
 
     @classmethod
     def untrained(
@@ -68,14 +71,15 @@ def fine_tune(context: Context, finalists: Sequence[Finalist], steps: int) -> li
 
     A leg is the most that a lost worker or a stopped run has to repeat.
     """
-    settings, logbook = context.job.finetune, getattr(context, "logbook", Logbook())  # SHIM
+    settings, logbook = context.job.finetune, context.logbook
     is_final = context.tracker.status.stage == TRAINING
     # Finalists are trained side by side, so each has one worker.
     workers = settings.workers if is_final else 1
     names = ["final" if is_final else _name_of(each) for each in finalists]
     horizon = Horizon(context, [each.untuned for each in finalists], steps)
     courses = [
-        logbook.stopped_course() or Course(files={"weights": each.start or each.untuned})
+        logbook.stopped_course(each.values)
+        or Course(values=each.values, files={"weights": each.start or each.untuned})
         for each in finalists
     ]
     for start, stop in horizon.legs():

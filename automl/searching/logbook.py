@@ -15,10 +15,11 @@ from automl.training.tables import activity_table, history_table
 class Logbook:
     store: Store | None = None
     checkpoint: Checkpoint | None = None
-    """For a run with one training and no ledger."""
+    """For a run that trains one model at a time and has no ledger."""
 
-    def stopped_course(self) -> Course | None:
-        return self.checkpoint.course if self.checkpoint else None
+    def stopped_course(self, values: tuple[int, ...]) -> Course | None:
+        course = self.checkpoint.course if self.checkpoint else None
+        return course if course is not None and course.values == values else None
 
     def record(self, name: str, course: Course) -> None:
         """After each leg. The checkpoint goes last, so a resumed run misses no log."""

@@ -23,7 +23,11 @@ def check_augmentable(example: Batch) -> None:
             f"these have {shapes}. Remove it, and augment in your own Dataset."
         )
     targets = tensors_in(example.target)
-    if len(targets) > 1 or any(tensor.ndim > 2 for tensor in targets):
+    if (
+        len(targets) > 1
+        or isinstance(example.target, list)
+        or any(tensor.ndim > 2 for tensor in targets)
+    ):
         raise InputError(
             "finetune.augment would move the images but not their masks or boxes. "
             "Remove it, and augment both in your own Dataset."

@@ -156,6 +156,8 @@ class Trainer:
         soft = self._objective.divergence(outputs, lesson.reference, recipe.settings.temperature)
         if target is None:
             return soft
+        if recipe.label_weight == 0:  # The task may have no loss.
+            return recipe.distill * soft
         return recipe.distill * soft + recipe.label_weight * self._objective.loss(outputs, target)
 
     def state(self) -> dict[str, Tensor]:

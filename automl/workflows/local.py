@@ -48,6 +48,5 @@ def local_training(
 
             pool = stack.enter_context(team_pool(context.pool, bench, task.data))
             context = replace(context, pool=pool)
-        object.__setattr__(context, "logbook", Logbook(store, checkpoint))  # SHIM
-        yield context
+        yield replace(context, logbook=Logbook(store, checkpoint))
     checkpoint.delete()

@@ -37,7 +37,7 @@ def plan_recipe(
     job: Job, task: Task, space: Space, store: Store, *, is_search: bool = False
 ) -> Recipe:
     """`job` comes from `with_steps`."""
-    settings, recipe = job.finetune, Recipe(job.finetune)
+    settings, recipe = job.finetune, Recipe(job.finetune, from_scratch=job.trains_from_scratch)
     if job.delivery_steps == 0:
         return recipe
     if settings.augment.is_on:
