@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from automl.task.batch import Batch, run_model, tensors_in
+from automl.task.batch import Batch, call_arguments, run_model, tensors_in
 
 
 class _LargestResult(TorchFunctionMode):
@@ -26,6 +26,8 @@ class _LargestResult(TorchFunctionMode):
 @torch.no_grad()
 def count_flops(model: nn.Module, example: Batch) -> int:
     """Multiply-accumulates of convolutions and matrix products, for one input."""
+    # The counter's hooks fail on a view of a parameter that wants gradients, as a learned query is.
+    detached = {name: parameter.detach() for name, parameter in model.named_parameters()}
     # The counter has no formula for fused attention or LSTMs. A function mode unfuses layers.
     with (
         sdpa_kernel(SDPBackend.MATH),
@@ -33,7 +35,7 @@ def count_flops(model: nn.Module, example: Batch) -> int:
         _LargestResult(),
         FlopCounterMode(display=False) as counter,
     ):
-        run_model(model, example.inputs)
+        torch.func.functional_call(model, detached, *call_arguments(example.inputs))
     return int(counter.get_total_flops()) // (2 * len(example))
 
 

@@ -28,8 +28,8 @@ class Layer:
     weight_shape: tuple[int, ...]
     groups: int
     stride: int
-    positions: int
-    """How many times each weight is multiplied for one input."""
+    positions: float
+    """How many times each weight is multiplied for one input, which may share the work."""
     calls: int
     exclusive: bool
     """Whether nothing but this layer's operation reads the weight."""
@@ -138,7 +138,7 @@ def _describe(
         weight_shape=shape,
         groups=groups,
         stride=max(getattr(module, "stride", (1,))),
-        positions=sum(tensor.numel() for tensor in counted) // (shape[0] * batch_size),
+        positions=sum(tensor.numel() for tensor in counted) / (shape[0] * batch_size),
         calls=len(calls),
         exclusive=exclusive,
         has_bias=all(any(each is module.bias for each in step.arguments) for step in calls),

@@ -118,6 +118,19 @@ def test_attention_is_counted():
     assert count_flops(model, Batch(torch.randn(2, 5, 8))) == projections + attention + mlp
 
 
+def test_work_on_a_learned_query_is_counted_once_for_the_batch():
+    class Querying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.layer = nn.Parameter(torch.ones(1, 3, 4)), nn.Linear(4, 6)
+
+        def forward(self, x):
+            return x + self.layer(self.query[0])
+
+    model, batch = Querying(), Batch(torch.randn(2, 3, 6))
+    assert count_flops(model, batch) == find_layers(model, batch)[0].positions * 24 == 36
+
+
 def test_a_model_that_cannot_be_traced_is_told_where():
     class Branching(nn.Module):
         def forward(self, x):
