@@ -3,6 +3,7 @@
 _MEASURE_NAMES = {
     "flops": "FLOPs",
     "params": "parameters",
+    "nonzeros": "non-zero weights",
     "bits": "bits a weight",
     "bitops": "bit operations",
 }
@@ -21,4 +22,11 @@ def short(amount: float) -> str:
 
 
 def with_unit(measure: str, amount: float) -> str:
+    if measure == "latency":
+        return f"{amount:.3g} ms" if amount < 100 else f"{amount:,.0f} ms"
     return f"{short(amount)} {measure_name(measure)}"
+
+
+def share_text(part: int, whole: int) -> str:
+    """With enough digits to give the part back."""
+    return f"{part / whole:.{max(len(str(whole)) + 1, 4)}f}".rstrip("0").rstrip(".")

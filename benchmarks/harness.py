@@ -7,7 +7,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,3 +103,16 @@ def read_episodes(run: Path) -> list[dict[str, Any]]:
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in (headings, ["---"] * len(headings), *rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def run_parts(options: argparse.ArgumentParser, parts: Mapping[str, Callable[..., None]]) -> None:
+    """Each part gets the data's path and a folder to work in."""
+    options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    given = options.parse_args()
+    with workspace(given.keep) as folder:
+        for name in given.parts:
+            parts[name](given.data, folder)
+
+
+def percent(figures: Mapping[str, Any], key: str = "score") -> str:
+    return f"{figures[key]:.2%}"

@@ -16,6 +16,8 @@ class Outcome:
     divergence: float
     flops: float
     higher_is_better: bool = True
+    sparsity: float = 0.0
+    """The share of all layers' weights that are masked or gone."""
 
 
 def _accuracy(outcome: Outcome, final: bool, tolerance: float) -> float:
@@ -39,6 +41,13 @@ def _flops(outcome: Outcome, final: bool, tolerance: float) -> float:
     return -max(tolerance, error) * math.log(max(outcome.flops, 1.0))
 
 
+def _sparsity(outcome: Outcome, final: bool, tolerance: float) -> float:
+    score = outcome.score if final else outcome.smooth_score
+    if score is None or not outcome.higher_is_better:
+        raise ValueError("the sparsity reward needs a score of which more is better")
+    return score * math.log1p(outcome.sparsity)
+
+
 class _Reward(NamedTuple):
     value: Callable[[Outcome, bool, float], float]
     needs_budget: bool
@@ -49,6 +58,7 @@ _REWARDS: Mapping[str, _Reward] = MappingProxyType(
         "accuracy": _Reward(_accuracy, needs_budget=True),
         "fidelity": _Reward(_fidelity, needs_budget=True),
         "flops": _Reward(_flops, needs_budget=False),
+        "sparsity": _Reward(_sparsity, needs_budget=False),
     }
 )
 

@@ -7,7 +7,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from automl.api.result import Result
+from automl.errors import InputError
 from automl.job.source import is_uri
+from automl.records.latency import LATENCY_FILE
 from automl.records.result import RESULT_FILE
 from automl.storage.locations import open_store
 from automl.storage.runs import SWEEP_FILE, close_run, require_run
@@ -164,6 +166,32 @@ def inspect(
     from automl.workflows.inspection import inspect_job
 
     return inspect_job(inputs_of(model, data, sections, overrides))
+
+
+def profile(
+    model: "ModelArgument",
+    data: Any = None,
+    *,
+    out: Location | None = None,
+    bundle: bool = False,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
+    **sections: Any,
+) -> Path:
+    """Measures a latency table on this machine, and returns the path of its file.
+
+    With `bundle` it writes a folder instead: a kit that measures the table on a device that has
+    only numpy and ONNX Runtime. The other arguments are those of `search`.
+    """
+    from automl.api.progress import tracking
+    from automl.workflows.profile_run import run_profile
+
+    if isinstance(out, str) and is_uri(out):
+        raise InputError(f"`profile` writes to this machine, not to {out}. Give a path.")
+    path = Path(out or ("latency-kit" if bundle else LATENCY_FILE)).expanduser()
+    with tracking(progress) as tracker:
+        run_profile(inputs_of(model, data, sections, overrides), path, bundle, tracker)
+    return path
 
 
 def demo(

@@ -59,6 +59,14 @@ class Result:
         rows = [{name: getattr(each, name) for name in figures} | each.cost for each in episodes]
         return pandas.DataFrame(rows, columns=None if rows else figures)
 
+    @cached_property
+    def front(self) -> "pandas.DataFrame":
+        """The trade-off front by name, cheapest first. `apply` takes any row's `ratios`."""
+        import pandas
+
+        rows = [point.model_dump(exclude={"cost"}) | point.cost for point in self._result.front]
+        return pandas.DataFrame(rows, columns=None if rows else ["name"]).set_index("name")
+
     def __str__(self) -> str:
         text = io.StringIO()
         print_result(Console(file=text, width=100, force_jupyter=False), self._result)

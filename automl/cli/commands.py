@@ -1,5 +1,6 @@
 """The commands that run on this machine."""
 
+import shlex
 from itertools import count
 from pathlib import Path
 from typing import Annotated
@@ -126,3 +127,26 @@ def evaluate(job: JobFile, overrides: Overrides = None, as_json: Json = False) -
             output.json(facts)
         else:
             print_evaluation(output.console, facts)
+
+
+def profile(
+    job: JobFile,
+    overrides: Overrides = None,
+    out: Annotated[
+        str | None, Option(metavar="PATH", help="Default: latency.json, or latency-kit.")
+    ] = None,
+    bundle: Annotated[
+        bool, Option("--bundle", help="Write a kit for a device with only numpy and ONNX Runtime.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Measure a latency table on this machine, for searches with budget.latency."""
+    with command_output(as_json) as output:
+        path = automl.profile(job, out=out, bundle=bundle, overrides=overrides or ())
+        table = path / "latency.json" if bundle else path
+        first = f"Run `python measure.py` in {path} on the device.\n" if bundle else ""
+        if as_json:
+            output.json({"path": str(path)})
+        else:
+            text = f"{first}Give a search {shlex.quote(f'latency.table={table}')}"
+            output.console.print(text, markup=False, highlight=False, soft_wrap=True)

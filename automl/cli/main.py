@@ -61,6 +61,7 @@ def make_app() -> typer.Typer:
         commands.apply,
         commands.train,
         commands.evaluate,
+        commands.profile,
         cluster_commands.submit,
         cluster_commands.run,
     ):

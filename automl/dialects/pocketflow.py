@@ -11,8 +11,9 @@ from automl.dialects.listings import entries_for, parse_numbers, require_shares
 from automl.dialects.outline import ListedLayer, Outline
 from automl.dialects.widths import inputs_left, widths_for
 from automl.errors import InputError
-from automl.job.ratio_list import RatioList, share_text
+from automl.job.ratio_list import RatioList
 from automl.job.schema import Job
+from automl.units import share_text
 
 _ORDER = "one for each convolution as executed, with shortcuts and without depthwise ones"
 _FIRST_ROW = re.compile(r'(?m)^[ \t"\[]*[\d.].*')

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 from automl.dialects.dialect import Conversion, Inexpressible
 from automl.dialects.hparams import HParams, parse_hparams
 from automl.dialects.outline import Outline
-from automl.job.ratio_list import share_text
 from automl.job.schema import Job
 from automl.job.sparsity import SparsitySettings, step_of
+from automl.units import share_text
 
 _NEVER = -1
 _POOLING = {"AVG": "mean", "MAX": "max"}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from automl.analysis.statistics import collect_statistics
 from automl.evaluation.evaluator import Evaluator
@@ -13,8 +14,10 @@ from automl.exporting.weights_file import dump_weights
 from automl.job.schema import Repair
 from automl.records.policy import Policy
 from automl.space.builder import study_model
+from automl.space.method import Workshop
 from automl.task.batch import run_model
 from automl.task.devices import torch_threads
+from automl.training.fresh import reinitialise
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,11 @@ class Screen(Work[Scores]):
 
     def run(self, evaluator: Evaluator) -> Scores:
         policy = evaluator.bench.space.policy(self.values)
-        model, _ = evaluator.builder.build(policy, self.repair)
         if self.steps:
-            evaluator.align(model)
-            evaluator.trainer(model, self.steps).train(evaluator.lessons.steps(0, self.steps), 0)
+            model = _start_of_training(evaluator, policy, self.repair)
+            _train(evaluator, model, self.steps)
+        else:
+            model, _ = evaluator.builder.build(policy, self.repair)
         return evaluator.reward_scores(evaluator.folded(model), self.samples)
 
 
@@ -59,14 +63,40 @@ class Build(Work[Built]):
     policy: Policy
 
     def run(self, evaluator: Evaluator) -> Built:
-        job = evaluator.bench.job
+        job, space = evaluator.bench.job, evaluator.bench.space
+        files, trains = {}, job.delivery_steps > 0
         # The order of floating-point sums depends on the threads, and `apply` must match a search.
         with torch_threads(job.workers.threads):
-            model, policy = evaluator.builder.build(self.policy, job.repair.final)
+            policy = space.settle(self.policy, _workshop(evaluator))
+            model, policy = evaluator.builder.build(policy, job.repair.final)
             evaluator.align(model)
-        weights = dump_weights(model, resumable=job.delivery_steps > 0)
+            if trains and (space.has_own_start or evaluator.bench.recipe.from_scratch):
+                start = _start_of_training(evaluator, policy, job.repair.final)
+                files["start"] = dump_weights(start, resumable=True)
+        files["weights"] = dump_weights(model, resumable=trains)
         scores = evaluator.reward_scores(evaluator.folded(model))
-        return Built(policy=policy, scores=scores, files={"weights": weights})
+        return Built(policy=policy, scores=scores, files=files)
+
+
+def _workshop(evaluator: Evaluator) -> Workshop:
+    def train(model: nn.Module, steps: int) -> None:
+        evaluator.align(model)
+        _train(evaluator, model, steps)
+
+    return Workshop(evaluator.original, evaluator.calibration, train)
+
+
+def _train(evaluator: Evaluator, model: nn.Module, steps: int) -> None:
+    evaluator.trainer(model, steps).train(evaluator.lessons.steps(0, steps), 0)
+
+
+def _start_of_training(evaluator: Evaluator, policy: Policy, repair: Repair) -> nn.Module:
+    model, _ = evaluator.builder.build(policy, repair, _workshop(evaluator))
+    if evaluator.bench.recipe.from_scratch:
+        reinitialise(model, evaluator.bench.job.finetune.seed)
+    else:
+        evaluator.align(model)
+    return model
 
 
 @dataclass(frozen=True)

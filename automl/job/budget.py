@@ -14,10 +14,13 @@ _BYTE_UNITS = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**
 _UNITS: Mapping[str, Mapping[str, float]] = {
     "flops": _COUNT_UNITS,
     "params": _COUNT_UNITS,
+    "nonzeros": _COUNT_UNITS,
     "bytes": _BYTE_UNITS,
     "bitops": {**_COUNT_UNITS, "t": 1e12},
+    "latency": {"us": 1e-3, "\u00b5s": 1e-3, "\u03bcs": 1e-3, "ms": 1, "s": 1e3},
 }
-_AMOUNT = re.compile(r"\s*(\d*\.?\d+(?:e[-+]?\d+)?)\s*([a-z%]*)\s*", re.IGNORECASE)
+_EXAMPLES = {"bytes": "2MB", "latency": "5ms"}
+_AMOUNT = re.compile(r"\s*(\d*\.?\d+(?:e[-+]?\d+)?)\s*([^\W\d]*|%)\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Limit:
 
 def parse_limit(measure: str, written: float | str) -> Limit:
     units = _UNITS[measure]
-    example = "2MB" if units is _BYTE_UNITS else "300M"
+    example = _EXAMPLES.get(measure, "300M")
     advice = (
         f"write a share of the original, such as 0.5, or an amount with a unit, such as {example}"
     )
@@ -52,8 +55,10 @@ def parse_limit(measure: str, written: float | str) -> Limit:
 class Budget(Section):
     flops: float | str | None = None
     params: float | str | None = None
+    nonzeros: float | str | None = None
     bytes: float | str | None = None
     bitops: float | str | None = None
+    latency: float | str | None = None
     bits: Annotated[float, Field(ge=1, le=32)] | None = None
     """The mean over all layers' weights."""
     score_drop: NonNegativeFloat | None = None

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_v
 
 from automl.job.section import Section
 
-MethodName = Literal["channels", "bits", "codebook"]
+MethodName = Literal["channels", "sparsity", "bits", "codebook"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -27,7 +27,9 @@ class _Bounded(Section):
 
 
 class ChannelSettings(_Bounded):
-    selector: Literal["greedy", "magnitude"] = "greedy"
+    selector: Literal["greedy", "magnitude", "lasso", "proximal", "discriminative"] = "greedy"
+    group_steps: NonNegativeInt = 0
+    groups_at_once: PositiveInt = 1
     min: Share = 0.0
     max: Share = 1.0
     multiple: PositiveInt = 1

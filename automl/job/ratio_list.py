@@ -35,11 +35,6 @@ def format_ratio_list(method: str, names: Sequence[str], values: Sequence[str]) 
     return f"# format: {FORMAT}\n# method: {method}\n# slots: {slots}\n{','.join(values)}\n"
 
 
-def share_text(part: int, whole: int) -> str:
-    """With enough digits to give the part back."""
-    return f"{part / whole:.{max(len(str(whole)) + 1, 4)}f}".rstrip("0").rstrip(".")
-
-
 def _quoted(name: str) -> str:
     name = re.sub(_CELL_START + _FORMULA_START, "'", name)
     return name if re.fullmatch(r'[^\s,;"]+', name) else '"' + name.replace('"', '""') + '"'

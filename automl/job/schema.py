@@ -14,6 +14,7 @@ from pydantic import (
 from automl.job.budget import Budget
 from automl.job.cluster import ClusterSettings
 from automl.job.inputs import DataSettings, ModelSettings
+from automl.job.latency import LatencySettings
 from automl.job.methods import BitsSettings, ChannelSettings, CodebookSettings, MethodName
 from automl.job.running import TimeLimit, WorkerSettings
 from automl.job.section import Auto, Fraction, Section
@@ -60,7 +61,7 @@ class SearchSettings(Section):
     agent: Literal["ddpg", "random"] = "ddpg"
     episodes: PositiveInt = 200
     seed: NonNegativeInt = 0
-    reward: Literal["accuracy", "flops", "fidelity"] = "accuracy"
+    reward: Literal["accuracy", "flops", "sparsity", "fidelity"] = "accuracy"
     tolerance: Fraction = 0.15
     candidate_steps: NonNegativeInt = 0
     prior: bool = True
@@ -88,6 +89,7 @@ class Job(Section):
     bits: BitsSettings = BitsSettings()
     codebook: CodebookSettings = CodebookSettings()
     budget: Budget = Budget()
+    latency: LatencySettings = LatencySettings()
     samples: SampleSettings = SampleSettings()
     repair: RepairSettings = RepairSettings()
     search: SearchSettings = SearchSettings()
@@ -102,6 +104,10 @@ class Job(Section):
     def delivery_steps(self) -> int:
         """The delivered model is fine-tuned at least as long as the candidates that were ranked."""
         return max(self.finetune.steps, self.search.candidate_steps)
+
+    @property
+    def trains_from_scratch(self) -> bool:
+        return "sparsity" in self.compress and self.sparsity.training == "scratch"
 
     @model_validator(mode="after")
     def _methods_differ(self) -> Self:

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from automl.errors import InputError
 from automl.job.section import Auto, Section
 
 WHOLE_DIMENSION = -1
@@ -49,6 +50,12 @@ def step_of(instant: float, steps: int) -> int:
     return instant if isinstance(instant, int) else round(instant * steps)
 
 
+def progress(begin: float, end: float, step: int, steps: int) -> float:
+    """How far a step lies between two instants, from 0 to 1."""
+    first, last = step_of(begin, steps), step_of(end, steps)
+    return 1.0 if step >= last else max(step - first, 0) / max(last - first, 1)
+
+
 class GradualSettings(Section):
     initial: Sparsity = 0.0
     begin: Instant = 0.1
@@ -64,6 +71,7 @@ class PenaltySettings(Section):
     weight: PositiveFloat | Auto = "auto"
     begin: Instant = 0
     end: Instant = 0.5
+    settle: Instant = 0.7
     lr: PositiveFloat | Auto = "auto"
 
 
@@ -88,4 +96,43 @@ class SparsitySettings(Section):
             raise ValueError(f"min ({self.min}) is above max ({self.max})")
         if self.n_of_m and (self.blocks or self.block != (1, 1)):
             raise ValueError("n_of_m and blocks are two different patterns. Keep one of them")
+        if self.n_of_m and (self.allocation != "uniform" or self.gradual.threshold_decay):
+            raise ValueError("n_of_m leaves no room for an allocation or a threshold_decay")
         return self
+
+    @property
+    def run(self) -> int | None:
+        """The M of N:M."""
+        return int(self.n_of_m.partition(":")[2]) if self.n_of_m else None
+
+    @property
+    def fixed_by_run(self) -> float | None:
+        """The sparsity of N:M, unless N is searched for."""
+        kept = (self.n_of_m or "").partition(":")[0]
+        return 1 - int(kept) / self.run if self.run and kept.isdigit() else None
+
+    @property
+    def is_structured(self) -> bool:
+        return bool(self.n_of_m or self.blocks or self.block != (1, 1))
+
+    def require_schedule(self, steps: int) -> None:
+        """Steps and shares can be compared only once the training's length is known."""
+        if self.training == "fixed":
+            return
+        if not steps:
+            raise InputError(
+                f"sparsity.training={self.training} needs steps to train for. Set finetune.steps."
+            )
+        orders = {
+            "gradual": [("gradual", "begin", "end"), ("gradual", "first", "last")],
+            "scratch": [],
+        }.get(self.training, [("penalty", "begin", "end"), ("penalty", "end", "settle")])
+        for section, *keys in orders:
+            instants = [getattr(getattr(self, section), key) for key in keys]
+            begin, end = (steps if each is None else step_of(each, steps) for each in instants)
+            if end < begin:
+                raise InputError(
+                    f"sparsity.{section} ends before it begins: {keys[1]} is step {end} and "
+                    f"{keys[0]} is step {begin} of {steps}. A whole number is a step, and one "
+                    "with a decimal point a share of the training."
+                )

@@ -3,9 +3,11 @@
 from automl.analysis.layers import find_layers
 from automl.errors import InputError
 from automl.job.schema import Job
-from automl.methods.channels.method import Channels
+from automl.methods.channels.selecting import SelectingChannels
+from automl.methods.mixes import require_sensible_mix
 from automl.methods.quantisation.bits_method import Bits
 from automl.methods.quantisation.weight_method import Codebooks
+from automl.methods.sparsity.method import Sparsity
 from automl.space.attachments import Attachment
 from automl.space.method import Method
 from automl.space.plan import CostModel
@@ -13,12 +15,11 @@ from automl.space.space import Space
 from automl.task.task import Task
 
 # In the order in which they are applied, whatever order the job names them in.
-_METHODS = (Channels, Bits, Codebooks)
+_METHODS = (SelectingChannels, Sparsity, Bits, Codebooks)
 
 
 def make_space(job: Job, task: Task) -> Space:
-    if {Bits.name, Codebooks.name} <= set(job.compress):
-        raise InputError("bits and codebook both set each weight's values. Keep one in `compress`.")
+    require_sensible_mix(job)
     layers = find_layers(task.model, task.example)
     if job.compress and not layers:
         raise InputError(

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from automl.records.record import Part, Record
+from automl.units import share_text
 
 POLICY_FILE = "policy.json"
 RATIOS_FILE = "ratios.txt"
@@ -23,9 +24,7 @@ class Choice(Part):
     """The indices that stay, once a method has picked them."""
 
     def share_as_text(self) -> str:
-        """With enough digits to give the value back."""
-        digits = max(len(str(self.full)) + 1, 4)
-        return f"{self.value / self.full:.{digits}f}".rstrip("0").rstrip(".")
+        return share_text(self.value, self.full)
 
 
 Policy = tuple[Choice, ...]

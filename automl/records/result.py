@@ -2,12 +2,14 @@
 
 from typing import Literal
 
+from automl.records.latency import Machine, Target
 from automl.records.record import Part, Record
 
 RESULT_FILE = "result.json"
 REPORT_FILE = "report.html"
 JOB_FILE = "job.yaml"
 MODEL_FOLDER = "model"
+FRONT_FOLDER = "front"
 
 Origin = Literal["agent", "prior", "uniform", "policy", "training"]
 
@@ -17,6 +19,39 @@ class Metric(Part):
     higher_is_better: bool
     is_share: bool
     """Whether scores lie in 0..1 and read best as percentages."""
+
+
+class Timing(Part):
+    """A model's latency over the original's, measured in turns: the median and the quartiles."""
+
+    original_ms: float
+    share: float
+    low: float
+    high: float
+
+    @property
+    def ms(self) -> float:
+        return self.share * self.original_ms
+
+
+class LatencyBasis(Part):
+    """What the figures' latencies are for."""
+
+    target: Target
+    machine: Machine
+    is_local: bool
+    """Whether models could be timed on that machine. If not, latency is only predicted."""
+
+
+class Point(Part):
+    """A policy on the trade-off front, as screening saw it. front/NAME.txt is its ratio list."""
+
+    name: str
+    values: tuple[int, ...]
+    cost: dict[str, float]
+    score: float | None
+    divergence: float
+    ratios: tuple[float, ...] = ()
 
 
 class Figures(Part):
@@ -30,6 +65,11 @@ class Figures(Part):
     bits: float = 32.0
     """The mean over all layers' weights."""
     bitops: int = 0
+    nonzeros: int = 0
+    """The layers' weights that are not masked."""
+    latency: float | None = None
+    """In milliseconds, as predicted from the table of a latency budget."""
+    timing: Timing | None = None
     score_before_finetuning: float | None = None
     """None if it was not fine-tuned."""
     finetune_steps: int = 0
@@ -93,6 +133,8 @@ class RunResult(Record):
     slots: tuple[SlotSummary, ...] = ()
     exports: dict[str, ExportedFile] = {}
     latency: tuple[Latency, ...] = ()
+    latency_basis: LatencyBasis | None = None
+    front: tuple[Point, ...] = ()
     search: SearchSummary | None = None
     samples: dict[str, int] = {}
     """How many calibration, screening, reward and test samples were used."""
@@ -101,3 +143,4 @@ class RunResult(Record):
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     apply_command: str | None = None
+    front_command: str | None = None

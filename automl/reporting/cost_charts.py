@@ -15,9 +15,13 @@ from automl.reporting.ranges import readable_range
 _NARROWEST_COST_RANGE = 0.02
 
 
-def cost_charts(result: RunResult, episodes: Sequence[Episode]) -> list[drawing.Chart]:
+def charted_measure(result: RunResult) -> str:
     shrunk = "flops" if result.best.flops < result.original.flops else "bytes"
-    measure = next((name for name in result.budget if name in cost_labels(result)), shrunk)
+    return next((name for name in result.budget if name in cost_labels(result)), shrunk)
+
+
+def cost_charts(result: RunResult, episodes: Sequence[Episode]) -> list[drawing.Chart]:
+    measure = charted_measure(result)
     if result.search is None or not getattr(result.original, measure):
         return []
     charts = (_episodes_chart(result, episodes, measure), _finalists_chart(result, measure))
@@ -38,7 +42,7 @@ def _episodes_chart(
         [score for _, score in points], higher_is_better=result.metric.higher_is_better
     )
     shown = [(cost, score) for cost, score in points if low <= score <= high]
-    axes = _new_axes(result, measure)
+    axes = cost_axes(result, measure)
     axes.plot(*zip(*shown, strict=True), "o", ms=3, color=drawing.MUTED, alpha=0.5, label="episode")
     axes.set_ylim(low, high)
     left, right = axes.get_xlim()
@@ -63,7 +67,7 @@ def _finalists_chart(result: RunResult, measure: str) -> drawing.Chart | None:
     models = {name: model for name, model in models_of(result).items() if fmt.known(model.score)}
     if not models:
         return None
-    axes = _new_axes(result, measure)
+    axes = cost_axes(result, measure)
     for name, model in models.items():
         assert model.score is not None
         cost = getattr(model, measure) / getattr(result.original, measure)
@@ -87,7 +91,7 @@ def _percent(share: float, _position: float) -> str:
     return f"{round(100 * share, 6):g}%"
 
 
-def _new_axes(result: RunResult, measure: str) -> Axes:
+def cost_axes(result: RunResult, measure: str) -> Axes:
     axes = drawing.new_axes(
         drawing.HALF_WIDTH, f"{cost_labels(result)[measure]}, share of the original"
     )

@@ -1,6 +1,6 @@
 """What a run delivered: its files, their measured speed, and how they were made."""
 
-from automl.records.result import Latency, RunResult, SearchSummary
+from automl.records.result import Latency, LatencyBasis, RunResult, SearchSummary
 from automl.reporting import formatting as fmt
 from automl.reporting.models import delivered_name
 from automl.reporting.table import Cell, Table
@@ -19,6 +19,7 @@ def run_facts(result: RunResult) -> list[tuple[str, str]]:
     samples = (f"{count:,} {use}" for use, count in result.samples.items())
     facts = {
         "Budget": "; ".join(limits),
+        "Latency is for": _basis(result.latency_basis) if result.latency_basis else "",
         "Search": _search(result.search) if result.search else "",
         "Samples": ", ".join(samples),
         "Device": result.device,
@@ -51,7 +52,17 @@ def _latency(result: RunResult) -> Table:
     )
     header = ("format", "batch", "original", delivered_name(result), "speed-up")
     caption = "Median time for a batch, on one CPU thread."
+    if result.latency_basis is not None:
+        caption += " These times are of the machine that ran the job, and decided nothing."
     return Table("Measured latency", header, rows, caption, stressed_column=4)
+
+
+def _basis(basis: LatencyBasis) -> str:
+    target, machine = basis.target, basis.machine
+    return (
+        f"{target.runtime} {machine.runtime_version} on {machine.gpu or machine.processor}, "
+        f"batch {target.batch_size}, {fmt.count(target.threads, 'thread')}"
+    )
 
 
 def _search(search: SearchSummary) -> str:

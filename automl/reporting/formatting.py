@@ -48,7 +48,7 @@ def size(byte_count: float) -> str:
 
 
 def amount(measure: str, value: float) -> str:
-    return size(value) if measure == "bytes" else short(value)
+    return {"bytes": size, "latency": milliseconds}.get(measure, short)(value)
 
 
 def limit(metric: Metric, measure: str, value: float) -> str:

@@ -33,7 +33,15 @@ def origin_sentence(result: RunResult) -> str:
 
 def highlights(result: RunResult) -> list[Highlight]:
     found = [_score(result), *(_cost(result, measure) for measure in COST_LABELS)]
-    if result.latency:
+    if timing := result.best.timing:
+        detail = (
+            f"measured: {fmt.milliseconds(timing.ms)} of {fmt.milliseconds(timing.original_ms)}"
+        )
+        found.append(Highlight("Latency", fmt.share(timing.share, 1), detail))
+    elif (part := result.best.latency) and (whole := result.original.latency):
+        detail = f"predicted: {fmt.milliseconds(part)} of {fmt.milliseconds(whole)}"
+        found.append(Highlight("Latency", fmt.share(part, whole), detail))
+    elif result.latency:
         found.append(Highlight("Speed-up", speedup_range(result), "measured on one CPU thread"))
     return found
 

@@ -10,6 +10,8 @@ from automl.reporting import formatting
 from automl.reporting.cost_charts import cost_charts
 from automl.reporting.delivery import delivery_tables, run_facts
 from automl.reporting.drawing import COLOURS
+from automl.reporting.front_chart import front_chart
+from automl.reporting.front_table import front_table
 from automl.reporting.headline import highlights, origin_sentence
 from automl.reporting.models import side_by_side
 from automl.reporting.reward_chart import reward_chart
@@ -35,6 +37,8 @@ def render_report(result: RunResult, episodes: Sequence[Episode]) -> str:
         highlights=highlights(result),
         side_by_side=side_by_side(result),
         charts=[chart for chart in charts if chart is not None],
+        front_chart=front_chart(result, episodes),
+        front_table=front_table(result),
         slot_tables=slot_tables(result),
         frozen=frozen_by_reason(result),
         delivery_tables=delivery_tables(result),

@@ -16,9 +16,12 @@ def delivered_name(result: RunResult) -> str:
 
 
 def cost_labels(result: RunResult) -> dict[str, str]:
-    """Precision is shown only where it changed."""
+    """Zeros and precision are shown only where they changed."""
     changed = result.best.bits != result.original.bits or _PRECISION_LABELS.keys() & result.budget
-    return {**COST_LABELS, **(_PRECISION_LABELS if changed else {})}
+    sparse = "nonzeros" in result.budget or any(slot.unit == "weights" for slot in result.slots)
+    zeros = {"nonzeros": "Non-zero weights"} if sparse else {}
+    timed = {"latency": "Predicted latency"} if result.original.latency else {}
+    return {**COST_LABELS, **zeros, **(_PRECISION_LABELS if changed else {}), **timed}
 
 
 def models_of(result: RunResult) -> dict[str, Figures]:
@@ -40,12 +43,13 @@ def side_by_side(result: RunResult) -> Table:
         *_test_rows(result, columns),
         *_reward_rows(result, columns),
         *_cost_rows(result, columns),
+        *_timing_rows(columns),
     )
     caption = _caption(result, columns)
     return Table("Side by side", ("", *models), rows, caption, stressed_column=len(models))
 
 
-def cost_cell(measure: str, part: int, whole: int) -> Cell:
+def cost_cell(measure: str, part: float, whole: float) -> Cell:
     return Cell(fmt.amount(measure, part), "" if part == whole else fmt.share(part, whole))
 
 
@@ -95,6 +99,25 @@ def _cost_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
             Cell(fmt.amount(measure, whole)),
             *(cost_cell(measure, part, whole) for part in parts),
         )
+
+
+def _timing_rows(columns: list[Figures]) -> Iterator[Row]:
+    if (reference := columns[-1].timing) is None:
+        return
+    cells = (
+        Cell(
+            fmt.milliseconds(t.share * reference.original_ms),
+            f"{t.share:.1%} ({t.low:.1%} to {t.high:.1%})",
+        )
+        if (t := model.timing)
+        else Cell(fmt.MISSING)
+        for model in columns[1:]
+    )
+    yield (
+        Cell("Measured latency", "(quartiles)"),
+        Cell(fmt.milliseconds(reference.original_ms)),
+        *cells,
+    )
 
 
 def _caption(result: RunResult, columns: list[Figures]) -> str:

@@ -9,6 +9,7 @@ from automl.records.result import RunResult
 from automl.reporting import formatting as fmt
 from automl.reporting.comparison import comparison_table, comparison_warnings
 from automl.reporting.delivery import delivery_tables, run_facts
+from automl.reporting.front_table import front_table
 from automl.reporting.headline import highlights, origin_sentence
 from automl.reporting.models import side_by_side
 from automl.reporting.printing import (
@@ -34,7 +35,7 @@ def print_result(console: Console, result: RunResult) -> None:
     for table in (side_by_side(result), *excerpts):
         print_table(console, table)
     _print_frozen(console, frozen_by_reason(result))
-    for table in delivery_tables(result):
+    for table in (*delivery_tables(result), *([front_table(result)] if result.front else [])):
         print_table(console, table)
     console.print()
     print_pairs(
@@ -44,6 +45,9 @@ def print_result(console: Console, result: RunResult) -> None:
         print_title(console, "Apply this policy")
         # Left for the terminal to wrap, so that it is copied as one line.
         console.print(plain_text(result.apply_command), soft_wrap=True)
+    if result.front_command:
+        print_title(console, "Apply a point on the front")
+        console.print(plain_text(result.front_command), soft_wrap=True)
 
 
 def print_comparison(console: Console, results: Sequence[tuple[str, RunResult]]) -> None:

@@ -18,6 +18,7 @@ SEARCHING = "searching"
 SHORTLIST = "shortlist"
 FINALISTS = "finalists"
 TUNING_FINALISTS = "tuning finalists"
+TIMING = "timing finalists"
 TRAINING = "training"
 EXPORTING = "exporting"
 

@@ -11,15 +11,17 @@ from automl.evaluation.candidates import ScoreOnTest
 from automl.evaluation.deliveries import Export
 from automl.evaluation.products import Scores
 from automl.records.episode import Episode
-from automl.records.result import Origin
+from automl.records.result import Origin, Point
 from automl.searching.calibration import calibrate, measure_sensitivity
 from automl.searching.context import Context
 from automl.searching.effort import TRAINING, finalist_steps
 from automl.searching.finalists import Finalist, fine_tune
+from automl.searching.front import other_sizes, trade_off_front
 from automl.searching.goals import make_goal
 from automl.searching.screening import Screening
 from automl.searching.sharing import SharingPool
 from automl.searching.shortlist import choose_proposals
+from automl.searching.stopwatch import hold_to_latency, overshoot
 from automl.storage.store import Store
 
 
@@ -30,10 +32,16 @@ class Searched:
     """The best finalist of each origin."""
     episodes: list[Episode]
     screening_rewards: dict[str, float | None]
+    front: list[Point]
 
 
 def run_stages(
-    context: Context, limits: Mapping[str, float], store: Store, shared: Store | None = None
+    context: Context,
+    limits: Mapping[str, float],
+    store: Store,
+    shared: Store | None = None,
+    *,
+    times_finalists: bool = False,
 ) -> Searched:
     """`shared` holds the calibration and probes of searches that have the same ones."""
     early = context if shared is None else replace(context, pool=SharingPool(context.pool, shared))
@@ -51,22 +59,31 @@ def run_stages(
     screened = {name: context.pool.submit(work) for name, work in baselines.items()}
     for name, future in screened.items():
         future.add_done_callback(partial(_offer, context, baselines[name].values))
+    sized = {name: context.screen(v) for name, v in other_sizes(context, goal, start).items()}
+    screened |= {name: context.pool.submit(work) for name, work in sized.items()}
     episodes = Screening(context, store, start).run()
-    screening_rewards = {
-        name: context.reward(baselines[name].values, context.collect(future, 0))
-        for name, future in screened.items()
+    others = {
+        name: (work.values, context.collect(screened[name], 0))
+        for name, work in (baselines | sized).items()
     }
+    screening_rewards = {name: context.reward(*others[name]) for name in baselines}
     finalists = goal.finalists(start, choose_proposals(context, start.space, episodes))
     winner = goal.winner(finalists)
+    if times_finalists:
+        winner, finalists = hold_to_latency(context, goal, finalists)
     context.tracker.offer(winner.values, math.inf)
     rivals = {
-        origin: max((each for each in finalists if each.origin == origin), key=goal.merit)
+        origin: max(
+            (each for each in finalists if each.origin == origin),
+            key=lambda each: (not overshoot(context, each), goal.merit(each)),
+        )
         for origin in dict.fromkeys(each.origin for each in finalists)
     }
     if context.job.delivery_steps > finalist_steps(context.bench):
         context.tracker.begin(TRAINING)
         [winner] = fine_tune(context, [winner], context.job.delivery_steps)
-    return Searched(winner, rivals, episodes, screening_rewards)
+    front = trade_off_front(context, episodes, others)
+    return Searched(winner, rivals, episodes, screening_rewards, front)
 
 
 def _rehearse_ending(context: Context) -> list[Future[Any]]:

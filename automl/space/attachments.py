@@ -30,6 +30,11 @@ class Attachment:
         """The width of the target's weights, if this sets it."""
         return None
 
+    @property
+    def weight_mask(self) -> Tensor | None:
+        """Which of the target's weights may be other than zero, if this sets it."""
+        return None
+
     def install(self, model: nn.Module) -> None:
         vars(model).setdefault(_ATTRIBUTE, []).append(self)
 
@@ -48,9 +53,16 @@ class Attachment:
 
     @classmethod
     def restore(
-        cls, target: str, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]
+        cls,
+        target: str,
+        facts: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        earlier: Sequence["Attachment"] = (),
     ) -> tuple[Self, dict[str, Tensor]]:
-        """The attachment, and the target's own tensors that it replaced."""
+        """The attachment, and the target's own tensors that it replaced.
+
+        `earlier` holds the attachments that were restored before it.
+        """
         raise NotImplementedError
 
     def begin_training(self, model: nn.Module) -> None:
@@ -97,6 +109,11 @@ class Attachment:
 
 def attachments_of(model: nn.Module) -> list[Attachment]:
     return list(vars(model).get(_ATTRIBUTE, ()))
+
+
+def mask_among(attachments: Sequence[Attachment], target: str) -> Tensor | None:
+    masks = (each.weight_mask for each in attachments if each.target == target)
+    return next((mask for mask in masks if mask is not None), None)
 
 
 def remove_attachments(model: nn.Module) -> None:

@@ -81,10 +81,9 @@ def lowest_cost(space: Space) -> dict[str, float]:
 
 def reachable_limits(space: Space, budget: Budget) -> dict[str, float]:
     """The budget's absolute limits. Raises BudgetError if the bounds cannot meet one."""
-    limits, lowest = {}, lowest_cost(space)
-    for measure, limit in budget.limits().items():
+    limits, lowest = space.limits(budget), lowest_cost(space)
+    for measure in limits:
         original = space.original[measure]
-        limits[measure] = limit.absolute(original)
         if lowest[measure] > limits[measure]:
             raise BudgetError(
                 f"The budget of {with_unit(measure, limits[measure])} cannot be reached: with "

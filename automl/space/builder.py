@@ -14,7 +14,7 @@ from automl.records.policy import Policy
 from automl.space.attachments import remove_attachments
 from automl.space.cached_repair import CachedRepair
 from automl.space.constraints import CachedConstraints
-from automl.space.method import Draft, Findings
+from automl.space.method import Draft, Findings, Workshop
 from automl.space.sequential_repair import QUICK, THOROUGH, SequentialRepair
 from automl.space.space import Space
 from automl.task.batch import Batch
@@ -55,9 +55,14 @@ class Builder:
             "sequential": SequentialRepair(original, space.layers, samples, THOROUGH),
         }
 
-    def build(self, policy: Policy, repair: Repair) -> tuple[nn.Module, Policy]:
-        """A new model, and the policy with all that the methods picked filled in."""
-        draft = Draft(clone_model(self._original))
+    def build(
+        self, policy: Policy, repair: Repair, workshop: Workshop | None = None
+    ) -> tuple[nn.Module, Policy]:
+        """A new model, and the policy with all that the methods picked filled in.
+
+        With a workshop, it is the model that fine-tuning starts from.
+        """
+        draft = Draft(clone_model(self._original), workshop)
         # What an earlier compression attached would not fit the new shapes and values.
         remove_attachments(draft.model)
         settled = tuple(
@@ -78,6 +83,6 @@ class Builder:
             self._constraints.impose(draft, constrained)
         if sequential and (draft.kept or draft.constraints):
             sequential.repair(draft)
-        for attachment in draft.after_repair:
-            attachment.install(draft.model)
+        for change in draft.after_repair:
+            change(draft.model)
         return draft.model, settled

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Moments, Statistics
-from automl.space.attachments import Attachment
+from automl.space.attachments import Attachment, mask_among
 from automl.space.least_squares import kept_columns, norm_scale, shift_outputs
 from automl.space.method import Blocks, Draft, LayerFit
 
@@ -21,7 +22,7 @@ class Imposed(NamedTuple):
     weight: Tensor
     offsets: Tensor | None
     """What brings the outputs' means back to where they were."""
-    attachment: Attachment
+    attachments: list[Attachment]
 
     @classmethod
     def on(
@@ -32,15 +33,21 @@ class Imposed(NamedTuple):
         groups = 1 if mean is None else len(mean)
         free = weight.flatten(1).unflatten(0, (groups, -1))
         fit = LayerFit(layer, free, blocks, norm_scale(draft.model, layer), thorough)
-        bound, attachment = draft.constraints[layer.name].impose(fit)
+        attachments = []
+        for constraint in draft.constraints[layer.name]:
+            bound, attachment = constraint.impose(fit)
+            attachments.append(attachment)
+            mask = mask_among(attachments, layer.name)
+            fit = replace(fit, weight=bound, mask=None if mask is None else mask.view(bound.shape))
         offsets = None if mean is None else ((free - bound) * mean.unsqueeze(1)).sum(2).flatten()
-        return cls(bound.reshape(weight.shape), offsets, attachment)
+        return cls(bound.reshape(weight.shape), offsets, attachments)
 
     def write(self, draft: Draft, layer: Layer) -> None:
         draft.model.get_parameter(layer.weight_name).copy_(self.weight)
         if self.offsets is not None:
             shift_outputs(draft.model, layer, self.offsets)
-        copy.deepcopy(self.attachment).install(draft.model)
+        for attachment in copy.deepcopy(self.attachments):
+            attachment.install(draft.model)
 
 
 class CachedConstraints:
@@ -55,7 +62,8 @@ class CachedConstraints:
         for layer in layers:
             kept = (draft.kept_inputs(layer), draft.kept_outputs(layer))
             shape = (None if each is None else each.cpu().numpy().tobytes() for each in kept)
-            key = (layer.name, draft.constraints[layer.name].key, *shape)
+            rules = ((type(each), each.key) for each in draft.constraints[layer.name])
+            key = (layer.name, *shape, *rules)
             imposed = self._cache.get(key) or self._solve(draft, layer)
             if _size_of(imposed) <= _CACHE_BYTES:
                 self._cache[key] = imposed

@@ -1,6 +1,6 @@
 """All that the rest of the program knows about a compression method."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -35,6 +35,8 @@ class LayerFit:
     norm_scale: Tensor | None
     thorough: bool = False
     """Whether the model may be delivered, so that a better result is worth more time."""
+    mask: Tensor | None = None
+    """Shaped as `weight`: the weights that an earlier constraint left free to be non-zero."""
 
 
 class Constraint(Protocol):
@@ -48,16 +50,31 @@ class Constraint(Protocol):
         """The weights that obey it and change the outputs least, and what keeps them so."""
 
 
+@dataclass(frozen=True)
+class Workshop:
+    """What a method may use for work that is too slow for every episode."""
+
+    original: nn.Module
+    samples: Batch
+    train: Callable[[nn.Module, int], None]
+    """Fine-tunes a model in place for so many steps."""
+
+
 @dataclass
 class Draft:
     """A copy of the model on its way to becoming a candidate."""
 
     model: nn.Module
+    workshop: Workshop | None = None
+    """Given if the model is to be the start of a training, and not used as it is."""
     kept: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     """The original indices left on each cut dimension of each named tensor."""
-    constraints: dict[str, Constraint] = field(default_factory=dict)
-    after_repair: list[Attachment] = field(default_factory=list)
-    """Installed last, so that repair does not see them."""
+    constraints: dict[str, list[Constraint]] = field(default_factory=dict)
+    after_repair: list[Callable[[nn.Module], None]] = field(default_factory=list)
+    """Changes that repair should not see."""
+
+    def constrain(self, layer: Layer, constraint: Constraint) -> None:
+        self.constraints.setdefault(layer.name, []).append(constraint)
 
     def kept_outputs(self, layer: Layer) -> Tensor | None:
         return self.kept.get((layer.weight_name, 0))
@@ -91,6 +108,10 @@ class Method(Protocol):
         """The settings that a policy must carry to mean the same under another job."""
 
     @property
+    def has_own_start(self) -> bool:
+        """Whether fine-tuning starts from another model than the one delivered without it."""
+
+    @property
     def slots(self) -> Sequence[Slot]: ...
 
     def write(self, values: NDArray[np.int64], plan: Plan) -> None:
@@ -100,6 +121,9 @@ class Method(Protocol):
 
     def errors(self, slot: Slot, findings: Findings) -> NDArray[np.float64]:
         """The estimated error at each of the slot's values, up to a factor."""
+
+    def settle(self, choices: Sequence[Choice], workshop: Workshop) -> Sequence[Choice]:
+        """Fills in, for a model that may be delivered, what takes long to pick."""
 
     def apply(self, choices: Sequence[Choice], draft: Draft, findings: Findings) -> list[Choice]:
         """Changes the draft, and returns the choices with all that it picked filled in."""

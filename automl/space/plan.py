@@ -65,11 +65,13 @@ class CostModel:
     def cost(self, plan: Plan) -> Cost:
         weights = plan.sizes[:, 0] * plan.sizes[:, 1] * self._kernels
         count, bits = weights.sum(), weights * plan.bits
+        nonzeros = np.rint(weights * plan.density)
         bitops = bits @ (self._positions * plan.activation_bits)
         return {
             "flops": float(weights @ self._positions + plan.other_flops),
             "params": float(count + plan.other_params),
-            "bytes": float(np.ceil(bits / 8).sum() + plan.other_bytes),
+            "nonzeros": float(nonzeros.sum()),
+            "bytes": float(np.ceil(nonzeros * plan.bits / 8).sum() + plan.other_bytes),
             "bits": float(bits.sum() / count) if count else FLOAT_BITS,
             "bitops": float(bitops + plan.other_flops * FLOAT_BITS**2),
         }

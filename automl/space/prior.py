@@ -15,6 +15,7 @@ Curve = NDArray[np.float64]
 _PROBE_POSITIONS = (0.5, 0.25)
 _FAILED_PROBE = 1e6
 _COST_SAMPLES = 9
+_FEW_VALUES = 32
 _LINEARISATIONS = 4
 
 
@@ -58,7 +59,9 @@ def _total(curves: Sequence[Curve], levels: Levels) -> float:
 def _costs_around(space: BudgetedSpace, levels: Levels) -> list[Curve]:
     costs = []
     for index, positions in enumerate(space.positions):
-        tried = np.unique(np.linspace(0, len(positions) - 1, _COST_SAMPLES).round().astype(int))
+        # Latency is not smooth, so a slot with few values has them all costed.
+        count = len(positions) if len(positions) <= _FEW_VALUES else _COST_SAMPLES
+        tried = np.unique(np.linspace(0, len(positions) - 1, count).round().astype(int))
         loads = [space.load((*levels[:index], level, *levels[index + 1 :])) for level in tried]
         costs.append(np.interp(positions, positions[tried], loads))
     return costs

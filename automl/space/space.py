@@ -1,16 +1,19 @@
 """The slots of all of a job's methods, as one space of policies."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import get_args
+from typing import Self, get_args
 
 import numpy as np
 
 from automl.analysis.layers import Layer
+from automl.job.budget import Budget
 from automl.job.schema import Repair
 from automl.records.policy import Choice, Policy
-from automl.space.method import Method
-from automl.space.plan import Cost, CostModel
+from automl.space.method import Method, Workshop
+from automl.space.plan import Cost, CostModel, Plan
+from automl.space.slots import Slot
 
 
 class Space:
@@ -20,6 +23,7 @@ class Space:
         ends = accumulate((len(method.slots) for method in methods), initial=0)
         self._spans = [slice(start, stop) for start, stop in pairwise(ends)]
         self._costs = costs
+        self._latency: Callable[[Plan], float] | None = None
         self.original = costs.cost(costs.untouched())
         self.given_bits = costs.given_bits()
 
@@ -34,23 +38,60 @@ class Space:
         return max((method.screening_repair for method in self.methods), key=get_args(Repair).index)
 
     @property
+    def has_own_start(self) -> bool:
+        return any(method.has_own_start for method in self.methods)
+
+    @property
     def full_values(self) -> list[int]:
         return [slot.full for slot in self.slots]
+
+    @property
+    def labels(self) -> list[str]:
+        """The slots' names in a ratio list. Several methods may have a slot for one layer."""
+        several = len(self.methods) > 1
+        return [f"{slot.method}/{slot.name}" if several else slot.name for slot in self.slots]
 
     def method(self, name: str) -> Method:
         return next(method for method in self.methods if method.name == name)
 
+    def narrowed(self, slots: Sequence[Slot]) -> Self:
+        """The same space, with fewer values in its slots."""
+        other = copy.copy(self)
+        other.slots = tuple(slots)
+        return other
+
+    def timed(self, latency: Callable[[Plan], float]) -> Self:
+        """The same space, with latency among its costs."""
+        other = copy.copy(self)
+        other._latency = latency
+        other.original = other.cost(self.full_values)
+        return other
+
+    def limits(self, budget: Budget) -> Cost:
+        """In absolute amounts. Latency is left out unless the space is timed."""
+        limits, original = budget.limits(), self.original
+        return {name: limits[name].absolute(original[name]) for name in limits if name in original}
+
     def cost(self, values: Sequence[int]) -> Cost:
+        plan = self.plan(values)
+        cost = self._costs.cost(plan)
+        return cost if self._latency is None else cost | {"latency": self._latency(plan)}
+
+    def plan(self, values: Sequence[int]) -> Plan:
         plan, array = self._costs.untouched(), np.asarray(values)
         for method, span in zip(self.methods, self._spans, strict=True):
             method.write(array[span], plan)
-        return self._costs.cost(plan)
+        return plan
 
     def policy(self, values: Sequence[int]) -> Policy:
         return tuple(
             Choice(method=s.method, slot=s.name, value=int(value), full=s.full, layers=s.layers)
             for s, value in zip(self.slots, values, strict=True)
         )
+
+    def settle(self, policy: Policy, workshop: Workshop) -> Policy:
+        parts = (method.settle(choices, workshop) for method, choices in self.by_method(policy))
+        return tuple(choice for part in parts for choice in part)
 
     def by_method(self, policy: Policy) -> Iterator[tuple[Method, Policy]]:
         for method, span in zip(self.methods, self._spans, strict=True):

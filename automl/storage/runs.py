@@ -7,7 +7,14 @@ from automl.records.clock import CLOCK_FILE, Clock
 from automl.records.episode import EPISODES_JOURNAL, Episode
 from automl.records.identity import FILES_FOLDER, LEDGER_JOURNAL, WORK_FOLDER
 from automl.records.policy import DIALECTS_FOLDER, POLICY_FILE, RATIOS_FILE, PolicyFile
-from automl.records.result import JOB_FILE, MODEL_FOLDER, REPORT_FILE, RESULT_FILE, RunResult
+from automl.records.result import (
+    FRONT_FOLDER,
+    JOB_FILE,
+    MODEL_FOLDER,
+    REPORT_FILE,
+    RESULT_FILE,
+    RunResult,
+)
 from automl.records.status import BEST_FOLDER, STATUS_FILE, Status
 from automl.storage.journal import Journal
 from automl.storage.store import Store
@@ -22,6 +29,7 @@ _OUR_NAMES = (
     POLICY_FILE,
     RATIOS_FILE,
     DIALECTS_FOLDER,
+    FRONT_FOLDER,
     REPORT_FILE,
     STATUS_FILE,
     MODEL_FOLDER,

@@ -1,16 +1,11 @@
 """A row of plain values for each trial: for JSON, for pandas, and for spreadsheets."""
 
-import csv
-import io
-import re
 from typing import Any
 
 from automl.job.grid import value_text
 from automl.records.policy import POLICY_FILE
+from automl.records.spreadsheet import csv_bytes
 from automl.sweeping.standings import Standing, Standings
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-_NUMBER_OR_DATE = re.compile(r"[\d\s.,:/%eE+-]*\d[\d\s.,:/%eE+-]*|true|false", re.IGNORECASE)
 
 
 def trial_rows(standings: Standings, *, relative: bool = False) -> list[dict[str, Any]]:
@@ -19,12 +14,8 @@ def trial_rows(standings: Standings, *, relative: bool = False) -> list[dict[str
 
 def render_csv(standings: Standings) -> bytes:
     """Its paths start at the sweep's folder, so they hold wherever that is copied."""
-    rows, text = trial_rows(standings, relative=True), io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(rows[0])
-    writer.writerows(map(_spreadsheet_cell, row.values()) for row in rows)
-    # Without the mark, Excel reads UTF-8 in the system's code page.
-    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")
+    rows = trial_rows(standings, relative=True)
+    return csv_bytes(rows[0], ([_cell(value) for value in row.values()] for row in rows))
 
 
 def _row(standings: Standings, standing: Standing, relative: bool) -> dict[str, Any]:
@@ -52,10 +43,5 @@ def _row(standings: Standings, standing: Standing, relative: bool) -> dict[str, 
     }
 
 
-def _spreadsheet_cell(value: Any) -> Any:
-    """An apostrophe keeps text from being run as a formula, or turned into a number or a date."""
-    if value is None or isinstance(value, int | float):
-        return value
-    text = value_text(value)
-    is_misread = text.lstrip(" ").startswith(_FORMULA_STARTS) or _NUMBER_OR_DATE.fullmatch(text)
-    return f"'{text}" if is_misread else text
+def _cell(value: Any) -> Any:
+    return value if value is None or isinstance(value, int | float) else value_text(value)

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -70,6 +70,7 @@ def resume_sweep(
     *,
     model: nn.Module | None = None,
     data: Any = None,
+    task: Mapping[str, Any] | None = None,
 ) -> None:
     """A `model` or `data` that was passed from Python has to be passed again."""
     require_run(store)
@@ -79,7 +80,9 @@ def resume_sweep(
     else:
         # A search would refuse any change under `sweep`; `carried_on` lets the options through.
         own = [each for each in overrides if each.startswith("sweep.")]
-        inputs = stored_inputs(store, model, data, [each for each in overrides if each not in own])
+        inputs = stored_inputs(
+            store, model, data, [each for each in overrides if each not in own], task
+        )
         job = job_from_mapping(inputs.job.model_dump(), Path.cwd(), own)
         run_sweep(replace(inputs, job=job), store, tracker, address, resume=True)
 

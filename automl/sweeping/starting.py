@@ -29,6 +29,12 @@ def new_record(inputs: Inputs) -> SweepRecord:
     job, trials = inputs.recorded or inputs.job, []
     identities: dict[str, Identity] = {}
     for trial in plan_trials(job):
+        own = trial_job(job, trial)
+        if own.budget.latency is not None and own.latency.table is None:
+            raise InputError(
+                "Trials run side by side and cannot time anything. Run `automl profile` first, "
+                "and give its table as latency.table."
+            )
         point = {k: v for k, v in trial.settings.items() if k.split(".")[0] not in _AFTER_ANALYSIS}
         if (key := describe_point(point)) not in identities:
             identities[key] = _identity(replace(inputs, job=trial_job(inputs.job, trial)), key)

@@ -11,6 +11,7 @@ from automl.records.result import JOB_FILE, Origin
 from automl.searching.calibration import calibrate
 from automl.searching.effort import FINALISTS, TRAINING, apply_stages
 from automl.searching.finalists import build_finalists, fine_tune
+from automl.searching.stopwatch import timed
 from automl.searching.tracker import Tracker
 from automl.storage.runs import require_unused
 from automl.storage.store import Store
@@ -19,6 +20,7 @@ from automl.workflows.given_policies import GivenPolicy
 from automl.workflows.inputs import Inputs
 from automl.workflows.local import local_device, local_training
 from automl.workflows.policies import job_for_policy, resolve_policy
+from automl.workflows.profile_run import timed_space
 from automl.workflows.results import conclude
 from automl.workflows.training_plan import plan_recipe, with_steps
 
@@ -30,10 +32,13 @@ def run_apply(inputs: Inputs, given: GivenPolicy, store: Store, tracker: Tracker
     task = inputs.load()
     job = with_steps(inputs.job, task)
     space = make_space(job, task)
+    # A given policy needs no table, so none is measured for it.
+    wants_table = job.budget.latency is not None and (given == "uniform" or job.latency.table)
+    basis = timed_space(job, task, space, None, tracker) if wants_table else None
+    space = basis.space if basis else space
     chosen, notes = resolve_policy(given, space, task.model, job)
     job_text = dump_job(inputs.job)
-    recipe = replace(plan_recipe(job, task, space, store), from_scratch=job.trains_from_scratch)
-    bench = make_bench(job, task, space, recipe)
+    bench = make_bench(job, task, space, plan_recipe(job, task, space, store))
     with store.exclusive(), local_training(bench, task, tracker, store, chosen) as context:
         require_unused(store)
         tracker.expect(apply_stages(context.bench))
@@ -45,7 +50,12 @@ def run_apply(inputs: Inputs, given: GivenPolicy, store: Store, tracker: Tracker
             raise AutomlError("The model that this policy gives outputs NaN. Keep more of it.")
         tracker.begin(TRAINING)
         [winner] = fine_tune(context, built, job.delivery_steps)
+        if basis and basis.is_local:
+            [winner] = timed(context, [winner])
         result, delivery = conclude(context, winner, {}, "apply")
-        result = result.model_copy(update={"notes": notes, "device": local_device(job).type})
+        facts = {"notes": notes, "device": local_device(job).type}
+        result = result.model_copy(
+            update={**facts, "latency_basis": basis and basis.basis(winner.timing is not None)}
+        )
         store.write(JOB_FILE, job_text.encode())
         return Run(inputs, task, store, started).finish(context, winner, result, delivery)

@@ -21,7 +21,7 @@ from automl.storage.store import Store
 from automl.task.cloning import clone_model
 from automl.task.task import Task
 from automl.workflows.inputs import Inputs
-from automl.workflows.policy_files import policy_files
+from automl.workflows.policy_files import front_files, policy_files
 from automl.workflows.remarks import notes_about, warnings_about
 
 
@@ -69,6 +69,7 @@ class Run:
             files |= policy_files(context.space, winner.policy, *prints)
             files |= dialect_files(context.job, context.space, self.task.model, winner.policy)
             files[f"{MODEL_FOLDER}/{POLICY_FILE}"] = files[POLICY_FILE]
+        files |= front_files(context.space, result.front)
         files[REPORT_FILE] = render_report(result, episodes).encode()
         # The result goes last: it says that the run is complete.
         for name, content in {**files, RESULT_FILE: result.dump()}.items():

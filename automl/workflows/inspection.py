@@ -15,6 +15,7 @@ from automl.space.space import Space
 from automl.training.recipe import Recipe
 from automl.workflows.inputs import Inputs
 from automl.workflows.local import local_context
+from automl.workflows.profile_run import timed_space
 from automl.workflows.results import metric_of
 from automl.workflows.training_plan import with_steps
 
@@ -23,18 +24,19 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
     task = inputs.load()
     job, data = with_steps(inputs.job, task), task.data
     space = make_space(job, task)
+    if job.budget.latency is not None and job.latency.table is not None:
+        space = timed_space(job, task, space, None, Tracker()).space
     unreachable = None
     try:
         reachable_limits(space, job.budget)
     except BudgetError as error:
         unreachable = str(error)
-    limits = inputs.job.budget.limits()
     return {
         "metric": metric_of(task.objective).model_dump(),
         "measure": space.measure,
         "original": space.original,
         "lowest": lowest_cost(space),
-        "budget": {name: limit.absolute(space.original[name]) for name, limit in limits.items()},
+        "budget": space.limits(job.budget),
         "unreachable": unreachable,
         "slots": [_describe(space, index, slot) for index, slot in enumerate(space.slots)],
         "samples": {"train": len(data.train), "reward": len(data.reward), "test": len(data.test)},

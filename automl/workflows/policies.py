@@ -131,7 +131,7 @@ def _other_model(difference: str) -> InputError:
 
 def _from_ratios(ratios: RatioList, space: Space) -> Policy:
     slots, values = space.slots, ratios.values
-    names = [slot.name for slot in slots]
+    names = space.labels
     if ratios.names is not None and ratios.names != names:
         values = in_order(ratios.names, values, names, "slot")
     if len(values) != len(slots):

@@ -1,7 +1,10 @@
-"""A policy as the two files that a user gets."""
+"""Policies as the files that a user gets."""
+
+from collections.abc import Sequence
 
 from automl.job.ratio_list import format_ratio_list
 from automl.records.policy import POLICY_FILE, RATIOS_FILE, Policy, PolicyFile
+from automl.records.result import FRONT_FOLDER, Point
 from automl.space.space import Space
 
 
@@ -11,9 +14,24 @@ def policy_files(space: Space, policy: Policy, architecture: str, weights: str) 
         each.name: each.recorded_settings for each in space.methods if each.recorded_settings
     }
     file = PolicyFile(architecture=architecture, weights=weights, settings=settings, slots=policy)
-    ratios = format_ratio_list(
-        "+".join(method.name for method in space.methods),
-        [choice.slot for choice in policy],
-        [space.method(choice.method).to_ratio(choice) for choice in policy],
-    )
-    return {POLICY_FILE: file.dump(), RATIOS_FILE: ratios.encode()}
+    return {POLICY_FILE: file.dump(), RATIOS_FILE: _ratio_list(space, policy)}
+
+
+def front_files(space: Space, front: Sequence[Point]) -> dict[str, bytes]:
+    return {
+        f"{FRONT_FOLDER}/{p.name}.txt": _ratio_list(space, space.policy(p.values)) for p in front
+    }
+
+
+def with_ratios(space: Space, front: Sequence[Point]) -> tuple[Point, ...]:
+    ratios = (tuple(map(float, _ratios(space, space.policy(each.values)))) for each in front)
+    return tuple(p.model_copy(update={"ratios": r}) for p, r in zip(front, ratios, strict=True))
+
+
+def _ratios(space: Space, policy: Policy) -> list[str]:
+    return [space.method(choice.method).to_ratio(choice) for choice in policy]
+
+
+def _ratio_list(space: Space, policy: Policy) -> bytes:
+    methods = "+".join(method.name for method in space.methods)
+    return format_ratio_list(methods, space.labels, _ratios(space, policy)).encode()

@@ -6,6 +6,7 @@ from automl.records.result import RunResult
 from automl.searching.context import Context
 from automl.searching.delivery import Delivery
 from automl.searching.finalists import Finalist
+from automl.searching.stopwatch import overshoot
 from automl.space.attachments import attachments_of
 from automl.task.data import Data
 from automl.units import with_unit
@@ -17,13 +18,20 @@ def warnings_about(
     result: RunResult, context: Context, winner: Finalist, delivery: Delivery
 ) -> Iterator[str]:
     slow = [row for row in result.latency if row.original_ms < _CLEARLY_FASTER * row.best_ms]
-    if slow:
+    if slow and result.latency_basis is None:
         cases = ", ".join(f"{row.format} at batch {row.batch_size}" for row in slow)
         advice = " ".join(method.speed_advice for method in context.space.methods)
         yield f"The smaller model is not faster than the original here: {cases}. {advice}"
     for name, cause in delivery.failures.items():
         yield f"The {name} file could not be written: {cause}"
     cost = context.space.cost(winner.values) | {"flops": result.best.flops}
+    if winner.timing is not None:
+        del cost["latency"]  # What was measured outranks the prediction.
+        if overshoot(context, winner):
+            yield (
+                f"As measured, the model takes {with_unit('latency', winner.timing.ms)}, or "
+                f"{winner.timing.share:.0%} of the original's time, and misses budget.latency."
+            )
     for measure, limit in result.budget.items():
         if cost.get(measure, 0) > limit:
             yield (
@@ -40,8 +48,8 @@ def warnings_about(
             )
     if result.command != "train" and attachments_of(context.bench.model):
         yield (
-            "The given model was already quantised. That is not kept, and shares in the budget "
-            "are of its float size: prune first, or name both methods in `compress`."
+            "The given model was already quantised or masked. That is not kept, and shares in the "
+            "budget are of its dense float size: prune first, or name both methods in `compress`."
         )
     elif result.best.bytes > result.original.bytes:
         yield "The model is larger than the original: its ranges cost more than its weights save."
@@ -60,6 +68,14 @@ def notes_about(result: RunResult, context: Context, winner: Finalist, data: Dat
             f"{result.search.failed_episodes} candidates failed and were skipped; "
             "episodes.jsonl has their errors."
         )
+    if result.latency_basis is not None and not result.latency_basis.is_local:
+        yield (
+            f"Latency is predicted for {result.latency_basis.machine.processor}, from its table. "
+            "No time measured in this run decided anything: time the exported file there."
+        )
+    if winner.tightened:
+        yield "The winner missed the latency budget when measured, and was made smaller."
+    yield from winner.remarks
     for method, choices in context.space.by_method(winner.policy):
         yield from method.remarks(choices)
     if context.job.delivery_steps == 0:

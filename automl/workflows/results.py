@@ -1,9 +1,12 @@
 """Gathers a run's figures into its result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from automl.analysis.layers import Layer
 from automl.evaluation.candidates import Score
 from automl.exporting.weights_file import restore_weights, weight_bytes
 from automl.job.inputs import IN_MEMORY
@@ -12,6 +15,7 @@ from automl.records.result import Figures, Metric, Origin, RunResult, SlotSummar
 from automl.searching.context import Context
 from automl.searching.delivery import Delivery, deliver
 from automl.searching.finalists import Finalist
+from automl.space.attachments import attachments_of, mask_among
 from automl.task.cloning import clone_model
 from automl.task.objective import Objective
 
@@ -34,8 +38,7 @@ def conclude(
     scoring = context.pool.submit(Score())
     delivery = deliver(context, winner.weights, compared, timed=command != "train")
     best = _figures(context, winner, delivery)
-    limits = job.budget.limits() if command != "train" else {}
-    budget = {name: limit.absolute(space.original[name]) for name, limit in limits.items()}
+    budget = space.limits(job.budget) if command != "train" else {}
     if job.budget.score_drop is not None and command != "train":
         budget["score_drop"] = job.budget.score_drop
     columns: dict[str, Any] = {o: _figures(context, each, delivery) for o, each in rivals.items()}
@@ -51,6 +54,8 @@ def conclude(
                 bytes=weight_bytes(bench.model),
                 bits=space.given_bits,
                 bitops=round(space.original["bitops"]),
+                nonzeros=_nonzeros(bench.model, space.layers),
+                latency=space.original.get("latency"),
                 reward=context.reward(space.full_values, scoring.result(), final=True),
                 reward_score=scoring.result().score,
                 values=tuple(space.full_values),
@@ -89,10 +94,22 @@ def _figures(context: Context, finalist: Finalist, delivery: Delivery) -> Figure
         bytes=weight_bytes(model),
         bits=cost["bits"] if finalist.policy else context.space.given_bits,
         bitops=round(cost["bitops"]),
+        nonzeros=_nonzeros(model, context.space.layers),
+        latency=cost.get("latency"),
+        timing=finalist.timing,
         reward=finalist.reward(context),
         reward_score=finalist.scores.score,
         values=finalist.values,
     )
+
+
+def _nonzeros(model: nn.Module, layers: Sequence[Layer]) -> int:
+    """Counted on the model, as a penalty may have removed more than the policy asked for."""
+    attachments, total = attachments_of(model), 0
+    for layer in layers:
+        mask = mask_among(attachments, layer.name)
+        total += model.get_parameter(layer.weight_name).numel() if mask is None else int(mask.sum())
+    return total
 
 
 def _name_of(job: Job, class_name: str) -> str:

@@ -1,6 +1,6 @@
 """`resume`: the inputs of a stored run, and how to get back to one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from automl.errors import BudgetError, InputError
 from automl.exporting.model_folder import load_model_folder
 from automl.job.inputs import IN_MEMORY
 from automl.job.reading import read_job
+from automl.job.task import split_task_code
 from automl.records.result import JOB_FILE
 from automl.searching.tracker import Tracker
 from automl.storage.downloads import download
@@ -23,7 +24,11 @@ from automl.workflows.remote_inputs import local_model_folder
 
 
 def stored_inputs(
-    store: Store, model: nn.Module | None, data: Any, overrides: Sequence[str]
+    store: Store,
+    model: nn.Module | None,
+    data: Any,
+    overrides: Sequence[str],
+    task: Mapping[str, Any] | None = None,
 ) -> Inputs:
     path = download(store.locate(JOB_FILE))
     job = read_job(path, overrides)
@@ -38,7 +43,7 @@ def stored_inputs(
         raise InputError("`model` takes an nn.Module. For moved files, override model.source.")
     if isinstance(data, str):
         raise InputError("`data` takes datasets or loaders. For moved files, override data.source.")
-    return Inputs(job, model, data)
+    return Inputs(job, model, data, task_code=split_task_code(task)[1])
 
 
 def reopen(inputs: Inputs, store: Store, tracker: Tracker) -> Finished:
@@ -72,4 +77,5 @@ def _how(store: Store, inputs: Inputs) -> str:
     if not inputs.in_memory:
         return resume_command(store)
     given = [f"{name}={name}" for name in ("model", "data") if getattr(inputs, name) is not None]
+    given += ["task=task"] if inputs.task_code else []
     return f"automl.resume({store.location!r}, {', '.join(given)})"

@@ -1,5 +1,6 @@
 """`search`: everything that can be checked is checked, and only then does Ray start."""
 
+import logging
 import shlex
 import time
 from contextlib import ExitStack
@@ -14,11 +15,13 @@ from automl.job.reading import dump_job
 from automl.job.schema import Job
 from automl.methods.catalog import make_space
 from automl.records.identity import IDENTITY_FILE
+from automl.records.latency import LATENCY_FILE
 from automl.records.policy import POLICY_FILE
-from automl.records.result import JOB_FILE, RESULT_FILE, SearchSummary
+from automl.records.result import FRONT_FOLDER, JOB_FILE, RESULT_FILE, SearchSummary
 from automl.searching.context import Context
 from automl.searching.effort import search_stages
 from automl.searching.ledger import Ledger
+from automl.searching.logbook import Logbook
 from automl.searching.pace import Pace
 from automl.searching.schedule import Schedule
 from automl.searching.screening import forget_hopeless_episodes
@@ -28,7 +31,6 @@ from automl.space.budgeted import reachable_limits
 from automl.space.space import Space
 from automl.storage.runs import close_run, read_clock, require_unused
 from automl.storage.store import MemoryStore, Store
-from automl.training.recipe import Recipe
 from automl.workflows.bulletin import Bulletin
 from automl.workflows.continuity import (
     calibration_digest,
@@ -39,8 +41,12 @@ from automl.workflows.continuity import (
 )
 from automl.workflows.finishing import Finished, Run
 from automl.workflows.inputs import Inputs
+from automl.workflows.policy_files import with_ratios
+from automl.workflows.preflight import export_warnings, require_useful_score
+from automl.workflows.profile_run import timed_space
 from automl.workflows.results import conclude
 from automl.workflows.resuming import reopen, saying_how_to_resume
+from automl.workflows.training_plan import plan_recipe, with_steps
 
 
 def run_search(
@@ -84,18 +90,32 @@ def run_search(
 
 class _Search:
     def __init__(self, inputs: Inputs, store: Store, tracker: Tracker, started: float) -> None:
-        job, task = inputs.job, inputs.load()
+        task = inputs.load()
+        job = with_steps(inputs.job, task)
         self._inputs, self._store, self._tracker, self._task = inputs, store, tracker, task
         tracker.begin("analysing")
         space = make_space(job, task)
-        self._identity = identity_of(inputs.recorded or job, task, space)
+        self._identity = identity_of(inputs.recorded or inputs.job, task, space)
         if (earlier := read_identity(store)) is not None:
             require_same_inputs(earlier, self._identity, store)
+        self._timed = None
+        if job.budget.latency is not None:
+            self._timed = timed_space(job, task, space, store, tracker)
+            space = self._timed.space
         self._limits = reachable_limits(space, job.budget)
         _require_choice(space)
-        bench = make_bench(job, task, space, Recipe(job.finetune))
+        if job.search.reward == "sparsity" and not task.objective.higher_is_better:
+            raise InputError(
+                f"The sparsity reward multiplies the score, and less {task.objective.metric} is "
+                "better. Give budget.nonzeros and keep the accuracy reward."
+            )
+        bench = make_bench(job, task, space, plan_recipe(job, task, space, store, is_search=True))
+        if earlier is None:  # A resumed run has been through this.
+            require_useful_score(bench)
+            for warning in export_warnings(bench):
+                logging.getLogger(__name__).warning(warning)
         self._bench = bench.without_samples()
-        self._job_text = dump_job(inputs.recorded or job)
+        self._job_text = dump_job(inputs.recorded or inputs.job)
         self._packed = pack(bench, "model"), pack(task.data, "data")
         self._pace = Pace(self._bench, read_clock(store), started)
 
@@ -105,6 +125,8 @@ class _Search:
         tracker.begin("starting Ray")
         schedule = Schedule(pace, tracker, store, job.time_limit)
         shared = shared and shared.child(calibration_digest(self._identity))
+        # A sweep's other trials would disturb the clock.
+        is_local = self._timed is not None and self._timed.is_local and shared is None
         with ExitStack() as posting:
             with (
                 ray_session(job, address) as demand,
@@ -115,16 +137,23 @@ class _Search:
                 store.write(JOB_FILE, self._job_text.encode())
                 if not store.exists(IDENTITY_FILE):
                     store.write(IDENTITY_FILE, self._identity.dump())
+                if self._timed is not None:
+                    store.write(LATENCY_FILE, self._timed.table.dump())
                 bulletin = Bulletin(store, tracker, pace, self._bench.space, self._identity)
                 posting.enter_context(bulletin.posted())
                 ledger = Ledger(pool, store, retry_failures=forget_hopeless_episodes(store))
-                context = Context(self._bench, ledger, tracker, schedule)
-                searched = run_stages(context, self._limits, store, shared)
+                context = Context(self._bench, ledger, tracker, schedule, Logbook(store))
+                searched = run_stages(
+                    context, self._limits, store, shared, times_finalists=is_local
+                )
                 result, delivery = conclude(context, searched.winner, searched.rivals, "search")
             facts = {
                 "search": _summary(job, searched, max(len(pool.devices), 1)),
                 "device": "+".join(sorted(set(pool.devices))) or result.device,
-                "apply_command": _apply_command(self._inputs, store),
+                "apply_command": _apply_command(self._inputs, store, POLICY_FILE),
+                "front": with_ratios(context.space, searched.front),
+                "front_command": _apply_command(self._inputs, store, f"{FRONT_FOLDER}/NAME.txt"),
+                "latency_basis": self._timed and self._timed.basis(is_local),
                 "notes": (*result.notes, *schedule.notes(), *_idle_workers_note(job)),
             }
             result = result.model_copy(update=facts)
@@ -137,6 +166,11 @@ def require_goal(job: Job) -> None:
         raise InputError(
             "This job has a sweep section. Run it with `automl sweep`, or search once without "
             "it by adding sweep=null."
+        )
+    if job.budget.latency is not None and job.latency.format not in job.export.formats:
+        raise InputError(
+            f"budget.latency is a limit on the {job.latency.format} file. "
+            f"Add {job.latency.format} to export.formats."
         )
     has_budget = job.budget.limits() or job.budget.score_drop is not None
     if needs_budget(job.search.reward) and not has_budget:
@@ -179,8 +213,10 @@ def _idle_workers_note(job: Job) -> list[str]:
     ]
 
 
-def _apply_command(inputs: Inputs, store: Store) -> str:
+def _apply_command(inputs: Inputs, store: Store, file: str) -> str:
     if inputs.in_memory or isinstance(store, MemoryStore):
-        return "automl.apply(model, result.policy, data=data)"
-    job, policy = (store.locate(name) for name in (JOB_FILE, POLICY_FILE))
+        policy = "result.policy" if file == POLICY_FILE else "result.front.ratios[NAME]"
+        methods = "" if file == POLICY_FILE else f", compress={inputs.job.compress}"
+        return f"automl.apply(model, {policy}, data=data{methods})"
+    job, policy = (store.locate(name) for name in (JOB_FILE, file))
     return shlex.join(["automl", "apply", job, policy, "--out", "applied"])

@@ -14,7 +14,7 @@ from automl.dialects.hparams import parse_hparams
 from automl.errors import InputError
 from automl.job.budget import parse_limit
 from automl.job.overrides import parse_override
-from automl.job.ratio_list import format_ratio_list, parse_ratio_list, share_text
+from automl.job.ratio_list import format_ratio_list, parse_ratio_list
 from automl.job.reading import job_from_mapping
 from automl.job.running import WorkerSettings
 from automl.job.schema import Job
@@ -25,6 +25,7 @@ from automl.job.text import read_text
 from automl.job.tidying import plain
 from automl.job.yaml_text import parse_yaml
 from automl.records.policy import Choice, PolicyFile
+from automl.units import share_text
 
 repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 thorough = settings(repeatable, max_examples=300)

@@ -1,6 +1,6 @@
 """A quantised activation on a model: a hook at a module's input or output."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -52,7 +52,11 @@ class QuantisedActivation(Attachment):
 
     @classmethod
     def restore(
-        cls, target: str, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]
+        cls,
+        target: str,
+        facts: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        earlier: Sequence[Attachment] = (),
     ) -> tuple[Self, dict[str, Tensor]]:
         step, zero = tensors[f"{facts['side']}_range"].tolist()
         return cls(target, facts["side"], facts["bits"], step, int(zero), facts.get("delay", 0)), {}

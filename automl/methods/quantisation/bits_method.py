@@ -70,7 +70,7 @@ class Bits(WeightMethod):
             delay = self._settings.delay
             activation = QuantisedActivation(site.module, site.side, bits, step, int(zero), delay)
             if bits == MAX_BITS:  # Its error is noise, which a refit would only chase.
-                draft.after_repair.append(activation)
+                draft.after_repair.append(activation.install)
             else:
                 activation.install(draft.model)
         return super().apply(choices, draft, findings)

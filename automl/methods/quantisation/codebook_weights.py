@@ -38,4 +38,5 @@ class CodebookWeights(QuantisedWeights):
         return (table.detach() + slowing * (table - table.detach())).gather(1, indices)
 
     def _onnx_form(self, model: nn.Module, indices: Tensor, factors: Tensor) -> nn.Module:
-        return GatheredWeight(indices, self.levels.table, self._weight(model).shape, factors)
+        shape, mask = self._weight(model).shape, self._mask(model)
+        return GatheredWeight(indices, self.levels.table, shape, factors, mask)

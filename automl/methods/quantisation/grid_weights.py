@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from automl.methods.quantisation.activations import QuantisedActivation
-from automl.methods.quantisation.levels import Grid, from_ranges
+from automl.methods.quantisation.levels import Grid, from_ranges, in_ranges
 from automl.methods.quantisation.onnx_weights import BucketedWeight, integer_bias, integer_rows
 from automl.methods.quantisation.weights import QuantisedWeights
 from automl.space.attachments import attachments_of
@@ -27,6 +27,7 @@ class GridWeights(QuantisedWeights):
             self.levels.codes(indices),
             self.levels.table[:, 0],
         )
+        codes = in_ranges(self._masked(model, from_ranges(codes, shape)), self.range_size)
         if self.range_size not in (shape[1:].numel(), shape.numel()):
             return BucketedWeight(codes, steps, shape, factors)
         activations = [

@@ -74,13 +74,23 @@ class GatheredWeight(nn.Module):
     indices: Tensor
     table: Tensor
     factors: Tensor
+    mask: Tensor | None
 
-    def __init__(self, indices: Tensor, table: Tensor, shape: torch.Size, factors: Tensor) -> None:
+    def __init__(
+        self,
+        indices: Tensor,
+        table: Tensor,
+        shape: torch.Size,
+        factors: Tensor,
+        mask: Tensor | None,
+    ) -> None:
         super().__init__()
         self._shape = shape
         self.register_buffer("indices", indices.to(torch.uint8))
         self.register_buffer("table", table.clone())
+        self.register_buffer("mask", mask)
         self.register_buffer("factors", _by_row(factors, shape))
 
     def forward(self, _: Tensor) -> Tensor:
-        return from_ranges(self.table.gather(1, self.indices.long()), self._shape) * self.factors
+        values = from_ranges(self.table.gather(1, self.indices.long()), self._shape) * self.factors
+        return values if self.mask is None else values * self.mask

@@ -38,12 +38,15 @@ class Rounding:
         scale = 1.0 if row_scale is None else row_scale.view(len(fit.weight), -1, 1)
         weights = (fit.weight * scale).float()
         size = settings.range_size(weights.numel(), weights.shape[-1])
-        levels, moved = self._round(weights, size, fit.blocks, fit.thorough)
+        mask = fit.mask
+        levels, moved = self._round(weights, size, fit)
         if settings.layer_steps and fit.blocks:
-            moved = _tune(weights, moved, _rounder(levels, size), fit.blocks, settings.layer_steps)
-        rounded = _rounder(levels, size)(moved)
+            moved = _tune(
+                weights, moved, _rounder(levels, size, mask), fit.blocks, settings.layer_steps
+            )
+        rounded = _rounder(levels, size, mask)(moved)
         if size == weights.shape[-1] and fit.blocks and settings.feedback:
-            levels, moved, rounded = _rescale(weights, moved, rounded, levels, fit.blocks)
+            levels, moved, rounded = _rescale(weights, moved, rounded, levels, fit)
         kind = GridWeights if isinstance(settings, BitsSettings) else CodebookWeights
         # A delay trains in float first, which should start from the float weights.
         latent = (weights if settings.delay else moved) / scale
@@ -59,19 +62,21 @@ class Rounding:
         )
         return rounded / scale, attachment
 
-    def _round(
-        self, weights: Tensor, size: int, blocks: Blocks, thorough: bool
-    ) -> tuple[Levels, Tensor]:
+    def _round(self, weights: Tensor, size: int, fit: LayerFit) -> tuple[Levels, Tensor]:
         """Tries several sets of levels at once, as further rows, and keeps the best."""
-        coarse = self.bits <= _COARSE_BITS
+        blocks, thorough, coarse = fit.blocks, fit.thorough, self.bits <= _COARSE_BITS
         widenings = (*_WIDENINGS, *(_FURTHER_WIDENINGS if thorough else ())) if coarse else (1.0,)
-        candidates = self._candidates(weights, size, blocks, widenings)
+        candidates = self._candidates(weights, size, fit, widenings)
         if not blocks or not self.settings.feedback:
             return candidates[0], weights
         count, (groups, rows, columns) = len(candidates[0].table), weights.shape
         stacked = candidates[0].with_table(torch.cat([each.table for each in candidates]))
         places = torch.arange(weights.numel(), device=weights.device).view(weights.shape) // size
         ranges = torch.cat([places + count * index for index in range(len(candidates))], 1)
+        if fit.mask is not None:  # Masked weights get a range of their own, whose levels are zero.
+            ranges = ranges.where(fit.mask.repeat(1, len(candidates), 1), len(stacked.table))
+            zero = stacked.with_table(stacked.table[:1]).scaled(weights.new_zeros(1))
+            stacked = stacked.with_table(torch.cat([stacked.table, zero.table]))
         moved = weights.repeat(1, len(candidates), 1)
         for block, second in blocks:
             own, given = moved[..., block], (ranges[..., block], stacked, second)
@@ -80,7 +85,7 @@ class Rounding:
         tries = moved.view(groups, -1, rows, columns).transpose(0, 1)
         errors = torch.stack(
             [
-                _output_errors(_rounder(levels, size)(each) - weights, blocks).flatten()
+                _output_errors(_rounder(levels, size, fit.mask)(each) - weights, blocks).flatten()
                 for levels, each in zip(candidates, tries, strict=True)
             ]
         )
@@ -92,14 +97,17 @@ class Rounding:
         return levels, tries.flatten(1, 2)[choices, each_row].view(weights.shape)
 
     def _candidates(
-        self, weights: Tensor, size: int, blocks: Blocks, widenings: Sequence[float]
+        self, weights: Tensor, size: int, fit: LayerFit, widenings: Sequence[float]
     ) -> list[Levels]:
         emphasis = torch.ones_like(weights)
-        if blocks:
+        if blocks := fit.blocks:
             variances = torch.cat([second.diagonal(dim1=1, dim2=2) for _, second in blocks], 1)
             relative = variances.clamp_min(0) / variances.mean().clamp_min(1e-30)
             emphasis *= relative.unsqueeze(1) + 0.01
         ranges = in_ranges(weights, size), in_ranges(emphasis, size)
+        if fit.mask is not None:
+            counted = in_ranges(fit.mask, size)
+            ranges[1].mul_(counted | ~counted.any(1, keepdim=True))
         if isinstance(self.settings, BitsSettings):
             return grids_for(*ranges, self.bits, widenings, clip=self.settings.clip)
         return codebooks_for(*ranges, self.bits, widenings, start=self.settings.start)
@@ -109,8 +117,12 @@ def _safe(scale: Tensor | None) -> Tensor | None:
     return None if scale is None else torch.where(scale.abs() < 1e-12, 1e-12, scale)
 
 
-def _rounder(levels: Levels, size: int) -> Callable[[Tensor], Tensor]:
-    return lambda weights: from_ranges(levels.nearest(in_ranges(weights, size)), weights.shape)
+def _rounder(levels: Levels, size: int, mask: Tensor | None) -> Callable[[Tensor], Tensor]:
+    def rounded(weights: Tensor) -> Tensor:
+        nearest = from_ranges(levels.nearest(in_ranges(weights, size)), weights.shape)
+        return nearest if mask is None else nearest.where(mask, 0)
+
+    return rounded
 
 
 def _products(first: Tensor, second: Tensor, blocks: Blocks) -> Tensor:
@@ -124,16 +136,17 @@ def _output_errors(difference: Tensor, blocks: Blocks) -> Tensor:
 
 
 def _rescale(
-    weights: Tensor, moved: Tensor, rounded: Tensor, levels: Levels, blocks: Blocks
+    weights: Tensor, moved: Tensor, rounded: Tensor, levels: Levels, fit: LayerFit
 ) -> tuple[Levels, Tensor, Tensor]:
     """With its indices settled, each row takes the scale that fits its outputs best."""
-    factors = _products(rounded, weights, blocks) / _products(rounded, rounded, blocks)
+    factors = _products(rounded, weights, fit.blocks) / _products(rounded, rounded, fit.blocks)
     factors = factors.nan_to_num(1.0, 1.0, 1.0).clamp(0.8, 1.25)
     scaled = levels.scaled(factors.flatten())
     rounded = scaled.values(levels.indices(rounded.flatten(0, 1))).view(weights.shape)
+    rounded = rounded if fit.mask is None else rounded.where(fit.mask, 0)
     moved = moved * factors.unsqueeze(2)
     # The new step is itself rounded, which can tip a weight on a border over it.
-    agrees = _rounder(scaled, weights.shape[-1])(moved) == rounded
+    agrees = _rounder(scaled, weights.shape[-1], fit.mask)(moved) == rounded
     return scaled, torch.where(agrees, moved, rounded), rounded
 
 

@@ -17,7 +17,7 @@ from automl.methods.quantisation.rounding import Rounding
 from automl.methods.quantisation.widths import bit_slots, require_width
 from automl.records.policy import Choice
 from automl.space.attachments import Attachment
-from automl.space.method import Draft, Findings
+from automl.space.method import Draft, Findings, Workshop
 from automl.space.plan import Plan
 from automl.space.slots import Slot
 from automl.task.batch import Batch
@@ -31,6 +31,7 @@ class WeightMethod:
     attachments: ClassVar[tuple[type[Attachment], ...]]
     unit = "bits"
     measure = "bytes"
+    has_own_start = False
     # Rounding errors are small and nearly independent, so cached repair ranks them well.
     screening_repair: Repair = "cached"
     speed_advice = "Quantised weights alone save storage; the arithmetic is still in float."
@@ -81,10 +82,13 @@ class WeightMethod:
     def errors(self, slot: Slot, findings: Findings) -> NDArray[np.float64]:
         return np.asarray(0.25**slot.values, dtype=float)
 
+    def settle(self, choices: Sequence[Choice], workshop: Workshop) -> Sequence[Choice]:
+        return choices
+
     def apply(self, choices: Sequence[Choice], draft: Draft, findings: Findings) -> list[Choice]:
         for layer, choice in zip(self._layers, choices, strict=False):
             if choice.value < FLOAT_BITS:
-                draft.constraints[layer.name] = Rounding(choice.value, self._settings)
+                draft.constrain(layer, Rounding(choice.value, self._settings))
         return list(choices)
 
     def remarks(self, choices: Sequence[Choice]) -> Iterator[str]:

@@ -14,8 +14,8 @@ from torch.nn.utils import parametrize
 
 from automl.analysis.norms import norm_affine
 from automl.methods.quantisation.levels import Levels, from_ranges, in_ranges
-from automl.methods.quantisation.packing import pack_bits, unpack_bits
-from automl.space.attachments import Attachment, Moment
+from automl.space.attachments import Attachment, Moment, attachments_of, mask_among
+from automl.space.packing import pack_bits, unpack_bits
 
 
 @dataclass(eq=False)
@@ -50,8 +50,9 @@ class QuantisedWeights(Attachment):
         facts = {"shape": list(weight.shape), "bits": levels.bits, "range": self.range_size}
         options = {"norm": self.norm, "delay": self.delay, "trains": self.trains}
         facts |= {key: value for key, value in options.items() if value != getattr(type(self), key)}
+        indices, mask = from_ranges(self._indices(model), weight.shape), self._mask(model)
         tensors = {
-            "packed": pack_bits(from_ranges(self._indices(model), weight.shape), levels.bits),
+            "packed": pack_bits(indices if mask is None else indices[mask], levels.bits),
             "levels": levels.table.to(levels.stored_as),
             "row_scale": self.row_scale,
             "latent": self.latent if resumable else None,
@@ -60,7 +61,11 @@ class QuantisedWeights(Attachment):
 
     @classmethod
     def restore(
-        cls, target: str, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]
+        cls,
+        target: str,
+        facts: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        earlier: Sequence[Attachment] = (),
     ) -> tuple[Self, dict[str, Tensor]]:
         shape, levels = torch.Size(facts["shape"]), tensors["levels"].float()
         restored = cls(
@@ -71,9 +76,12 @@ class QuantisedWeights(Attachment):
             latent=tensors.get("latent"),
             **{key: facts[key] for key in ("norm", "delay", "trains") if key in facts},
         )
-        indices = unpack_bits(tensors["packed"], facts["bits"], shape.numel())
+        mask = mask_among(earlier, target)
+        mask = torch.ones(shape, dtype=torch.bool) if mask is None else mask
+        packed = unpack_bits(tensors["packed"], facts["bits"], int(mask.sum()))
+        indices = packed.new_zeros(shape).masked_scatter_(mask, packed)
         values = restored.levels.values(in_ranges(indices, restored.range_size))
-        return restored, {"weight": restored._unfolded(values, shape)}
+        return restored, {"weight": restored._unfolded(values, shape).where(mask, 0)}
 
     def begin_training(self, model: nn.Module) -> None:
         self._follow(model)
@@ -91,13 +99,16 @@ class QuantisedWeights(Attachment):
         weight = self._weight(model)
         quantised = self._unfolded(self._training_values(model), weight.shape)
         straight_through = 0 if self.trains == "codebook" else weight - weight.detach()
-        return {f"{self.target}.weight".lstrip("."): quantised + straight_through}
+        return {
+            f"{self.target}.weight".lstrip("."): self._masked(model, quantised + straight_through)
+        }
 
     @torch.no_grad()
     def end_training(self, model: nn.Module) -> None:
         weight = self._weight(model)
         self.latent = weight.detach().clone()
-        weight.copy_(self._unfolded(self._training_values(model), weight.shape))
+        quantised = self._unfolded(self._training_values(model), weight.shape)
+        weight.copy_(self._masked(model, quantised))
 
     def prepare_onnx(
         self, model: nn.Module, unfolded: nn.Module, factors: Mapping[str, Tensor]
@@ -118,6 +129,15 @@ class QuantisedWeights(Attachment):
 
     def _weight(self, model: nn.Module) -> Tensor:
         return model.get_submodule(self.target).get_parameter("weight")
+
+    def _mask(self, model: nn.Module) -> Tensor | None:
+        """A masked weight is zero, which need not be one of the levels."""
+        mask = mask_among(attachments_of(model), self.target)
+        return None if mask is None else mask.to(self._weight(model).device)
+
+    def _masked(self, model: nn.Module, values: Tensor) -> Tensor:
+        mask = self._mask(model)
+        return values if mask is None else values.where(mask, 0)
 
     def _indices(self, model: nn.Module) -> Tensor:
         self._follow(model)

@@ -1,0 +1,160 @@
+"""Measures a latency table. On the target device, in this folder:
+
+    pip install numpy onnxruntime
+    python measure.py
+
+It writes latency.json. Take that back, and give it to the job as `latency.table`.
+"""
+
+# This file is copied into kits, so it imports nothing of ours and runs on older Pythons.
+from __future__ import annotations
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Run = Callable[[], object]
+
+PLAN_FILE = "plan.json"
+_PASSES = 3
+_PROBE_SECONDS = 0.008
+_MODEL_SECONDS = 0.4
+_FEWEST_ROUNDS = 3
+_BURST = 3
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+def open_onnx(content: bytes, target: Mapping[str, Any]) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = target["threads"], 3
+    # Idle sessions would otherwise spin on the cores that the one being timed needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    provider = f"{target['device'].upper()}ExecutionProvider"
+    if provider not in onnxruntime.get_available_providers():
+        raise LookupError(f"ONNX Runtime has no {provider} here. Install onnxruntime-gpu.")
+    session, random = (
+        onnxruntime.InferenceSession(content, options, [provider]),
+        np.random.default_rng(0),
+    )
+    inputs = {}
+    for each in session.get_inputs():
+        shape = [size if isinstance(size, int) else target["batch_size"] for size in each.shape]
+        dtype = np.dtype(_DTYPES.get(each.type[7:-1], each.type[7:-1]))
+        # Ones are valid as token numbers and as masks.
+        inputs[each.name] = (random.random(shape) if dtype.kind == "f" else np.ones(shape)).astype(
+            dtype
+        )
+    return lambda: session.run(None, inputs)
+
+
+def time_in_turns(runs: Sequence[Run], seconds: float) -> list[list[float]]:
+    """Milliseconds by run and round. Taking turns lets drift and noise reach all alike."""
+    times: list[list[float]] = [[] for _ in runs]
+    deadline = time.perf_counter() + seconds * len(runs)
+    while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        for run, own in zip(runs, times):  # noqa: B905
+            # A turn's first call refills the caches that the others emptied.
+            own.append(min(_milliseconds(run) for _ in range(_BURST)))
+    return times
+
+
+def _milliseconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def describe_machine(target: Mapping[str, Any]) -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    lines = [line.partition(":") for line in info.read_text().splitlines()] if info.exists() else []
+    facts = {key.strip(): value.strip() for key, _, value in lines}
+    name = facts.get("model name") or facts.get("Model") or platform.processor()
+    if "cpu family" in facts:  # Clouds give several generations one name.
+        name += f" (family {facts['cpu family']}, model {facts.get('model')})"
+    return {
+        "processor": name or "unknown",
+        "system": f"{platform.system()} {platform.machine()}",
+        "cores": os.cpu_count() or 1,
+        "gpu": _gpu_name() if target["device"] == "cuda" else None,
+        "runtime_version": str(__import__(target["runtime"]).__version__),
+    }
+
+
+def _gpu_name() -> str | None:
+    try:
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        return subprocess.check_output(command, text=True).strip().splitlines()[0]
+    except (OSError, subprocess.CalledProcessError, IndexError):
+        return None
+
+
+def measure_table(
+    plan: Mapping[str, Any], open_named: Callable[[str], Run], advance: Callable[[], None]
+) -> dict[str, Any]:
+    """Fills in a plan: a table whose times are still the names of the things to time."""
+    table, best = plan["table"], dict.fromkeys(plan["copies"], float("inf"))
+    # Noise only ever adds time, and seldom to one probe in every pass.
+    for _ in range(_PASSES):
+        for name, copies in plan["copies"].items():
+            [times] = time_in_turns([open_named(name)], _PROBE_SECONDS)
+            best[name] = min(best[name], statistics.median(times) / copies)
+            advance()
+    wholes = time_in_turns([open_named(model["ms"]) for model in table["models"]], _MODEL_SECONDS)
+    return {
+        **table,
+        "machine": describe_machine(table["target"]),
+        "layers": {
+            name: {**layer, "ms": [[_short(best[cell]) for cell in row] for row in layer["ms"]]}
+            for name, layer in table["layers"].items()
+        },
+        "models": [
+            {**model, "ms": _short(statistics.median(wholes[0]) * quartiles(own, wholes[0])[1])}
+            for model, own in zip(table["models"], wholes)  # noqa: B905
+        ],
+    }
+
+
+def quartiles(times: Sequence[float], reference: Sequence[float]) -> list[float]:
+    """Of the ratio between two runs' times, round by round."""
+    return [float(each) for each in np.percentile(np.divide(times, reference), (25, 50, 75))]
+
+
+def probe_count(plan: Mapping[str, Any]) -> int:
+    return _PASSES * len(plan["copies"])
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def main() -> None:
+    folder = Path(__file__).parent
+    plan = json.loads((folder / PLAN_FILE).read_text(encoding="utf-8"))
+    done = iter(range(1, probe_count(plan) + 1))
+    try:
+        table = measure_table(
+            plan,
+            lambda name: open_onnx(
+                (folder / "models" / name).read_bytes(), plan["table"]["target"]
+            ),
+            lambda: print(f"\r{next(done)}/{probe_count(plan)}", end="", file=sys.stderr),
+        )
+    except LookupError as error:
+        sys.exit(str(error))
+    (folder / "latency.json").write_text(json.dumps(table), encoding="utf-8")
+    print(f"\nWrote {folder / 'latency.json'}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""Channel pruning's slow work: selectors that look at data, and fine-tuning group by group."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from automl.analysis.layers import Layer
+from automl.errors import InputError
+from automl.job.schema import Job
+from automl.methods.channels.discriminative import Discriminative
+from automl.methods.channels.lasso import select_by_lasso
+from automl.methods.channels.method import Channels
+from automl.methods.channels.proximal import select_by_proximal_steps
+from automl.methods.channels.readers import Reader
+from automl.methods.channels.thinning import Thinning
+from automl.methods.sparsity.structure import Structure
+from automl.methods.sparsity.weights import SparseWeights
+from automl.records.policy import Choice
+from automl.space.attachments import remove_attachments
+from automl.space.method import Draft, Findings, Workshop
+from automl.task.batch import run_model
+from automl.task.cloning import clone_model
+from automl.task.outputs import main_output
+from automl.task.seeding import seeded
+from automl.task.task import Task
+
+
+class SelectingChannels(Channels):
+    def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
+        super().__init__(job, task, layers)
+        self._slow, self._all_layers = job.channels, layers
+        self.has_own_start = job.channels.group_steps > 0
+        if self.has_own_start and not job.delivery_steps:
+            raise InputError(
+                "channels.group_steps must end in a full fine-tune. Set finetune.steps."
+            )
+        if job.channels.selector == "discriminative":
+            shape = main_output(run_model(task.model, task.example.inputs)).shape
+            if len(shape) != 2 or shape[1] < 2:
+                raise InputError(
+                    "The discriminative selector needs a model that gives one class for each "
+                    f"sample; this one gives {list(shape[1:])}. Use another channels.selector."
+                )
+
+    def settle(self, choices: Sequence[Choice], workshop: Workshop) -> Sequence[Choice]:
+        """Only the choice of channels is kept. Their weights come from the job's repair."""
+        selector = self._slow.selector
+        is_open = any(each.kept is None and each.value < each.full for each in choices)
+        if selector in ("greedy", "magnitude") or not is_open:
+            return choices
+        model = clone_model(workshop.original).requires_grad_(False)
+        remove_attachments(model)
+        thinning, settled = Thinning(model, workshop), []
+        stages = (
+            Discriminative(thinning, self._all_layers) if selector == "discriminative" else None
+        )
+        select = select_by_lasso if selector == "lasso" else select_by_proximal_steps
+        with seeded(0, next(model.parameters()).device):
+            for choice in choices:
+                readers = self._refittable_readers(choice)
+                if choice.kept is not None:
+                    self._thin(thinning, choice)
+                elif readers:
+                    if stages is not None:
+                        stages.prepare([reader.layer for reader in readers])
+                    problems = thinning.problems(readers)
+                    chooser = select if stages is None else stages.select
+                    kept = chooser(thinning, problems, choice.full, choice.value)
+                    for problem in problems:
+                        thinning.remove(problem, kept)
+                    indices = tuple(kept.nonzero().flatten().tolist())
+                    choice = choice.model_copy(update={"kept": indices})
+                settled.append(choice)
+        return settled
+
+    def apply(self, choices: Sequence[Choice], draft: Draft, findings: Findings) -> list[Choice]:
+        if draft.workshop is None or not self.has_own_start:
+            return super().apply(choices, draft, findings)
+        settled = [self._with_kept(choice, findings) for choice in choices]
+        self._tune_by_group(draft.model, [each for each in settled if each.kept], draft.workshop)
+        # A draft of its own, so that no repair undoes the training.
+        return super().apply(settled, Draft(draft.model), findings)
+
+    def _tune_by_group(self, model: nn.Module, cuts: Sequence[Choice], workshop: Workshop) -> None:
+        thinning, size = Thinning(model, workshop), self._slow.groups_at_once
+        for first in range(0, len(cuts), size):
+            for choice in cuts[first : first + size]:
+                self._thin(thinning, choice)
+            for name, columns in thinning.alive.items():
+                weight = model.get_submodule(name).get_parameter("weight")
+                mask = columns.view(weight.shape[1:]).expand_as(weight)
+                SparseWeights(name, mask, Structure()).install(model)
+            workshop.train(model, self._slow.group_steps)
+            remove_attachments(model)
+            # From here on it is the tuned model whose outputs the next groups have to keep.
+            thinning.rebase()
+
+    def _thin(self, thinning: Thinning, choice: Choice) -> None:
+        readers = self._refittable_readers(choice)
+        for problem in thinning.problems(readers) if readers else ():
+            kept = problem.owners.new_zeros(choice.full, dtype=torch.bool)
+            kept[list(choice.kept or ())] = True
+            thinning.refit(problem, kept)
+            thinning.remove(problem, kept)
+
+    def _refittable_readers(self, choice: Choice) -> list[Reader]:
+        readers = self.readers(choice.slot) if choice.value < choice.full else ()
+        return [reader for reader in readers if reader.layer.refittable]

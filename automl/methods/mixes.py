@@ -1,0 +1,53 @@
+"""The combinations of methods and budgets that make no sense, and why."""
+
+import math
+
+from automl.errors import InputError
+from automl.job.schema import Job
+from automl.job.sparsity import WHOLE_DIMENSION
+
+
+def require_sensible_mix(job: Job) -> None:
+    methods, sparsity = set(job.compress), job.sparsity
+    quantises = bool(methods & {"bits", "codebook"})
+    sides = [side for block in (sparsity.block, *sparsity.blocks.values()) for side in block]
+    tile = math.lcm(sparsity.run or 1, *(side for side in sides if side != WHOLE_DIMENSION))
+    refusals = (
+        (
+            {"bits", "codebook"} <= methods,
+            "bits and codebook both set each weight's values. Keep one in `compress`.",
+        ),
+        (
+            "channels" in methods and quantises and job.budget.bits is not None,
+            "budget.bits is a mean, which removing channels may raise or lower and does not "
+            "reward. With channels in `compress`, limit budget.bytes or budget.bitops.",
+        ),
+        (
+            {"channels", "sparsity"} <= methods and job.channels.multiple % tile != 0,
+            f"The sparsity pattern would not tile the layers once channels are cut. "
+            f"Set channels.multiple={tile}.",
+        ),
+        (
+            "sparsity" in methods and quantises and sparsity.training not in ("fixed", "scratch"),
+            f"sparsity.training={sparsity.training} changes which weights stay, and their levels "
+            "are fitted before training. Use `fixed`, or train the sparse model first and give "
+            "its model folder and ratios to a second job.",
+        ),
+        (
+            quantises and job.trains_from_scratch,
+            "sparsity.training=scratch starts from new weights, which the levels would not fit. "
+            "Train the sparse model first and give its model folder to a second job.",
+        ),
+        (
+            "channels" in methods and len(methods) > 1 and job.channels.group_steps > 0,
+            "channels.group_steps trains the model before the other methods see it, which their "
+            "statistics would not fit. Use it with channels alone.",
+        ),
+        (
+            job.search.reward == "sparsity" and bool(methods) and "sparsity" not in methods,
+            "The sparsity reward counts zeros. Add sparsity to `compress`.",
+        ),
+    )
+    for applies, reason in refusals:
+        if applies:
+            raise InputError(reason)

@@ -1,0 +1,1 @@
+"""Weight sparsity: masks, one-shot pruning, and the trainings that learn a mask."""

@@ -1,0 +1,142 @@
+"""Weight sparsity as a method: a slot is a layer, and its value the number of weights kept.
+
+Where channels are cut too, the layer keeps the same share of what is left of it.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from automl.analysis.layers import Layer
+from automl.analysis.statistics import Statistics
+from automl.errors import InputError
+from automl.job.schema import Job, Repair
+from automl.job.sparsity import WHOLE_DIMENSION
+from automl.methods.sparsity.learner import MaskLearner
+from automl.methods.sparsity.pruning import Pruning
+from automl.methods.sparsity.slots import kept_units, sparsity_slots, structures_of
+from automl.methods.sparsity.weights import SparseWeights, learner_named
+from automl.records.policy import Choice
+from automl.space.masks import mask_bytes
+from automl.space.method import Draft, Findings, Workshop
+from automl.space.plan import Plan
+from automl.space.slots import Slot
+from automl.task.batch import Batch
+from automl.task.task import Task
+
+
+class Sparsity:
+    name = "sparsity"
+    unit = "weights"
+    measure = "nonzeros"
+    attachments = (SparseWeights,)
+    screening_repair: Repair = "cached"
+    speed_advice = "Zeros save storage, not time: ordinary runtimes multiply them like any weight."
+
+    def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
+        self._settings, self._layers = job.sparsity, layers
+        self._settings.require_schedule(job.delivery_steps)
+        self._structures = structures_of(self._settings, layers)
+        self.slots = sparsity_slots(self.name, job, task.model, layers, self._structures)
+        self.has_own_start = learner_named(self._settings.training) is not None
+        self._full = np.array([slot.full for slot in self.slots], dtype=float)
+        self._kernels = np.array([layer.kernel for layer in layers])
+        self._blocks = np.array([structure.block for structure in self._structures])
+
+    @property
+    def recorded_settings(self) -> dict[str, Any]:
+        return self._settings.model_dump(
+            mode="json", include={"block", "blocks", "pooling", "n_of_m"}
+        )
+
+    def write(self, values: NDArray[np.int64], plan: Plan) -> None:
+        matrices = np.stack([plan.sizes[:, 1] * self._kernels, plan.sizes[:, 0]], 1)
+        sides = np.where(self._blocks == WHOLE_DIMENSION, matrices, self._blocks)
+        tiles, run = np.ceil(matrices / sides).prod(1), self._settings.run
+        units = np.full_like(tiles, run) if run else tiles
+        misfits = (matrices % sides).any(1) | (plan.sizes[:, 1] % (run or 1) > 0)
+        plan.density = np.where(misfits, 1.0, kept_units(values / self._full, units) / units)
+        plan.other_bytes += mask_bytes(tiles, np.rint(tiles * plan.density)) @ (plan.density < 1)
+
+    def study(self, model: nn.Module, statistics: Statistics, samples: Batch) -> Findings:
+        findings = {}
+        for layer, slot in zip(self._layers, self.slots, strict=True):
+            harm = model.get_parameter(layer.weight_name).detach().flatten(1).square()
+            if measured := statistics.get(layer.name):
+                findings[f"{layer.name}/importance"] = measured.importance.clone()
+                blocks = measured.moments.blocks(layer.has_intercept)
+                variances = torch.cat([second.diagonal(dim1=1, dim2=2) for _, second in blocks], 1)
+                by_row = variances.clamp_min(0).repeat_interleave(len(harm) // len(variances), 0)
+                harm = harm * by_row * measured.importance.unsqueeze(1)
+            removed = np.append(0, np.sort(harm.cpu().numpy().ravel()).cumsum(dtype=float))
+            findings[f"{layer.name}/errors"] = torch.from_numpy(removed[slot.full - slot.values])
+        return findings
+
+    def errors(self, slot: Slot, findings: Findings) -> NDArray[np.float64]:
+        return np.asarray(findings[f"{slot.name}/errors"].cpu(), dtype=float)
+
+    def settle(self, choices: Sequence[Choice], workshop: Workshop) -> Sequence[Choice]:
+        return choices
+
+    def apply(self, choices: Sequence[Choice], draft: Draft, findings: Findings) -> list[Choice]:
+        learner = learner_named(self._settings.training) if draft.workshop else None
+        for layer, structure, choice in zip(self._layers, self._structures, choices, strict=True):
+            shape = tuple(draft.model.get_parameter(layer.weight_name).shape)
+            if structure.misfit(shape):
+                continue
+            kept = int(kept_units(choice.value / choice.full, structure.units(shape)))
+            if kept == structure.units(shape):
+                continue
+            if learner is not None:
+                own = learner(self._settings, structure, kept)
+                draft.after_repair.append(partial(_attach, layer, own))
+                continue
+            importance, outputs = (
+                findings.get(f"{layer.name}/importance"),
+                draft.kept_outputs(layer),
+            )
+            if importance is not None and outputs is not None:
+                importance = importance[outputs]
+            draft.constrain(layer, Pruning(kept, structure, shape, importance))
+        return list(choices)
+
+    def remarks(self, choices: Sequence[Choice]) -> Iterator[str]:
+        kind = "Zeros in these patterns" if self._settings.is_structured else "Unstructured zeros"
+        yield (
+            f"{kind} save storage, not time, on ordinary runtimes. The safetensors file leaves "
+            "them out; model.pt2 and model.onnx hold them, and shrink only when zipped."
+        )
+
+    def check(self, choice: Choice) -> None:
+        slot = next(slot for slot in self.slots if slot.name == choice.slot)
+        if not 1 <= choice.value <= slot.full:
+            raise InputError(f"{slot.name} keeps 1 to {slot.full} weights, not {choice.value}.")
+        if slot.frozen and choice.value < slot.full:
+            raise InputError(f"{slot.name} cannot be sparse, as {slot.frozen}. Keep all of it (1).")
+
+    def to_ratio(self, choice: Choice) -> str:
+        return choice.share_as_text()
+
+    def from_ratio(self, slot: Slot, ratio: float) -> int:
+        if not 0 < ratio <= 1:
+            raise InputError(
+                f"The ratio of {slot.name} is {ratio:g}. Give the share of its weights to keep: "
+                "above 0 and at most 1, or a percentage such as 20%."
+            )
+        index = next(index for index, each in enumerate(self.slots) if each.name == slot.name)
+        shape = self._layers[index].weight_shape
+        units = slot.full if slot.frozen else self._structures[index].units(shape)
+        return int(kept_units(ratio, units)) * (slot.full // units)
+
+
+def _attach(layer: Layer, learner: MaskLearner, model: nn.Module) -> None:
+    """The layer is still dense: it is training that thins it out."""
+    weight = model.get_parameter(layer.weight_name).detach()
+    learner.prepare(weight)
+    everything = torch.ones_like(weight, dtype=torch.bool)
+    SparseWeights(layer.name, everything, learner.structure, learner).install(model)

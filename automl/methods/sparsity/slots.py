@@ -1,0 +1,127 @@
+"""The numbers of weights that a job allows each layer to keep."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from automl.analysis.layers import Layer
+from automl.errors import InputError
+from automl.job.schema import Job
+from automl.job.sparsity import SparsitySettings
+from automl.job.suggestions import did_you_mean
+from automl.methods.sparsity.allocation import allocate
+from automl.methods.sparsity.structure import Structure
+from automl.space.slots import Slot
+
+Setting = TypeVar("Setting")
+
+_LEVELS = 96
+
+
+def by_pattern(
+    key: str, settings: Mapping[str, Setting], names: Sequence[str]
+) -> dict[str, Setting]:
+    """Each layer's setting; the last match wins. A layer also answers to TensorFlow's spellings."""
+    matched: dict[str, Setting] = {}
+    for pattern, setting in settings.items():
+        found = [n for n in names if any(re.search(pattern, each) for each in _spellings(n))]
+        if not found:
+            hint = did_you_mean(pattern, list(names)) or " `automl inspect` lists the layers."
+            raise InputError(f"sparsity.{key}: {pattern!r} matches no layer.{hint}")
+        matched |= dict.fromkeys(found, setting)
+    return matched
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    return name, f"{name}.weight", f"{name.replace('.', '/')}/weights"
+
+
+def structures_of(settings: SparsitySettings, layers: Sequence[Layer]) -> list[Structure]:
+    named = by_pattern("blocks", settings.blocks, [layer.name for layer in layers])
+    structures = [
+        Structure(named.get(layer.name, settings.block), settings.pooling, settings.run)
+        for layer in layers
+    ]
+    misfits = {
+        layer.name: misfit
+        for layer, structure in zip(layers, structures, strict=True)
+        if (misfit := structure.misfit(layer.weight_shape))
+    }
+    if name := next((name for name in misfits if name in named), None):
+        raise InputError(f"sparsity.blocks does not fit {name}: {misfits[name]}.")
+    if len(misfits) == len(layers):
+        key, name = "n_of_m" if settings.run else "block", layers[-1].name
+        raise InputError(f"sparsity.{key} fits no layer. For {name}, {misfits[name]}.")
+    return structures
+
+
+def kept_units(
+    density: float | NDArray[np.float64], units: int | NDArray[np.float64]
+) -> NDArray[np.int64]:
+    return np.asarray(np.maximum(np.rint(density * units), 1), dtype=np.int64)
+
+
+def sparsity_slots(
+    method: str, job: Job, model: nn.Module, layers: Sequence[Layer], structures: list[Structure]
+) -> list[Slot]:
+    settings, slots = job.sparsity, []
+    pins = _pinned_units(job, model, layers, structures)
+    for layer, structure in zip(layers, structures, strict=True):
+        size, misfit = math.prod(layer.weight_shape), structure.misfit(layer.weight_shape)
+        values = np.array([size])
+        if misfit is None:
+            units = structure.units(layer.weight_shape)
+            shares = np.geomspace(1 - settings.max, 1 - settings.min, _LEVELS)
+            kept = [pins[layer.name]] if layer.name in pins else kept_units(shares, units)
+            values = np.unique(kept) * (size // units)
+        # The root spreads out the low densities, where a little more matters most.
+        positions = np.sqrt(values / size)
+        slots.append(Slot(method, layer.name, (layer.name,), size, values, positions, misfit))
+    return slots
+
+
+def _pinned_units(
+    job: Job, model: nn.Module, layers: Sequence[Layer], structures: list[Structure]
+) -> dict[str, int]:
+    settings = job.sparsity
+    sizes = {layer.name: math.prod(layer.weight_shape) for layer in layers}
+    fitting = {
+        layer.name: (layer, structure)
+        for layer, structure in zip(layers, structures, strict=True)
+        if structure.misfit(layer.weight_shape) is None
+    }
+    units = {name: each.units(layer.weight_shape) for name, (layer, each) in fitting.items()}
+    everywhere = settings.target if settings.allocation == "uniform" else None
+    everywhere = everywhere if settings.fixed_by_run is None else settings.fixed_by_run
+    sparsities = {} if everywhere is None else dict.fromkeys(sizes, everywhere)
+    if settings.first_and_last != "search":
+        sparsities |= dict.fromkeys((layers[0].name, layers[-1].name), settings.first_and_last)
+    sparsities |= by_pattern("by_name", settings.by_name, list(sizes))
+    pins = {n: int(kept_units(1 - s, units[n])) for n, s in sparsities.items() if n in fitting}
+    if settings.allocation == "uniform" or len(pins) == len(fitting):
+        return pins
+    magnitudes = {
+        name: structure.pooled(model.get_parameter(layer.weight_name).detach().abs().float())
+        for name, (layer, structure) in fitting.items()
+        if name not in pins
+    }
+    taken = sum(pins[name] * sizes[name] // units[name] for name in pins)
+    taken += sum(size for name, size in sizes.items() if name not in fitting)
+    ascending = {name: np.sort(each.cpu().numpy().ravel()) for name, each in magnitudes.items()}
+    return pins | allocate(settings, _allowed(job, sum(sizes.values())) - taken, sizes, ascending)
+
+
+def _allowed(job: Job, total: int) -> float:
+    if job.sparsity.target is not None:
+        return round(total * (1 - job.sparsity.target))
+    if limit := job.budget.limits().get("nonzeros"):
+        return limit.absolute(total)
+    raise InputError(
+        f"sparsity.allocation={job.sparsity.allocation} needs a total to share out. "
+        "Give sparsity.target, or budget.nonzeros."
+    )

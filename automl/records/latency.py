@@ -1,0 +1,65 @@
+"""latency.json: how long a model's layers take on one device, at many widths."""
+
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from automl.records.record import Part, Record
+
+LATENCY_FILE = "latency.json"
+
+Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Precision = Literal["float", "integer weights", "integer"]
+
+
+class Target(Part):
+    """What a time is a time of."""
+
+    runtime: str
+    device: str
+    batch_size: PositiveInt
+    threads: PositiveInt
+
+
+class Machine(Part):
+    processor: str
+    system: str
+    cores: int
+    gpu: str | None = None
+    runtime_version: str
+
+
+class LayerTimes(Part):
+    precision: Precision
+    outputs: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+    inputs: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+    """The first two dimensions of the weight, ascending."""
+    ms: tuple[tuple[Milliseconds, ...], ...]
+    """A row for each of `outputs`."""
+
+    @model_validator(mode="after")
+    def _is_grid(self) -> Self:
+        if [len(row) for row in self.ms] != [len(self.inputs)] * len(self.outputs):
+            raise ValueError("ms needs a row for each of outputs and a column for each of inputs")
+        if any(b <= a for axis in (self.outputs, self.inputs) for a, b in pairwise(axis)):
+            raise ValueError("outputs and inputs must ascend")
+        return self
+
+
+class ModelTime(Part):
+    values: tuple[int, ...]
+    """One for each slot."""
+    ms: Milliseconds
+
+
+class LatencyTable(Record):
+    target: Target
+    machine: Machine
+    architecture: str
+    input_shapes: tuple[tuple[int, ...], ...]
+    """Of one sample."""
+    slots: tuple[str, ...]
+    layers: dict[str, LayerTimes]
+    models: Annotated[tuple[ModelTime, ...], Field(min_length=1)]
+    """Whole exported models, the original first. They account for all that is not a layer."""

@@ -1,0 +1,63 @@
+"""The trade-off front: the screened policies that no other beats on cost and fidelity at once."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from automl.evaluation.products import Scores
+from automl.records.episode import Episode
+from automl.records.result import Point
+from automl.searching.context import Context
+from automl.searching.goals import Start, WithinBudget
+from automl.space.budgeted import BudgetedSpace, lowest_cost
+
+_SMALLER, _LARGER = (0.4, 0.7), (0.25, 0.5)
+"""Shares of the way from the lowest cost to the budget, and from there to the highest."""
+
+
+def front_measures(context: Context) -> list[str]:
+    return list(context.space.limits(context.job.budget)) or [context.space.measure]
+
+
+def other_sizes(context: Context, goal: WithinBudget, start: Start) -> dict[str, list[int]]:
+    """The prior at other budgets. Episodes all fill the one budget, so alone they show no curve."""
+    space, measure = context.space, front_measures(context)[0]
+    if context.job.time_limit is not None:
+        return {}
+    lowest, highest = lowest_cost(space), space.cost(start.space.values(start.space.highest))
+    limits = start.space.limits or {measure: space.cost(start.space.values(start.prior))[measure]}
+    ends = [(lowest, 1 - share) for share in _SMALLER] + [(highest, share) for share in _LARGER]
+    policies = {}
+    for end, share in ends:
+        moved = {name: limit + (end[name] - limit) * share for name, limit in limits.items()}
+        sized = BudgetedSpace(space, {name: max(moved[name], lowest[name]) for name in moved})
+        values = sized.values(goal.prior(sized))
+        policies[f"prior-at-{100 * space.cost(values)[measure] / space.original[measure]:.0f}"] = (
+            values
+        )
+    return policies
+
+
+def trade_off_front(
+    context: Context,
+    episodes: Sequence[Episode],
+    others: Mapping[str, tuple[Sequence[int], Scores | None]],
+) -> list[Point]:
+    """Cheapest first. It goes by divergence, as scores on so few samples are mostly noise."""
+    found = [(f"episode-{e.episode}", e.values, e.score, e.divergence) for e in episodes]
+    found += [(name, tuple(v), s.score, s.divergence) for name, (v, s) in others.items() if s]
+    points = [
+        Point(
+            name=name, values=values, cost=context.space.cost(values), score=score, divergence=far
+        )
+        for name, values, score, far in found
+        if far is not None
+    ]
+    measures = front_measures(context)
+    front: list[tuple[Point, NDArray[np.float64]]] = []
+    for point in sorted(points, key=lambda p: (*(p.cost[name] for name in measures), p.divergence)):
+        own = np.array([*(point.cost[name] for name in measures), point.divergence])
+        if not any((other <= own).all() for _, other in front):
+            front.append((point, own))
+    return [point for point, _ in front]

@@ -1,0 +1,82 @@
+"""Holding finalists to a latency budget as measured, and not only as predicted."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from automl.envs.budget import fit, positions_of, spend
+from automl.evaluation.deliveries import Export
+from automl.latency.measure import quartiles, time_in_turns
+from automl.latency.runtimes import open_file
+from automl.records.result import Timing
+from automl.searching.context import Context
+from automl.searching.effort import TIMING, finalist_steps
+from automl.searching.finalists import Finalist, fine_tune
+from automl.searching.goals import WithinBudget
+from automl.space.budgeted import BudgetedSpace, lowest_cost
+from automl.task.devices import torch_threads
+
+_SECONDS = 1.0
+_TOLERANCE = 1.01
+"""What two timings of one file differ by."""
+_TIGHTENINGS = 3
+
+
+def timed(context: Context, finalists: Sequence[Finalist]) -> list[Finalist]:
+    """Times them in this process, in turns with the original, once the workers are idle."""
+    settings = context.job.latency
+    exports = context.gather([Export(None), *(Export(each.weights) for each in finalists)], 0)
+    original, *files = (each and each.files.get(settings.format) for each in exports)
+    present = [index for index, content in enumerate(files) if content]
+    if not original:
+        return list(finalists)
+    runs = [open_file(settings, c, context.bench.example) for c in (original, *files) if c]
+    with torch_threads(settings.threads):
+        reference, *times = time_in_turns(runs, _SECONDS)
+    result, original_ms = list(finalists), statistics.median(reference)
+    for index, own in zip(present, times, strict=True):
+        low, share, high = quartiles(own, reference)
+        timing = Timing(original_ms=original_ms, share=share, low=low, high=high)
+        result[index] = replace(finalists[index], timing=timing)
+    return result
+
+
+def overshoot(context: Context, finalist: Finalist) -> float:
+    """The measured latency over the budget; 0 if it is within that or was not timed."""
+    timing, limit = finalist.timing, context.job.budget.limits().get("latency")
+    if timing is None or limit is None:
+        return 0.0
+    factor = timing.ms / limit.absolute(timing.original_ms)
+    return factor if factor > _TOLERANCE else 0.0
+
+
+def hold_to_latency(
+    context: Context, goal: WithinBudget, finalists: Sequence[Finalist]
+) -> tuple[Finalist, list[Finalist]]:
+    """The winner, and the finalists with any that missed the budget in its tightened form."""
+    context.tracker.begin(TIMING)
+    finalists = timed(context, finalists)
+    for _ in range(_TIGHTENINGS):
+        winner = goal.winner(finalists)
+        if not overshoot(context, winner) or (tighter := _tightened(context, goal, winner)) is None:
+            break
+        finalists[finalists.index(winner)] = tighter
+    fitting = [each for each in finalists if not overshoot(context, each)]
+    fastest = min(finalists, key=lambda each: overshoot(context, each))
+    return goal.winner(fitting or [fastest]), finalists
+
+
+def _tightened(context: Context, goal: WithinBudget, finalist: Finalist) -> Finalist | None:
+    space = context.space
+    predicted, lowest = space.cost(finalist.values)["latency"], lowest_cost(space)["latency"]
+    if predicted <= lowest:
+        return None
+    limit = max(predicted / overshoot(context, finalist) / _TOLERANCE, lowest)
+    tighter = BudgetedSpace(space, {**goal.limits, "latency": limit})
+    levels = spend(tighter, fit(tighter, positions_of(tighter, tighter.levels(finalist.values))))
+    built = fine_tune(
+        context, goal.build([(finalist.origin, levels)]), finalist_steps(context.bench)
+    )
+    return next(
+        (replace(each, tightened=finalist.tightened + 1) for each in timed(context, built)), None
+    )

@@ -1,0 +1,59 @@
+"""Masks in few bytes, whose number depends only on how many entries there are and how many stay.
+
+The rarer kind of entry is listed by the code of Elias and Fano, or a bitmap is used if smaller.
+"""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from automl.space.packing import pack_bits, unpack_bits
+
+
+def _low_bits(total: ArrayLike, listed: ArrayLike) -> NDArray[np.float64]:
+    return np.asarray(np.floor(np.log2(np.divide(total, np.maximum(listed, 1)))))
+
+
+def _list_bytes(total: ArrayLike, kept: ArrayLike) -> NDArray[np.float64]:
+    listed = np.minimum(kept, np.subtract(total, kept))
+    low = _low_bits(total, listed)
+    return np.asarray(np.ceil((listed * (low + 1) + np.floor(total / 2**low)) / 8))
+
+
+def mask_bytes(total: ArrayLike, kept: ArrayLike) -> NDArray[np.float64]:
+    return np.asarray(np.minimum(_list_bytes(total, kept), np.ceil(np.divide(total, 8))))
+
+
+def _is_bitmap(total: int, kept: int) -> bool:
+    return bool((total + 7) // 8 <= _list_bytes(total, kept))
+
+
+def encode_mask(mask: Tensor) -> Tensor:
+    flat = mask.flatten().cpu()
+    total, kept = len(flat), int(flat.sum())
+    if _is_bitmap(total, kept):
+        return pack_bits(flat, 1)
+    places = (flat if 2 * kept <= total else ~flat).nonzero().flatten()
+    low = int(_low_bits(total, len(places)))
+    digits = (places.unsqueeze(1) >> torch.arange(low)) & 1
+    unary = torch.zeros(len(places) + (total >> low), dtype=torch.long)
+    unary[(places >> low) + torch.arange(len(places))] = 1
+    return pack_bits(torch.cat([digits.flatten(), unary]), 1)
+
+
+def decode_mask(packed: Tensor, total: int, kept: int) -> Tensor:
+    if _is_bitmap(total, kept):
+        flat = unpack_bits(packed, 1, total).bool()
+    else:
+        listed = min(kept, total - kept)
+        low = int(_low_bits(total, listed))
+        bits = unpack_bits(packed, 1, listed * (low + 1) + (total >> low))
+        high = bits[listed * low :].nonzero().flatten() - torch.arange(listed)
+        digits = bits[: listed * low].view(listed, low) << torch.arange(low)
+        flat = torch.zeros(total, dtype=torch.bool)
+        flat.index_fill_(0, (high << low) + digits.sum(1), True)
+        flat = flat if 2 * kept <= total else ~flat
+    if int(flat.sum()) != kept:
+        raise ValueError(f"a mask keeps {int(flat.sum())} entries in place of {kept}")
+    return flat

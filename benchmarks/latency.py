@@ -1,0 +1,126 @@
+"""Predicted against measured latency, and a search for 0.7 of it against uniform pruning.
+
+ONNX Runtime on the CPU, batch 1, one thread. Run it on an otherwise idle machine.
+"""
+
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import cifar_job, parser, percent, print_table, run_automl, run_parts
+
+from automl.api.arguments import gather_inputs
+from automl.envs.budget import nearest_level
+from automl.latency.measure import quartiles, time_in_turns
+from automl.latency.profiling import exporter
+from automl.latency.runtimes import open_file
+from automl.methods.catalog import make_space
+from automl.searching.tracker import Tracker
+from automl.space.space import Space
+from automl.workflows.profile_run import timed_space
+
+POLICIES = 20
+BISECTIONS = 5
+MOBILENET = {
+    "source": "zoo:mobilenet_v1",
+    "args": {"num_classes": 10, "width": 0.25, "small_input": True},
+}
+MOBILENET_STEPS = 1500
+
+
+def job_of(model: str, data: Path, folder: Path) -> Path:
+    """There are no published weights of a MobileNet for these images, so one is trained.
+
+    A `mobilenet` run from an earlier `--keep`, copied beside the images, saves the training.
+    """
+    resnet, path = cifar_job(data, "resnet20", folder), folder / "mobilenet.yaml"
+    if model == "resnet20":
+        return resnet
+    job = json.loads(resnet.read_text())
+    path.write_text(json.dumps(job | {"model": MOBILENET}))
+    if not (trained := data / "mobilenet").exists():
+        trained = folder / "mobilenet"
+        steps = f"finetune.steps={MOBILENET_STEPS}"
+        run_automl("train", path, steps, "export.formats=[]", "--out", trained)
+    weights = str(trained.absolute() / "model" / "weights.safetensors")
+    path.write_text(json.dumps(job | {"model": {**MOBILENET, "weights": weights}}))
+    return path
+
+
+class Bench:
+    def __init__(self, job_file: Path, settings: Sequence[str]) -> None:
+        inputs = gather_inputs(job_file, None, {}, settings)
+        job, task = inputs.job, inputs.load()
+        self.any_width = make_space(job, task)
+        self.space = timed_space(job, task, self.any_width, None, Tracker()).space
+        self.export = exporter(job, task, self.any_width)
+        self._open = partial(open_file, job.latency, example=task.example)
+        self._original = self._open(self.export(self.space.full_values))
+
+    def measure(self, files: Sequence[bytes]) -> tuple[float, list[float]]:
+        """The original's milliseconds, and each file's share of them."""
+        reference, *times = time_in_turns([self._original, *map(self._open, files)], 0.5)
+        return statistics.median(reference), [quartiles(own, reference)[1] for own in times]
+
+
+def predictions(model: str, bench: Bench) -> None:
+    space, random = bench.space, np.random.default_rng(0)
+    policies = [[int(random.choice(slot.values)) for slot in space.slots] for _ in range(POLICIES)]
+    original_ms, shares = bench.measure([bench.export(values) for values in policies])
+    predicted = np.array([space.cost(values)["latency"] for values in policies])
+    row = [model, f"{original_ms:.3f} ms"]
+    for unit in (original_ms, space.original["latency"]):
+        errors = np.abs(predicted / unit / shares - 1)
+        row.append(f"{(errors <= 0.1).sum()} of {POLICIES}, worst {errors.max():.1%}")
+    print_table(["model", "original", "within 10%, in ms", "within 10%, as a share"], [row])
+
+
+def widest_uniform(
+    space: Space, share_of: Callable[[list[int]], float], limit: float
+) -> tuple[list[int], float]:
+    """The uniform policy that is nearest to the limit without being faster: a tie goes to it."""
+    low, high, found = 0.3, 1.0, (space.full_values, 1.0)
+    for _ in range(BISECTIONS):
+        middle = (low + high) / 2
+        values = [int(slot.values[nearest_level(slot.positions, middle)]) for slot in space.slots]
+        if (share := share_of(values)) >= limit - 0.01:
+            high, found = middle, (values, share)
+        else:
+            low = middle
+    return found
+
+
+def measure(model: str, data: Path, folder: Path) -> None:
+    job, table = job_of(model, data, folder), folder / f"{model}-latency.json"
+    run_automl("profile", job, "--out", table)
+    settings = (
+        "budget.latency=0.7",
+        f"latency.table={json.dumps(str(table))}",
+        "export.formats=[onnx]",
+    )
+    bench = Bench(job, settings)
+    predictions(model, bench)
+
+    out = folder / f"{model}-search"
+    result = run_automl("search", job, *settings, "search.episodes=100", "--out", out).result
+    _, [share] = bench.measure([(out / "model" / "model.onnx").read_bytes()])
+    rows = [["original", "100.0%", percent(result["original"])]]
+    rows.append([f"searched ({result['best_from']})", f"{share:.1%}", percent(result["best"])])
+    for name, space in (("any width", bench.any_width), ("fast widths", bench.space)):
+        values, own = widest_uniform(space, lambda v: bench.measure([bench.export(v)])[1][0], share)
+        ratios = ",".join(
+            str(value / slot.full) for value, slot in zip(values, space.slots, strict=True)
+        )
+        applied = run_automl(
+            "apply", job, ratios, "export.formats=[]", "--out", folder / f"{model} {name}"
+        )
+        rows.append([f"uniform, {name}", f"{own:.1%}", percent(applied.result["best"])])
+    print_table([model, "measured latency", "top-1"], rows)
+
+
+if __name__ == "__main__":
+    models = ("resnet20", "mobilenet")
+    run_parts(parser(__doc__, cifar=True), {model: partial(measure, model) for model in models})

@@ -1,0 +1,206 @@
+"""Nothing here asserts how long something took: tables with known times stand in for a device."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from building import noise, space_of
+from torch import nn
+
+import automl
+from automl.errors import BudgetError, InputError
+from automl.job.budget import parse_limit
+from automl.job.latency import LatencySettings
+from automl.latency.onnx_probes import onnx_probe
+from automl.latency.prediction import LatencyModel
+from automl.latency.probes import Probe
+from automl.latency.runtimes import open_probe
+from automl.latency.widths import with_fast_widths, with_round_widths
+from automl.records.latency import LatencyTable
+from automl.records.result import Timing
+from automl.searching import stopwatch
+
+TIMED = {"budget": {"flops": None, "latency": 0.6}, "export": {"formats": ["onnx"]}}
+WITHOUT_US = (
+    "import runpy, sys; sys.modules.update(torch=None, automl=None, onnx=None); "
+    "runpy.run_path(sys.argv[1], run_name='__main__')"
+)
+
+
+@pytest.fixture(scope="module")
+def measured(tiny_job, tmp_path_factory):
+    """The table that a kit measures, with neither torch nor this package."""
+    kit = tmp_path_factory.mktemp("kit")
+    automl.profile(tiny_job, out=kit, bundle=True, latency={"multiple": 4}, progress=False)
+    subprocess.run([sys.executable, "-c", WITHOUT_US, kit / "measure.py"], check=True)
+    return json.loads((kit / "latency.json").read_text())
+
+
+def layer_ms(outputs, inputs):
+    return outputs * inputs / 100
+
+
+def whole_ms(space, values):
+    return 1.5 * sum(layer_ms(*sizes) for sizes in space.plan(values).sizes) + 0.4
+
+
+def with_known_times(table, space):
+    table = json.loads(json.dumps(table))
+    for layer in table["layers"].values():
+        layer["ms"] = [[layer_ms(o, i) for i in layer["inputs"]] for o in layer["outputs"]]
+    for model in table["models"]:
+        model["ms"] = whole_ms(space, model["values"])
+    return table
+
+
+@pytest.fixture(scope="module")
+def space(tiny_job):
+    return with_round_widths(space_of(tiny_job)[0], 4)
+
+
+def table_file(folder, table, **machine):
+    path = folder / "table.json"
+    path.write_text(json.dumps({**table, "machine": table["machine"] | machine}))
+    return {"table": str(path), "multiple": 4}
+
+
+def test_a_kit_times_every_layer_at_every_width_and_records_its_device(measured, space):
+    table = LatencyTable.from_content(measured, "the table")
+    assert list(table.layers) == [layer.name for layer in space.layers]
+    assert table.layers["conv1"].outputs == (4, 8, 12, 16)
+    assert table.machine.runtime_version == onnxruntime.__version__
+    assert table.models[0].values == tuple(space.full_values)
+
+
+def test_whole_models_teach_the_prediction_what_layers_leave_out(measured, space):
+    model = LatencyModel(LatencyTable.from_content(with_known_times(measured, space), ""), space)
+    random = np.random.default_rng(0)
+    for _ in range(20):
+        values = [random.integers(4, slot.full + 1) for slot in space.slots]
+        assert model(space.plan(values)) == pytest.approx(whole_ms(space, values), rel=0.03)
+
+
+def test_a_width_that_is_no_faster_than_a_wider_one_is_not_offered(measured, space):
+    table = with_known_times(measured, space)
+    table["layers"]["conv1"]["ms"][2] = [3 * ms for ms in table["layers"]["conv1"]["ms"][3]]
+    table["models"] = table["models"][:1]
+    timed = space.timed(LatencyModel(LatencyTable.from_content(table, ""), space))
+    offered = {slot.name: slot.values.tolist() for slot in with_fast_widths(timed).slots}
+    assert offered["conv1"] == [4, 8, 16]
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_another_devices_table_drives_a_search_and_is_called_a_prediction(
+    tiny_job, measured, space, tmp_path
+):
+    latency = table_file(tmp_path, with_known_times(measured, space), processor="Cortex <A53>")
+    budget = {"flops": None, "latency": "9ms", "params": 0.6}
+    result = automl.search(
+        tiny_job,
+        out=tmp_path / "run",
+        latency=latency,
+        progress=False,
+        **TIMED | {"budget": budget},
+    )
+    best, original = result.summary["best"], result.summary["original"]
+    assert whole_ms(space, best["values"]) < 9.2
+    assert best["latency"] <= 9
+    assert best["params"] <= 0.6 * original["params"]
+    assert best["timing"] is None
+    assert (result.episodes.latency <= 9).all()
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert "Latency is predicted for Cortex &lt;A53&gt;" in page
+    assert json.loads((tmp_path / "run" / "latency.json").read_text())["layers"]
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_a_winner_that_misses_when_measured_is_tightened(
+    tiny_job, measured, space, tmp_path, monkeypatch
+):
+    real, timed_for_real = stopwatch.timed, []
+
+    def slower_than_predicted(context, finalists):
+        for each in real(context, finalists):
+            timed_for_real.append(each.timing)
+            share = 1.25 * whole_ms(space, each.values) / whole_ms(space, space.full_values)
+            timing = Timing(original_ms=1, share=share, low=share, high=share)
+            yield stopwatch.replace(each, timing=timing)
+
+    monkeypatch.setattr(stopwatch, "timed", lambda *given: list(slower_than_predicted(*given)))
+    monkeypatch.setattr(stopwatch, "_SECONDS", 0.01)
+    latency = table_file(tmp_path, with_known_times(measured, space))
+    result = automl.search(tiny_job, latency=latency, progress=False, **TIMED)
+    best = result.summary["best"]
+    assert best["timing"]["share"] <= 0.606
+    assert best["latency"] < 0.5 * result.summary["original"]["latency"]
+    assert all(0 < each.low <= each.share <= each.high for each in timed_for_real)
+    assert "missed the latency budget when measured" in " ".join(result.summary["notes"])
+    assert "Measured latency" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"architecture": "other"}, "made for another model"),
+        ({"input_shapes": [[3, 9, 9]]}, "inputs of another size"),
+        ({"layers": {}}, "no float times of stem.0"),
+        ({"models": [{"values": [1], "ms": -1}]}, "models.0.ms"),
+        ({"format": 2}, "Upgrade"),
+        (
+            {"target": {"runtime": "onnxruntime", "device": "cpu", "batch_size": 8, "threads": 1}},
+            "latency.batch_size=8",
+        ),
+    ],
+)
+def test_a_table_that_does_not_fit_is_refused(tiny_job, measured, tmp_path, change, cause):
+    latency = table_file(tmp_path, measured | change)
+    with pytest.raises(InputError, match=cause):
+        automl.apply(tiny_job, "uniform", latency=latency, progress=False, **TIMED)
+
+
+def test_a_time_below_the_smallest_models_is_unreachable(tiny_job, measured, space, tmp_path):
+    latency = table_file(tmp_path, with_known_times(measured, space))
+    with pytest.raises(BudgetError, match=r"0\.5 ms cannot be reached"):
+        automl.apply(tiny_job, "uniform", latency=latency, budget={"latency": "500us"})
+
+
+def test_torch_is_profiled_in_place_and_a_table_is_never_overwritten(tmp_path):
+    model, path = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3)), tmp_path / "t.json"
+    settings = {"latency": {"runtime": "torch", "batch_size": 4}, "out": path, "progress": False}
+    automl.profile(model, noise(6), **settings)
+    table = LatencyTable.parse(path.read_text(), "the table")
+    assert (table.target.batch_size, table.layers["0"].outputs) == (4, (8, 16))
+    with pytest.raises(InputError, match="would be overwritten"):
+        automl.profile(model, noise(6), **settings)
+
+
+@pytest.mark.parametrize("precision", ["float", "integer weights", "integer"])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(8, 8, 3, 2, 1, groups=8), (8, 12, 12)),
+        (nn.Conv2d(8, 12, 4, 4, groups=2), (8, 16, 16)),
+        (nn.Conv1d(4, 6, 5), (4, 20)),
+        (nn.Conv3d(2, 4, 3, padding=1), (2, 4, 4, 4)),
+        (nn.ConvTranspose2d(4, 6, 2, 2), (4, 5, 5)),
+        (nn.Linear(5, 7), (3, 5)),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_a_probe_does_its_layers_work_in_both_runtimes(layer, shape, precision):
+    model = nn.Sequential(layer)
+    [found] = space_of(model, noise(*shape), compress=["bits"])[0].layers
+    probe = Probe.of(found, *found.weight_shape[:2], 2, precision)
+    session = onnxruntime.InferenceSession(onnx_probe(probe))
+    [output] = session.run(None, {"input": np.ones(probe.input_shape, np.float32)})
+    assert output.size == model(torch.zeros(2, *shape)).numel()
+    open_probe(LatencySettings(runtime="torch"), probe)()
+
+
+@pytest.mark.parametrize("written", ["2ms", "2 MS", "0.002s", "2000us", "2000 \u00b5s"])
+def test_a_time_is_read_in_milliseconds(written):
+    assert parse_limit("latency", written).absolute(99) == pytest.approx(2)
