@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,10 @@ PATH_KEYS = (*CODE_PATH_KEYS, *_WEIGHTS_KEYS, "data.tokenizer", "latency.table")
 
 def value_at(job: Job, key: str) -> Any:
     """None where a section on the way is not set."""
-    return reduce(lambda section, name: getattr(section, name, None), key.split("."), job)
+    value: Any = job
+    for name in key.split("."):
+        value = getattr(value, name, None)
+    return value
 
 
 def local_paths(job: Job) -> dict[str, Path]:

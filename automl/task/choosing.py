@@ -77,7 +77,7 @@ def _built_in(prediction: Tensor, labelled: Batch, settings: TaskSettings) -> Ob
         raise InputError(f"A batch's labels are a {kind}, and not one tensor. {_OWN_SCORE}")
     fits = target is None or target.shape[1:].numel() == prediction.shape[1:].numel()
     if name in ("mse", "psnr"):
-        if not fits:
+        if target is not None and not fits:
             raise _mismatch(prediction, target, f"{name} needs targets of the outputs' shape.")
         return Regression() if name == "mse" else Psnr(settings.peak)
     if target is None:

@@ -157,7 +157,8 @@ def _of_torchvision(name: str, args: Mapping[str, Any]) -> Conventions:
     weights = import_extra("torchvision").models.get_model_weights(name).verify(chosen)
     preset = weights.transforms()
     pixels = {key: getattr(preset, key, None) for key in ("mean", "std")}
-    if len(resize := getattr(preset, "resize_size", None) or ()) == 1:
+    resize: list[int] = getattr(preset, "resize_size", None) or []
+    if len(resize) == 1:
         side = getattr(preset, "crop_size", resize)[0]
         pixels |= {"size": (side, side), "resize": resize[0], "channels": 3}
         pixels["interpolation"] = preset.interpolation.value

@@ -74,7 +74,7 @@ def load_pretrained(location: str, args: Mapping[str, Any]) -> nn.Module:
         logging.getLogger(__name__).warning(
             "%s has no weights for %s, which start at random.", location, ", ".join(missing[:4])
         )
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 def stored_config(model: Any) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def build_from_config(stored: Mapping[str, Any]) -> nn.Module:
     advice = "Install the release of transformers that the config names."
     with quiet_transformers() as transformers, seeded(0), blamed_on_input("Rebuilding", advice):
         model_class, config = _class_and_config(transformers, stored, "The stored model")
-        return model_class(config).float()  # type: ignore[no-any-return]
+        return model_class(config).float()
 
 
 def _class_and_config(transformers: Any, stored: Mapping[str, Any], where: str) -> tuple[Any, Any]:

@@ -23,6 +23,7 @@ def read_npz(path: Path) -> ArrayParts:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             keys = list(archive)
+            assert archive.zip is not None
             for key in keys:
                 meaning = _meaning(key)
                 if meaning in arrays:
