@@ -70,7 +70,8 @@ def restore_weights(model: nn.Module, content: bytes) -> None:
 
 def _unpack(content: bytes) -> tuple[dict[str, Tensor], list[Attachment], dict[str, int]]:
     stored, kinds = from_bytes(content), attachment_kinds()
-    weights, attachments = dict(stored), []
+    weights = dict(stored)
+    attachments: list[Attachment] = []
     try:
         described = json.loads(metadata_of(content).get(_METADATA_KEY, "{}"))
         entries = described.get("attachments", [])

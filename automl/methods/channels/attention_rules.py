@@ -60,7 +60,8 @@ def einsum(flow: Flow, node: Node) -> Tensor | None:
         flow.freeze_inputs(node, f"there is no rule for {describe(node)} of {equation}")
         return None
     shared = set(result).intersection(*terms)
-    operands, sizes = [], {}
+    operands = []
+    sizes: dict[str, int] = {}
     for term, source in zip(terms, sources, strict=True):
         sizes |= dict(zip(term, shape_of(source), strict=True))
         inner = [dim for dim, letter in enumerate(term) if letter not in shared]

@@ -36,7 +36,9 @@ def cut_channels(model: nn.Module, cuts: Iterable[Cut]) -> dict[Axis, Tensor]:
         kept = torch.from_numpy(np.delete(np.arange(tensor.shape[dim]), removed)).to(tensor.device)
         smaller[name], remaining[name, dim] = tensor.index_select(dim, kept), kept
     replace_tensors(model, smaller)
-    for group, kept in cuts:
+    for group, units in cuts:
         for path, each in group.attributes.items():
-            set_sizes(model, {path: (size_at(model, path) or 0) - each * (group.width - len(kept))})
+            set_sizes(
+                model, {path: (size_at(model, path) or 0) - each * (group.width - len(units))}
+            )
     return remaining

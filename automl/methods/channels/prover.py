@@ -137,7 +137,8 @@ class Prover:
 
     def _masked(self, cuts: Sequence[Cut]) -> nn.Module:
         consumed = {(m.tensor, m.dim) for group, _ in cuts for m in group.members if m.consumes}
-        masked, removed, weights = self._copy(), removed_indices(cuts), {}
+        masked, removed = self._copy(), removed_indices(cuts)
+        weights: dict[str, Tensor] = {}
         for name, dim in consumed & removed.keys():
             weight = weights.get(name, masked.get_parameter(name))
             weights[name] = weight.index_fill(dim, torch.tensor(removed[name, dim]), 0)
