@@ -41,22 +41,40 @@ def text(folder: Path, given: argparse.Namespace) -> None:
         "model": {"source": DISTILBERT},
         "data": {"source": "sst2"},
         "budget": {"flops": 0.6},
-        "samples": {"calibration": 384, "screening": 32, "reward": 64},
-        "search": {"episodes": 8, "shortlist": 1, "finalists": 1},
+        "samples": {"calibration": 512, "screening": 96, "reward": 256},
+        "repair": {"screening": "cached"},
+        "search": {"reward": "fidelity", "episodes": 8, "shortlist": 1, "finalists": 1},
         "workers": {"count": 1, "threads": 2},
         "export": {"formats": []},
     }
     path = folder / "distilbert.yaml"
     path.write_text(json.dumps(job))
-    command = ("search", path) if given.search else ("apply", path, "uniform")
-    measured = run_automl(*command, *given.set, "--out", run)
+    measured = run_automl("search", path, *given.set, "--out", run)
     reload = [sys.executable, "-c", RELOAD, run / "model", data / "test.tsv"]
     reloaded = float(subprocess.run(reload, stdout=subprocess.PIPE, check=True).stdout)
     original, best = measured.result["original"], measured.result["best"]
-    scores = (f"{score:.2%}" for score in (original["score"], best["score"], reloaded))
+    scores = (
+        f"{score:.2%}"
+        for score in (
+            original["score"],
+            measured.result["uniform"]["score"],
+            best["score"],
+            reloaded,
+        )
+    )
     row = [measured.result["best_from"], f"{best['flops'] / original['flops']:.1%}", *scores]
     print_table(
-        ["policy", "FLOPs", "original", "delivered", "loaded afresh", "steps", "time", "memory"],
+        [
+            "policy",
+            "FLOPs",
+            "original",
+            "uniform",
+            "delivered",
+            "loaded afresh",
+            "steps",
+            "time",
+            "memory",
+        ],
         [[*row, best["finetune_steps"], *_spent(measured)]],
     )
 
@@ -67,7 +85,7 @@ def resnet50(folder: Path, given: argparse.Namespace) -> None:
         "model": {"source": "timm:resnet50.a1_in1k", "args": {"pretrained": True}},
         "data": {"source": "images"},
         "budget": {"flops": 0.5},
-        "samples": {"calibration": 64, "reward": 32, "test": 32},
+        "samples": {"calibration": 32, "reward": 16, "test": 16},
         "workers": {"threads": 2},
         "export": {"formats": []},
     }
@@ -101,7 +119,6 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options.add_argument("--sst2", type=Path, help="holds train.tsv and dev.tsv, as text<TAB>label")
-    options.add_argument("--search", action="store_true", help="search for the text model's policy")
     options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="job overrides")
     given = options.parse_args()
     if "text" in given.parts and given.sst2 is None:

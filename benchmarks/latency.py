@@ -23,6 +23,7 @@ from automl.space.space import Space
 from automl.workflows.profile_run import timed_space
 
 POLICIES = 20
+SHORT = ("search.episodes=40", "search.shortlist=1", "search.finalists=1")
 BISECTIONS = 5
 MOBILENET = {
     "source": "zoo:mobilenet_v1",
@@ -105,7 +106,7 @@ def measure(model: str, data: Path, folder: Path) -> None:
     predictions(model, bench)
 
     out = folder / f"{model}-search"
-    result = run_automl("search", job, *settings, "search.episodes=100", "--out", out).result
+    result = run_automl("search", job, *settings, *SHORT, "--out", out).result
     _, [share] = bench.measure([(out / "model" / "model.onnx").read_bytes()])
     rows = [["original", "100.0%", percent(result["original"])]]
     rows.append([f"searched ({result['best_from']})", f"{share:.1%}", percent(result["best"])])

@@ -21,6 +21,15 @@ SPARSE = ("compress=[sparsity]", "export.formats=[]", "budget.flops=null")
 STEPS = 1000
 TRAINING = (f"finetune.steps={STEPS}", "finetune.keep=last", f"finetune.checkpoint_every={STEPS}")
 GRADUAL = (*SPARSE, *TRAINING, "sparsity.training=gradual")
+GATES = (
+    *("sparsity.target=0.8", "sparsity.allocation=global", "sparsity.first_and_last=0"),
+    *(
+        "finetune.steps=2000",
+        "finetune.lr=0.05",
+        "finetune.keep=last",
+        "finetune.checkpoint_every=2000",
+    ),
+)
 
 
 def zeros(result: Mapping[str, Mapping[str, float]]) -> str:
@@ -102,12 +111,12 @@ def peer(data: Path, folder: Path) -> None:
 def gates(data: Path, folder: Path) -> None:
     rows = []
     for training in ("variational-dropout", "l0"):
-        settings = (*SPARSE, "sparsity.target=0.8", f"sparsity.training={training}", *TRAINING)
+        settings = (*SPARSE, *GATES, f"sparsity.training={training}")
         result = run_automl(
             "apply", DEMO_JOB, "uniform", *settings, "--out", folder / training
         ).result
         rows.append([training, zeros(result), percent(result["original"]), percent(result["best"])])
-    print_table(["training", "zeros", "original", f"after {STEPS} steps"], rows)
+    print_table(["training", "zeros", "original", "trained"], rows)
 
 
 if __name__ == "__main__":

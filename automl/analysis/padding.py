@@ -1,6 +1,7 @@
 """Padded tokens, which would otherwise fill a text model's statistics and take most of its time."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,12 @@ def token_mask(batch: Batch) -> Tensor | None:
     if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.all() or not mask.any():
         return None
     return mask.bool()
+
+
+def run_without_padding(model: nn.Module, layers: Sequence[Layer], inputs: Any) -> Any:
+    """For a model that `real_tokens` has passed."""
+    with _SkipPadding(model, layers, token_mask(Batch(inputs))):
+        return run_model(model, inputs)
 
 
 @torch.no_grad()

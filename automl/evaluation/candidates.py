@@ -15,7 +15,6 @@ from automl.job.schema import Repair
 from automl.records.policy import Policy
 from automl.space.builder import study_model
 from automl.space.method import Workshop
-from automl.task.batch import run_model
 from automl.task.devices import torch_threads
 from automl.training.fresh import reinitialise
 
@@ -118,4 +117,4 @@ class ScoreOnTest(Work[Scores]):
 
     def run(self, evaluator: Evaluator) -> Scores:
         model = evaluator.folded(evaluator.restore(self.weights))
-        return Scores(score=evaluator.test_score(lambda inputs: run_model(model, inputs)))
+        return Scores(score=evaluator.test_score(lambda inputs: evaluator.run(model, inputs)))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from automl.analysis.norms import align_norms, fold_norms
+from automl.analysis.padding import real_tokens, run_without_padding
 from automl.evaluation.bench import Bench
 from automl.evaluation.products import Scores
 from automl.exporting.formats import Runner
@@ -18,7 +19,7 @@ from automl.exporting.tensors import from_bytes
 from automl.exporting.weights_file import restore_weights
 from automl.space.attachments import attachments_of
 from automl.space.builder import Builder
-from automl.task.batch import Batch, run_model
+from automl.task.batch import Batch, run_model, tensors_in
 from automl.task.cloning import clone_model
 from automl.task.devices import autocast, channels_last
 from automl.task.outputs import main_output
@@ -74,6 +75,22 @@ class Evaluator:
         fold_norms(model, self.bench.space.layers)
         return model
 
+    def run(self, model: nn.Module, inputs: Any) -> Any:
+        """A forward pass for scoring."""
+        if self._skips_padding:
+            return run_without_padding(model, self.bench.space.layers, inputs)
+        return run_model(model, inputs)
+
+    @cached_property
+    @torch.no_grad()
+    def _skips_padding(self) -> bool:
+        """Not where there is an output for each token, as those of the padding would change."""
+        mask = real_tokens(self.original, self.bench.space.layers, self.calibration)
+        if mask is None:
+            return False
+        outputs = tensors_in(run_model(self.original, self.calibration.slice(0, 2).inputs))
+        return all(each.ndim <= 2 and each.shape[1:] != mask.shape[1:] for each in outputs)
+
     def align(self, model: nn.Module) -> None:
         align_norms(model, self.repair_samples.slice(0, _ALIGNING_SAMPLES))
 
@@ -99,7 +116,7 @@ class Evaluator:
 
         def run(inputs: Any) -> Any:
             with autocast(self.device) if is_rough else nullcontext():
-                return run_model(model, inputs)
+                return self.run(model, inputs)
 
         return self._scores(run, self._reward_lessons(samples or len(self._reward)))
 
@@ -122,7 +139,7 @@ class Evaluator:
         return self.folded(clone_model(self.original))
 
     def _reference(self, batch: Batch) -> Any:
-        return _outputs(partial(run_model, self._teacher), batch)
+        return _outputs(partial(self.run, self._teacher), batch)
 
     def _stand_in_reference(self, batch: Batch) -> Any:
         labelled = batch.target is not None

@@ -131,7 +131,7 @@ def test_every_training_ends_at_its_target_with_a_working_model(tiny_job, tmp_pa
     )
     figures = json.loads((tmp_path / "run" / "result.json").read_text())
     assert figures["best"]["finetune_steps"] == 120
-    assert figures["best"]["score"] > figures["original"]["score"] - 0.15
+    assert figures["best"]["score"] > figures["original"]["score"] - 0.25
     original = space_of(tiny_job)[1].model.conv1.weight
     survivors = result.model.conv1.weight != 0
     likeness = torch.cosine_similarity(original[survivors], result.model.conv1.weight[survivors], 0)

@@ -15,8 +15,8 @@ from automl.methods.sparsity.learner import MaskLearner
 from automl.methods.sparsity.structure import strongest
 from automl.space.attachments import Moment
 
-_FIRST_LOG_WEIGHT = math.log(1e-6)
-_LOG_WEIGHT_RANGE = (math.log(1e-10), math.log(1e-2))
+_FIRST_LOG_WEIGHT = math.log(1e-5)
+_LOG_WEIGHT_RANGE = (math.log(1e-10), math.log(1e-1))
 _PROPORTIONAL_GAIN = 12.0
 _INTEGRAL_GAIN = 150.0
 """Over the whole training, however many steps it has."""
@@ -74,7 +74,8 @@ class Penalised(MaskLearner):
         level = self.state["log_weight"]
         level += _INTEGRAL_GAIN * excess * (moment.step - previous) / moment.steps
         level.clamp_(*_LOG_WEIGHT_RANGE)
-        return (level + _PROPORTIONAL_GAIN * excess).clamp(*_LOG_WEIGHT_RANGE).exp()
+        # A gate seldom opens again, so a layer that is ahead of its ramp is left in peace.
+        return (level + _PROPORTIONAL_GAIN * excess).clamp(*_LOG_WEIGHT_RANGE).exp() * (excess > 0)
 
     def outcome(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         if "settled" in self.state:
