@@ -46,6 +46,15 @@ Instant = NonNegativeInt | Annotated[float, Field(ge=0, le=1)]
 """A whole number is a step, and one with a decimal point a share of the training."""
 
 
+def _is_not_one(instant: float) -> float:
+    if isinstance(instant, int) and instant == 1:
+        raise ValueError("1 would be the first step. Write 1.0 for the end of the training")
+    return instant
+
+
+Ending = Annotated[Instant, AfterValidator(_is_not_one)]
+
+
 def step_of(instant: float, steps: int) -> int:
     return instant if isinstance(instant, int) else round(instant * steps)
 
@@ -59,10 +68,10 @@ def progress(begin: float, end: float, step: int, steps: int) -> float:
 class GradualSettings(Section):
     initial: Sparsity = 0.0
     begin: Instant = 0.1
-    end: Instant = 0.5
+    end: Ending = 0.5
     exponent: PositiveFloat = 3.0
     first: Instant = 0
-    last: Instant | None = None
+    last: Ending | None = None
     frequency: PositiveInt = 10
     threshold_decay: Sparsity = 0.0
 
@@ -70,8 +79,8 @@ class GradualSettings(Section):
 class PenaltySettings(Section):
     weight: PositiveFloat | Auto = "auto"
     begin: Instant = 0
-    end: Instant = 0.5
-    settle: Instant = 0.7
+    end: Ending = 0.5
+    settle: Ending = 0.7
     lr: PositiveFloat | Auto = "auto"
 
 

@@ -16,13 +16,14 @@ import statistics
 import subprocess
 import sys
 import time
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-Run = Callable[[], object]
+Run = typing.Callable[[], object]
 
 PLAN_FILE = "plan.json"
 _PASSES = 3
@@ -47,6 +48,8 @@ def open_onnx(content: bytes, target: Mapping[str, Any]) -> Run:
         onnxruntime.InferenceSession(content, options, [provider]),
         np.random.default_rng(0),
     )
+    if session.get_providers()[0] != provider:
+        raise LookupError(f"ONNX Runtime could not start its {provider}. Check the CUDA libraries.")
     inputs = {}
     for each in session.get_inputs():
         shape = [size if isinstance(size, int) else target["batch_size"] for size in each.shape]

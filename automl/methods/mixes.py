@@ -6,6 +6,11 @@ from automl.errors import InputError
 from automl.job.schema import Job
 from automl.job.sparsity import WHOLE_DIMENSION
 
+_IN_TWO_JOBS = (
+    "train the sparse model first. Then give its model folder to a job with both methods in "
+    "`compress`, and the same sparsities in sparsity.target or by_name."
+)
+
 
 def require_sensible_mix(job: Job) -> None:
     methods, sparsity = set(job.compress), job.sparsity
@@ -30,13 +35,12 @@ def require_sensible_mix(job: Job) -> None:
         (
             "sparsity" in methods and quantises and sparsity.training not in ("fixed", "scratch"),
             f"sparsity.training={sparsity.training} changes which weights stay, and their levels "
-            "are fitted before training. Use `fixed`, or train the sparse model first and give "
-            "its model folder and ratios to a second job.",
+            "are fitted before training. Use `fixed`, or " + _IN_TWO_JOBS,
         ),
         (
             quantises and job.trains_from_scratch,
             "sparsity.training=scratch starts from new weights, which the levels would not fit. "
-            "Train the sparse model first and give its model folder to a second job.",
+            "Instead, " + _IN_TWO_JOBS,
         ),
         (
             "channels" in methods and len(methods) > 1 and job.channels.group_steps > 0,

@@ -51,6 +51,9 @@ class WithinBudget:
         tracker.begin(TUNING_FINALISTS, len(built) * finalist_steps(self.context.bench))
         return fine_tune(self.context, built, finalist_steps(self.context.bench))
 
+    def accepts(self, finalist: Finalist) -> bool:
+        return True
+
     def merit(self, finalist: Finalist) -> tuple[float, ...]:
         return (worst_if_none(finalist.reward(self.context)),)
 
@@ -100,7 +103,7 @@ class WithinDrop(WithinBudget):
     def start(self) -> Start:
         self.context.tracker.begin(PLANNING, 2 * _DROP_BISECTIONS)
         self._smallest = self._shrink([("prior", self.prior), ("uniform", BudgetedSpace.uniform)])
-        sizes = [self._size(each) for each in self._smallest if self._holds(each)]
+        sizes = [self._size(each) for each in self._smallest if self.accepts(each)]
         space = self.budgeted(min(sizes, default=None))
         return Start(space, self.prior(space), space.uniform())
 
@@ -112,12 +115,12 @@ class WithinDrop(WithinBudget):
         return self._smallest + self._shrink([("agent", partial(scaled, p)) for p in proposals])
 
     def merit(self, finalist: Finalist) -> tuple[float, ...]:
-        holds = self._holds(finalist)
+        holds = self.accepts(finalist)
         return (holds, -self._size(finalist) * holds, *super().merit(finalist))
 
     def winner(self, finalists: Sequence[Finalist]) -> Finalist:
         best = super().winner(finalists)
-        if not self._holds(best):
+        if not self.accepts(best):
             raise BudgetError(
                 f"No policy within the bounds keeps the score within {self._allowed:g}: the best "
                 f"drops it by {self._drop(best):.3g}. Raise budget.score_drop, loosen the other "
@@ -135,7 +138,7 @@ class WithinDrop(WithinBudget):
         for _ in range(_DROP_BISECTIONS):
             middles = [sum(bounds) / 2 for bounds in ranges]
             for index, finalist in enumerate(self._try(families, middles)):
-                holds = finalist is not None and self._holds(finalist)
+                holds = finalist is not None and self.accepts(finalist)
                 ranges[index][holds] = middles[index]
                 if finalist is not None and holds:
                     found[index] = finalist
@@ -167,7 +170,7 @@ class WithinDrop(WithinBudget):
         fall = self._original_score - (finalist.scores.score or 0.0)
         return fall if self.context.bench.objective.higher_is_better else -fall
 
-    def _holds(self, finalist: Finalist) -> bool:
+    def accepts(self, finalist: Finalist) -> bool:
         return self._drop(finalist) <= self._allowed + 1e-9
 
     def _size(self, finalist: Finalist) -> float:

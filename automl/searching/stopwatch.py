@@ -10,7 +10,7 @@ from automl.latency.measure import quartiles, time_in_turns
 from automl.latency.runtimes import open_file
 from automl.records.result import Timing
 from automl.searching.context import Context
-from automl.searching.effort import TIMING, finalist_steps
+from automl.searching.effort import TIMING, TUNING_FINALISTS, finalist_steps
 from automl.searching.finalists import Finalist, fine_tune
 from automl.searching.goals import WithinBudget
 from automl.space.budgeted import BudgetedSpace, lowest_cost
@@ -58,11 +58,13 @@ def hold_to_latency(
     finalists = timed(context, finalists)
     for _ in range(_TIGHTENINGS):
         winner = goal.winner(finalists)
-        if not overshoot(context, winner) or (tighter := _tightened(context, goal, winner)) is None:
+        tighter = _tightened(context, goal, winner) if overshoot(context, winner) else None
+        if tighter is None or not goal.accepts(tighter):
             break
         finalists[finalists.index(winner)] = tighter
-    fitting = [each for each in finalists if not overshoot(context, each)]
-    fastest = min(finalists, key=lambda each: overshoot(context, each))
+    accepted = list(filter(goal.accepts, finalists))
+    fitting = [each for each in accepted if not overshoot(context, each)]
+    fastest = min(accepted, key=lambda each: overshoot(context, each))
     return goal.winner(fitting or [fastest]), finalists
 
 
@@ -74,9 +76,10 @@ def _tightened(context: Context, goal: WithinBudget, finalist: Finalist) -> Fina
     limit = max(predicted / overshoot(context, finalist) / _TOLERANCE, lowest)
     tighter = BudgetedSpace(space, {**goal.limits, "latency": limit})
     levels = spend(tighter, fit(tighter, positions_of(tighter, tighter.levels(finalist.values))))
-    built = fine_tune(
-        context, goal.build([(finalist.origin, levels)]), finalist_steps(context.bench)
-    )
+    built, steps = goal.build([(finalist.origin, levels)]), finalist_steps(context.bench)
+    context.tracker.begin(TUNING_FINALISTS, steps)
+    built = fine_tune(context, built, steps)
+    context.tracker.begin(TIMING)
     return next(
         (replace(each, tightened=finalist.tightened + 1) for each in timed(context, built)), None
     )

@@ -176,3 +176,7 @@ class Trainer:
             saved[int(number)]["state"].setdefault(int(index), {})[name] = value
         for optimizer, state in zip(self._optimizers, saved, strict=True):
             optimizer.load_state_dict(state)
+            # A fused step needs a tensor's state in that tensor's own layout.
+            for tensor, entries in optimizer.state.items():
+                for name in [name for name in entries if entries[name].shape == tensor.shape]:
+                    entries[name] = torch.empty_like(tensor).copy_(entries[name])

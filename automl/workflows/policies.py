@@ -44,6 +44,12 @@ def job_for_policy(job: Job, given: GivenPolicy) -> Job:
             f"The policy is for the method {min(unknown)!r}, which this release does not have. "
             "Check its spelling, or upgrade automl-compress."
         )
+    if methods and set(methods) < set(own.get("compress", ())):
+        missing = min(set(job.compress) - set(methods))
+        raise InputError(
+            f"The job's `compress` has {missing}, which the policy says nothing about. Add "
+            f'"compress=[{",".join(methods)}]" to apply the policy alone.'
+        )
     return job_from_mapping({**own, **sections, "compress": methods or job.compress}, Path.cwd())
 
 

@@ -216,7 +216,10 @@ def _idle_workers_note(job: Job) -> list[str]:
 def _apply_command(inputs: Inputs, store: Store, file: str) -> str:
     if inputs.in_memory or isinstance(store, MemoryStore):
         policy = "result.policy" if file == POLICY_FILE else "result.front.ratios[NAME]"
-        methods = "" if file == POLICY_FILE else f", compress={inputs.job.compress}"
-        return f"automl.apply(model, {policy}, data=data{methods})"
-    job, policy = (store.locate(name) for name in (JOB_FILE, file))
-    return shlex.join(["automl", "apply", job, policy, "--out", "applied"])
+        # Unlike a policy, ratios do not carry the settings that say what they mean.
+        job = inputs.job.model_dump(include=set(inputs.job.compress), exclude_defaults=True)
+        sections = {} if file == POLICY_FILE else {"compress": inputs.job.compress, **job}
+        keywords = "".join(f", {key}={value!r}" for key, value in sections.items())
+        return f"automl.apply(model, {policy}, data=data{keywords})"
+    paths = (store.locate(name) for name in (JOB_FILE, file))
+    return shlex.join(["automl", "apply", *paths, "--out", "applied"])

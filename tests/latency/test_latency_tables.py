@@ -133,7 +133,9 @@ def test_a_winner_that_misses_when_measured_is_tightened(
     monkeypatch.setattr(stopwatch, "timed", lambda *given: list(slower_than_predicted(*given)))
     monkeypatch.setattr(stopwatch, "_SECONDS", 0.01)
     latency = table_file(tmp_path, with_known_times(measured, space))
-    result = automl.search(tiny_job, latency=latency, progress=False, **TIMED)
+    result = automl.search(
+        tiny_job, latency=latency, progress=False, finetune={"steps": 2}, time_limit="1h", **TIMED
+    )
     best = result.summary["best"]
     assert best["timing"]["share"] <= 0.606
     assert best["latency"] < 0.5 * result.summary["original"]["latency"]

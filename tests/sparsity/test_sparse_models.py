@@ -186,6 +186,7 @@ def test_the_sparsity_reward_needs_no_budget(tiny_job, tmp_path):
         ({"sparsity": {"blocks": {"stem": [4, 4]}}}, "4x4 blocks do not tile its 27 inputs"),
         ({"sparsity": {"block": [1000, 1]}}, "fits no layer"),
         ({"sparsity": {"allocation": "global"}}, "needs a total"),
+        ({"sparsity": {"gradual": {"last": 1}}}, "Write 1.0"),
         ({"sparsity": {"training": "l0"}}, "Set finetune.steps"),
         (
             {

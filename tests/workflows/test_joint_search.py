@@ -56,3 +56,9 @@ def test_a_point_on_the_front_can_be_applied(run, tiny_job, tmp_path):
     from_frame = automl.apply(tiny_job, point.ratios, compress=METHODS, **QUIET).summary["best"]
     assert from_file["values"] == from_frame["values"] == list(point["values"])
     assert from_file["bytes"] == point.bytes
+
+
+def test_a_policy_for_only_some_of_the_jobs_methods_is_refused(tiny_job, tmp_path):
+    (tmp_path / "bits.txt").write_text("# method: bits\n8,4,4,4,8\n")
+    with pytest.raises(automl.InputError, match="has channels, which the policy says nothing"):
+        automl.apply(tiny_job, tmp_path / "bits.txt", compress=["channels", "bits"], **QUIET)

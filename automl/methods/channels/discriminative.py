@@ -55,7 +55,9 @@ class Discriminative:
         labelled = [
             self._labelled(c) for c in thinning.workshop.samples.chunks(_BATCH) if len(c) > 1
         ]
-        self._batches = cycle(labelled)
+        self._batches, first = cycle(labelled), labelled[0]
+        # Windows, or a sequence that comes first, leave a head no sample to classify.
+        self._ends = [end for end in self._ends if len(self._features(first, end)) == len(first)]
 
     @torch.no_grad()
     def _labelled(self, batch: Batch) -> Batch:

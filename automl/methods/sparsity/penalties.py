@@ -69,8 +69,8 @@ class Penalised(MaskLearner):
         openness = self._openness(weight)
         final = self.kept_units / openness.shape[1]
         excess = (openness > 0).float().mean() - (final + (1 - final) * (1 - ramp) ** 2)
-        previous = self.state.get("step", weight.new_tensor(moment.step - 1))
-        self.state["step"] = weight.new_tensor(moment.step)
+        previous = self.state.get("step", weight.new_full((), moment.step - 1))
+        self.state["step"] = weight.new_full((), moment.step)
         level = self.state["log_weight"]
         level += _INTEGRAL_GAIN * excess * (moment.step - previous) / moment.steps
         level.clamp_(*_LOG_WEIGHT_RANGE)
