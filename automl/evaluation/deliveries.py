@@ -1,12 +1,13 @@
 """The work of exporting a model, and of scoring and timing the exported files."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from automl.analysis.counting import count_flops
-from automl.errors import AutomlError
+from automl.errors import AutomlError, InputError
 from automl.evaluation.evaluator import Evaluator
 from automl.evaluation.products import Exported, Scores, Timed
 from automl.evaluation.work import Work
@@ -60,9 +61,11 @@ class ScoreFile(Work[Scores]):
 
         try:
             return Scores(score=evaluator.test_score(run, as_given=True))
-        except AutomlError:
-            raise
-        except Exception:  # A file that does not run is reported, and the model is still kept.
+        except Exception as error:  # A faulty file is reported, and the model is still kept.
+            # An InputError may be the user's score refusing this file's outputs.
+            if isinstance(error, AutomlError) and not isinstance(error, InputError):
+                raise
+            logging.getLogger(__name__).warning("The %s file has no score: %s", self.format, error)
             return Scores()
 
 

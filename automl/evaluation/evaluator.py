@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from automl.analysis.norms import align_norms, fold_norms
 from automl.analysis.padding import real_tokens, run_without_padding
@@ -23,6 +24,7 @@ from automl.task.batch import Batch, run_model, tensors_in
 from automl.task.cloning import clone_model
 from automl.task.devices import autocast, channels_last
 from automl.task.outputs import main_output
+from automl.task.user_objective import UserObjective
 from automl.training.lessons import Lesson, Lessons
 from automl.training.shards import Feed, Shard, batches_per_shard
 from automl.training.trainer import Trainer
@@ -160,11 +162,11 @@ class Evaluator:
     def _test_batches(self) -> Iterator[Batch]:
         size, left = self.bench.job.samples.batch_size, self.bench.test_samples
         length, count = batches_per_shard(self.bench.example, size), math.ceil(left / size)
-        coming = self._feed(Shard("test", 0, length, size))
+        coming = self._feed(Shard("test", 0, min(length, count), size))
         for following in range(length, count + length, length):
             arrived = coming
             if following < count:
-                coming = self._feed(Shard("test", following, length, size))
+                coming = self._feed(Shard("test", following, min(length, count - following), size))
             for batch in arrived():
                 if left > 0:
                     yield batch.slice(0, left)
@@ -177,6 +179,9 @@ class Evaluator:
             outputs = reference if runner is None else _outputs(runner, batch)
             judged = Batch(outputs, batch.target).to(self.device)
             outputs, target = judged.inputs, judged.target
+            # A user's code may raise on these. A built-in score is spared the wait for the device.
+            if isinstance(objective, UserObjective) and _has_diverged(outputs):
+                return Scores()
             target = objective.stand_in_target(reference) if target is None else target
             if (smooth := objective.smooth_score(outputs, target)) is not None:
                 totals[0] += smooth * len(batch)
@@ -192,8 +197,34 @@ class Evaluator:
         return Scores.of(score, smooth_score if is_smooth else score, divergence)
 
 
+def _has_diverged(outputs: Any) -> bool:
+    """Side outputs may be infinite on purpose, as masked logits are."""
+    has_nan = any(each.isnan().any() for each in tensors_in(outputs))
+    return has_nan or bool(main_output(outputs).isinf().any())
+
+
 def _outputs(runner: Runner, batch: Batch) -> Any:
     """A last batch of one is doubled, as a model that calls `squeeze()` would lose its axis."""
     if len(batch) > 1 or isinstance(batch.inputs, list):
         return runner(batch.inputs)
-    return Batch(runner(batch.resized(2).inputs)).map(lambda t: t[:1] if t.ndim else t).inputs
+    two = runner(batch.resized(2).inputs)
+    if isinstance(two, torch.Tensor) and two.shape[:1] == (2,):
+        return two[:1]
+    return _halved(two, runner(batch.resized(3).inputs))
+
+
+def _halved(two: Any, three: Any) -> Any:
+    """Cuts what grows with the batch: a list of two may hold two samples, or two heads."""
+
+    def cut(own: Any, other: Any) -> Any:
+        if not (_is_sequence(own) or (isinstance(own, torch.Tensor) and own.ndim)):
+            return own
+        if len(own) != len(other):
+            return own[: len(own) // 2]
+        return type(own)(map(_halved, own, other)) if _is_sequence(own) else own
+
+    return tree_map(cut, two, three, is_leaf=_is_sequence)
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple)

@@ -106,7 +106,7 @@ def _named(found: Classification, name: str, labelled: Batch) -> Objective:
     if name == "perplexity":
         if found.labels == "none" or isinstance(found, Binary):
             raise InputError("Perplexity needs tokens as labels. Give the input's ids as labels.")
-        return Perplexity(**asdict(found), shifts=_labels_are_the_inputs(labelled))
+        return Perplexity(**asdict(found))
     if name == "top5" and found.classes <= 5:
         raise InputError(f"With {found.classes} classes, top5 is always 100%. Use top1.")
     return replace(found, top=5) if name == "top5" else found
@@ -139,7 +139,8 @@ def _for_indices(prediction: Tensor, labelled: Batch, name: str) -> Classificati
     if len(axes) == 2 and (name in ("miou", "perplexity") or _labels_are_the_inputs(labelled)):
         axes = axes[:1] if name == "miou" else axes[1:]
     if len(axes) == 1:
-        return _classification(prediction, axes[0], "indices")
+        found = _classification(prediction, axes[0], "indices")
+        return replace(found, shifts=_labels_are_the_inputs(labelled))
     fix = (
         "Either of two axes could be the classes: return [samples, classes] from the model."
         if axes
@@ -156,8 +157,23 @@ def _mismatch(prediction: Tensor, target: Tensor, fix: str) -> InputError:
 
 
 def _for_a_target_per_output(prediction: Tensor, target: Tensor, ignored: int | None) -> Objective:
-    if not ((target == 0) | (target == 1) | (target == (ignored or 0))).all():
+    is_map = target.ndim > 2
+    void = _VOID_PIXEL if is_map and ignored is None else ignored or 0
+    values = target.float()  # Bytes cannot be compared with a negative label.
+    if not ((values == 0) | (values == 1) | (values == void) | (values == NO_LABEL)).all():
+        if is_map and not target.is_floating_point():
+            raise InputError(
+                "The labels are maps of whole numbers, and the model has one output for each "
+                "pixel. For images, set task.score to psnr or mse. Masks must hold 0 and 1, and "
+                f"task.ignore_label where unknown. {_OWN_SCORE}"
+            )
         return Regression()
+    if is_map and ignored is None and (values == void).any() and not (values == 1).any():
+        raise InputError(
+            "The masks hold only 0 and 255, and 255 means 'unknown'. If it marks the object, save "
+            "them as 0 and 1; if not, set task.ignore_label=255. For images, set task.score to "
+            "psnr or mse."
+        )
     if target.ndim == 2 and target.shape[1] > 1 and (target.sum(1) == 1).all():
         return _classification(prediction, 1, "one-hot")
     return Binary(gives_chances=_are_chances(prediction))

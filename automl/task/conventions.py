@@ -32,6 +32,8 @@ class Conventions:
     predicts_next_token: bool = False
     from_job: bool = False
     """Whether an earlier job normalised like this, whatever kind of array its inputs were."""
+    score: str = "auto"
+    """The job's, which tells images as targets from masks."""
 
     def filled(self, settings: DataSettings, *, normalise: bool = True) -> DataSettings:
         """The job's settings for images, with the model's in place of those left out."""
@@ -145,6 +147,8 @@ def _of_timm(model: Any) -> Conventions:
     if channels in (1, 3) and (first is None or first.in_channels == channels):
         pixels |= {"mean": config["mean"], "std": config["std"], "channels": channels}
     classes = model.pretrained_cfg.get("label_names")
+    if classes and len(classes) != model.num_classes:  # The head was replaced.
+        classes = None
     if not classes and model.num_classes == _IMAGENET_CLASSES:
         classes = data.ImageNetInfo().label_names()
     return Conventions(pixels, list(classes) if classes else None)

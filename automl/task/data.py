@@ -31,6 +31,7 @@ class Data:
     preprocessing: dict[str, Any]
     preprocessing_files: dict[str, bytes]
     fingerprint: str
+    label_problem: str | None = None
 
 
 def load_data(
@@ -88,6 +89,7 @@ def _divide(source: Source, seed: int, samples: SampleSettings) -> Data:
         preprocessing=source.preprocessing,
         preprocessing_files=source.files,
         fingerprint=hashlib.sha256(described.encode()).hexdigest(),
+        label_problem=source.label_problem,
     )
 
 

@@ -30,9 +30,20 @@ _TIMM_SHAPE_KEYS = ("num_classes", "input_size", "fixed_input_size", "global_poo
 
 def load_model(settings: ModelSettings) -> nn.Module:
     """The model with its weights, on the CPU and in eval mode."""
-    model = _build(settings.source, settings.args)
-    if settings.weights is not None:
-        load_weights(model, Path(settings.weights))
+    return with_weights(_build(settings.source, settings.args), settings.weights)
+
+
+def with_weights(model: nn.Module, path: str | None) -> nn.Module:
+    """Made compressible, with weights that were saved before or after that."""
+    if path is None:
+        return make_compressible(model)
+    try:
+        load_weights(model, Path(path))
+    except InputError:
+        layers = list(model.modules())
+        if list(make_compressible(model).modules()) == layers:
+            raise
+        load_weights(model, Path(path))
     return make_compressible(model)
 
 

@@ -58,6 +58,8 @@ class Classification:
     """Whether the model ends in a softmax or a sigmoid."""
     ignored: int = NO_LABEL
     top: int = 1
+    shifts: bool = False
+    """Whether the labels are the inputs themselves, so that each output predicts the next."""
 
     higher_is_better = is_share = True
 
@@ -119,7 +121,8 @@ class Classification:
     def _indices(self, target: Tensor) -> Tensor:
         if self.labels == "one-hot":
             return target.float().argmax(1)
-        return target.long().masked_fill(target == self.ignored, NO_LABEL)
+        indices = target.long().masked_fill(target == self.ignored, NO_LABEL)
+        return functional.pad(indices[:, 1:], (0, 1), value=NO_LABEL) if self.shifts else indices
 
 
 @dataclass(frozen=True)

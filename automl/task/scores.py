@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from automl.task.objective import NO_LABEL, Binary, Classification, Regression
 from automl.task.tallies import Sums, Tally
@@ -64,9 +63,6 @@ class BinaryIou(MeanIou, Binary):
 
 @dataclass(frozen=True)
 class Perplexity(Classification):
-    shifts: bool = False
-    """Whether the labels are the inputs themselves, so that each output predicts the next."""
-
     higher_is_better = is_share = False
 
     @property
@@ -78,7 +74,3 @@ class Perplexity(Classification):
 
     def smooth_score(self, outputs: Any, target: Tensor) -> None:
         return None
-
-    def _indices(self, target: Tensor) -> Tensor:
-        indices = super()._indices(target)
-        return functional.pad(indices[:, 1:], (0, 1), value=NO_LABEL) if self.shifts else indices

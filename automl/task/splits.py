@@ -26,6 +26,14 @@ class Samples(Split, Protocol):
         ...
 
 
+def skim(split: Split, indices: Sequence[int]) -> Batch:
+    """What is left to check of these samples, after the cheapest look that finds broken ones.
+
+    A split with a `skim` of its own vouches for its inputs, and gives only the target.
+    """
+    return getattr(split, "skim", split.batch)(indices)
+
+
 @dataclass(frozen=True)
 class Source:
     """The parts that a data source has, of train, val and test."""
@@ -34,6 +42,8 @@ class Source:
     preprocessing: dict[str, Any]
     files: dict[str, bytes] = field(default_factory=dict)
     """What else the preprocessing needs: a tokenizer's files."""
+    label_problem: str | None = None
+    """Why the labels that the source has were left out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +61,9 @@ class Subset:
 
     def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
         return self.samples.batch(self.rows[np.asarray(indices)].tolist(), seed)
+
+    def skim(self, indices: Sequence[int]) -> Batch:
+        return skim(self.samples, self.rows[np.asarray(indices)].tolist())
 
     def cut(self, count: int) -> tuple["Subset", "Subset"]:
         """The first `count` samples, and the rest."""

@@ -1,6 +1,6 @@
 """A model and its data, checked against each other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from automl.task.data import Data
 from automl.task.devices import channels_last
 from automl.task.objective import Objective
 from automl.task.outputs import main_output
-from automl.task.splits import Split
+from automl.task.splits import Split, skim
 from automl.task.user_objective import UserObjective
 
 _TRIAL_SAMPLES = 8
@@ -33,12 +33,23 @@ class Task:
 
     def draw(self, split: Split, wanted: int) -> Batch:
         """Up to `wanted` random samples, decoded; fewer where they would fill the memory."""
+        if self.data.label_problem:
+            raise InputError(self.data.label_problem)
         affordable = max(_SAMPLE_BYTES * len(self.example) // self.example.nbytes, 2)
         batch = split.batch(range(min(wanted, len(split), affordable)))
+        self._check(batch)
+        return batch
+
+    def verify(self, split: Split, rows: Sequence[int], size: int, *, decode: bool) -> None:
+        """Raises for a bad sample or label among these. It holds `size` of them at a time."""
+        for start in range(0, len(rows), size):
+            some = rows[start : start + size]
+            self._check(split.batch(some) if decode else skim(split, some))
+
+    def _check(self, batch: Batch) -> None:
         _require_finite(batch)
         if batch.target is not None:
             self.objective.check_target(batch.target)
-        return batch
 
 
 @torch.no_grad()

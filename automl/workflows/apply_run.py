@@ -20,6 +20,7 @@ from automl.workflows.given_policies import GivenPolicy
 from automl.workflows.inputs import Inputs
 from automl.workflows.local import local_device, local_training
 from automl.workflows.policies import job_for_policy, resolve_policy
+from automl.workflows.preflight import require_sound_samples
 from automl.workflows.profile_run import timed_space
 from automl.workflows.results import conclude
 from automl.workflows.training_plan import plan_recipe, with_steps
@@ -39,6 +40,7 @@ def run_apply(inputs: Inputs, given: GivenPolicy, store: Store, tracker: Tracker
     chosen, notes = resolve_policy(given, space, task.model, job)
     job_text = dump_job(inputs.job)
     bench = make_bench(job, task, space, plan_recipe(job, task, space, store))
+    require_sound_samples(bench, task)
     with store.exclusive(), local_training(bench, task, tracker, store, chosen) as context:
         require_unused(store)
         tracker.expect(apply_stages(context.bench))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ from pydantic import BaseModel
 
 from automl.analysis.fingerprints import architecture_fingerprint, weights_fingerprint
 from automl.errors import InputError
+from automl.job.inputs import IN_MEMORY
 from automl.job.paths import PATH_KEYS
 from automl.job.schema import Job
+from automl.job.task import CODE_KEYS, SCORES
 from automl.job.tidying import plain
 from automl.records.identity import IDENTITY_FILE, Identity
 from automl.records.result import JOB_FILE
@@ -20,8 +23,10 @@ from automl.storage.store import Store
 from automl.task.batch import run_model
 from automl.task.outputs import main_output
 from automl.task.task import Task
+from automl.training.teacher import Teacher
 
 _OUTPUTS = 32
+_TEACHER = "finetune.teacher.fingerprint"
 _FREE = ("name", "time_limit", "cluster", "workers", *PATH_KEYS)
 """May change on resume. What the paths hold is compared instead."""
 _DECISIVE = ("workers.threads",)
@@ -42,14 +47,26 @@ def identity_of(job: Job, task: Task, space: Space) -> Identity:
         data=task.data.fingerprint,
         outputs=tuple(outputs[:: max(len(outputs) // _OUTPUTS, 1)].tolist()),
         slots=tuple(f"{s.method}/{s.name}/{s.full}/{len(s.values)}" for s in space.slots),
-        settings=fixed_settings(job),
+        # Two files may have callables of one name, and their searches must share no probes.
+        settings=fixed_settings(job) | {"task.files": list(_task_code(job, r"[/\\]").values())},
     )
+
+
+def with_teacher(identity: Identity, teacher: Teacher | None) -> Identity:
+    known = {_TEACHER: weights_fingerprint(teacher.model)} if teacher else {}
+    return identity.model_copy(update={"settings": identity.settings | known})
 
 
 def fixed_settings(job: Job) -> dict[str, Any]:
     """The settings that the result depends on, by `key.path`, as JSON gives them back."""
     settings = {k: v for k, v in _leaves(job, "") if k in _DECISIVE or not _among(k, _FREE)}
-    return dict(json.loads(json.dumps(plain(settings), default=str)))
+    return dict(json.loads(json.dumps(plain(settings | _task_code(job, ": ?")), default=str)))
+
+
+def _task_code(job: Job, separator: str) -> dict[str, str | None]:
+    """The score, loss and divergence, from their last separator on."""
+    written = {f"task.{key}": getattr(job.task, key) for key in CODE_KEYS}
+    return {key: each and re.split(separator, each)[-1] for key, each in written.items()}
 
 
 def read_identity(store: Store) -> Identity | None:
@@ -60,7 +77,9 @@ def read_identity(store: Store) -> Identity | None:
 def require_same_settings(started_with: Mapping[str, Any], job: Job, store: Store) -> None:
     # A setting that a later release added is at its default, and is not compared.
     for key, value in fixed_settings(job).items():
-        if started_with.get(key, value) != value:
+        # Code that was passed from Python may be named by its file instead.
+        is_named_now = started_with.get(key) == IN_MEMORY and value not in (None, *SCORES)
+        if started_with.get(key, value) != value and not is_named_now:
             raise InputError(
                 f"The run in {store.location} started with {key}={json.dumps(started_with[key])}, "
                 f"and going on with {json.dumps(value)} would mix two searches. Undo that override "
@@ -75,6 +94,12 @@ def require_same_inputs(started_with: Identity, now: Identity, store: Store) -> 
             f"The run in {store.location} cannot go on: there is a change in {changed} since it "
             "started. Point model.source, model.weights and data.source at what it started with, "
             "or start a new search."
+        )
+    teachers = [each.settings.get(_TEACHER) for each in (started_with, now)]
+    if all(teachers) and teachers[0] != teachers[1]:
+        raise InputError(
+            f"The run in {store.location} cannot go on: the weights of finetune.teacher have "
+            "changed since it started. Point it at what it started with, or start a new search."
         )
 
 

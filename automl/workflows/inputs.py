@@ -1,7 +1,8 @@
 """A job together with the model, data and task code that it names or was given."""
 
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,10 @@ from automl.records.model_card import ModelCard
 from automl.task.cloning import clone_model
 from automl.task.conventions import Conventions, conventions_of, stored_conventions
 from automl.task.data import data_from_objects, load_data
-from automl.task.hf_models import hf_location, make_compressible, stored_config
-from automl.task.models import load_model, unwrap, without_hub_alias
+from automl.task.hf_models import hf_location, stored_config
+from automl.task.models import load_model, unwrap, with_weights, without_hub_alias
 from automl.task.sources.tokens import TOKENIZER_FILE
 from automl.task.task import Task, make_task
-from automl.task.weights import load_weights
 from automl.workflows.remote_inputs import with_downloads
 
 
@@ -55,7 +55,11 @@ class Inputs:
             data = data_from_objects(self.data, job.data, job.samples)
         else:
             conventions = None if split_callable(job.data.source) else self._conventions(model)
+            conventions = conventions and replace(conventions, score=job.task.score)
             data = load_data(job.data, job.samples, conventions)
+        if data.label_problem and job.search.reward == "fidelity" and job.budget.score_drop is None:
+            logging.getLogger(__name__).warning("Labels are not used. %s", data.label_problem)
+            data = replace(data, label_problem=None)
         return make_task(model, data, job.task, self.task_code)
 
     def card(self, task: Task) -> ModelCard:
@@ -96,9 +100,7 @@ class Inputs:
             raise InputError("model.original goes with a run's model folder as model.source.")
         else:
             return load_model(settings)
-        if settings.weights is not None:
-            load_weights(model, Path(settings.weights))
-        return make_compressible(model)
+        return with_weights(model, settings.weights)
 
     def _conventions(self, model: nn.Module) -> Conventions:
         if self._folder is None:

@@ -1,7 +1,8 @@
-"""What is worth knowing about the original model before a search spends hours on it."""
+"""What is worth knowing about the original model and the data before a run spends hours on them."""
 
 import math
 
+import numpy as np
 import torch
 
 from automl.errors import InputError
@@ -9,11 +10,26 @@ from automl.evaluation.bench import Bench
 from automl.exporting.formats import Source, write_formats
 from automl.task.batch import Batch, run_model
 from automl.task.objective import Objective
+from automl.task.task import Task
+from automl.training.shards import batches_per_shard
 
 _FIRST_LOOK, _LAST_LOOK = 128, 1024
 _SHUFFLES = 4
 _LEAST_GAIN, _GAIN_ALWAYS_ENOUGH = 0.05, 0.25
 """Shares of the way from chance to a perfect score."""
+
+
+def require_sound_samples(bench: Bench, task: Task) -> None:
+    """Those that the run would come to only later, when removing one would forbid a resume."""
+    test, train, settings = task.data.test, task.data.train, bench.job.finetune
+    size = bench.job.samples.batch_size
+    count = min(math.ceil(bench.test_samples / size) * size, len(test))
+    task.verify(test, range(count), size, decode=True)
+    # Training reads whole shards, in the order of its first epoch.
+    length = batches_per_shard(bench.example, settings.batch_size)
+    if count := math.ceil(bench.job.delivery_steps / length) * length * settings.batch_size:
+        rows = np.random.default_rng([settings.seed, 0]).permutation(len(train))[:count]
+        task.verify(train, rows.tolist(), settings.batch_size, decode=False)
 
 
 def export_warnings(bench: Bench) -> list[str]:

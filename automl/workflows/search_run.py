@@ -38,11 +38,12 @@ from automl.workflows.continuity import (
     read_identity,
     require_same_inputs,
     require_same_settings,
+    with_teacher,
 )
 from automl.workflows.finishing import Finished, Run
 from automl.workflows.inputs import Inputs
 from automl.workflows.policy_files import with_ratios
-from automl.workflows.preflight import export_warnings, require_useful_score
+from automl.workflows.preflight import export_warnings, require_sound_samples, require_useful_score
 from automl.workflows.profile_run import timed_space
 from automl.workflows.results import conclude
 from automl.workflows.resuming import reopen, saying_how_to_resume
@@ -76,20 +77,22 @@ def run_search(
             if store.exists(RESULT_FILE):
                 return reopen(inputs, store, tracker)
         check_machine(job, address)
-        search = _Search(inputs, store, tracker, started)
+        search = _Search(inputs, store, tracker, started, shared)
         if not goes_on:
             # Only now, so that bad input leaves nothing behind.
             stack.enter_context(store.exclusive())
             require_unused(store)
             stack.enter_context(saying_how_to_resume(store, inputs))
-        finished = search.run(address, shared)
+        finished = search.run(address)
         close_run(store)
     tracker.finish()
     return finished
 
 
 class _Search:
-    def __init__(self, inputs: Inputs, store: Store, tracker: Tracker, started: float) -> None:
+    def __init__(
+        self, inputs: Inputs, store: Store, tracker: Tracker, started: float, shared: Store | None
+    ) -> None:
         task = inputs.load()
         job = with_steps(inputs.job, task)
         self._inputs, self._store, self._tracker, self._task = inputs, store, tracker, task
@@ -110,21 +113,27 @@ class _Search:
                 "better. Give budget.nonzeros and keep the accuracy reward."
             )
         bench = make_bench(job, task, space, plan_recipe(job, task, space, store, is_search=True))
-        if earlier is None:  # A resumed run has been through this.
+        self._identity = with_teacher(self._identity, bench.recipe.teacher)
+        self._shared = shared and shared.child(calibration_digest(self._identity))
+        if earlier is not None:
+            require_same_inputs(earlier, self._identity, store)
+        else:  # A resumed run has been through this.
             require_useful_score(bench)
-            for warning in export_warnings(bench):
+            require_sound_samples(bench, task)
+            is_later_trial = self._shared is not None and self._shared.names()
+            for warning in () if is_later_trial else export_warnings(bench):
                 logging.getLogger(__name__).warning(warning)
         self._bench = bench.without_samples()
         self._job_text = dump_job(inputs.recorded or inputs.job)
         self._packed = pack(bench, "model"), pack(task.data, "data")
         self._pace = Pace(self._bench, read_clock(store), started)
 
-    def run(self, address: str | None, shared: Store | None) -> Finished:
+    def run(self, address: str | None) -> Finished:
         store, tracker, pace, job = self._store, self._tracker, self._pace, self._inputs.job
         tracker.expect(search_stages(self._bench), pace.seconds_left)
         tracker.begin("starting Ray")
         schedule = Schedule(pace, tracker, store, job.time_limit)
-        shared = shared and shared.child(calibration_digest(self._identity))
+        shared = self._shared
         # A sweep's other trials would disturb the clock.
         is_local = self._timed is not None and self._timed.is_local and shared is None
         with ExitStack() as posting:
@@ -217,7 +226,7 @@ def _apply_command(inputs: Inputs, store: Store, file: str) -> str:
     if inputs.in_memory or isinstance(store, MemoryStore):
         policy = "result.policy" if file == POLICY_FILE else "result.front.ratios[NAME]"
         # Unlike a policy, ratios do not carry the settings that say what they mean.
-        job = inputs.job.model_dump(include=set(inputs.job.compress), exclude_defaults=True)
+        job = inputs.job.model_dump(include=set[str](inputs.job.compress), exclude_defaults=True)
         sections = {} if file == POLICY_FILE else {"compress": inputs.job.compress, **job}
         keywords = "".join(f", {key}={value!r}" for key, value in sections.items())
         return f"automl.apply(model, {policy}, data=data{keywords})"

@@ -23,6 +23,7 @@ from automl.storage.store import Store
 from automl.workflows.finishing import Finished, Run
 from automl.workflows.inputs import Inputs
 from automl.workflows.local import local_device, local_training
+from automl.workflows.preflight import require_sound_samples
 from automl.workflows.results import conclude
 from automl.workflows.resuming import saying_how_to_resume
 from automl.workflows.stopped_training import holds_stopped_train
@@ -37,13 +38,16 @@ def run_train(inputs: Inputs, store: Store, tracker: Tracker) -> Finished:
         raise InputError("finetune.steps is 0, so there is nothing to do. Set finetune.steps=1000.")
     task = inputs.load()
     if task.example.target is None:
-        raise InputError("The data has no labels to train on. Give labelled data.")
+        raise InputError(
+            task.data.label_problem or "The data has no labels to train on. Give labelled data."
+        )
     job = with_steps(_for_training(inputs.job), task)
     space = make_space(job, task)
     recipe = plan_recipe(job, task, space, store)
     is_new = not inputs.has_weights and not recipe.warm_start
     recipe = replace(recipe, from_scratch=is_new, compressed=False)
     bench = make_bench(job, task, space, recipe)
+    require_sound_samples(bench, task)
     with store.exclusive(), local_training(bench, task, tracker, store, None) as context:
         _require_ours(store)
         assert context.logbook.checkpoint is not None

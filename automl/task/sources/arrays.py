@@ -14,7 +14,7 @@ from automl.errors import InputError
 from automl.job.inputs import DataSettings
 from automl.task.batch import Batch
 from automl.task.conventions import Conventions
-from automl.task.sources.labels import numbered_by
+from automl.task.sources.labels import numbered_by, unmatched_classes
 from automl.task.sources.pixels import Pixels
 from automl.task.sources.stored_array import StoredArray
 from automl.task.splits import Samples, Source, spread_rows
@@ -23,6 +23,7 @@ Array = NDArray[Any]
 Rows = Array | StoredArray
 ArrayParts = Mapping[str, tuple[Rows, Rows | None]]
 _CHANNEL_COUNTS = (1, 3, 4)
+_IMAGE_SCORES, _CLASS_SCORES = ("psnr", "mse"), ("miou", "top1", "top5")
 _ROWS_PROBED = 256
 _CHUNK_VALUES = 2**22
 
@@ -36,11 +37,13 @@ class Field:
     scale: float = 1
     channels_last: bool = False
     lacks_channels: bool = False
+    drops_channel: bool = False
 
     def read(self, indices: Sequence[int]) -> torch.Tensor:
         stored = self.rows[np.asarray(indices)]
         stored = np.moveaxis(stored, -1, 1) if self.channels_last else stored
         stored = stored[:, None] if self.lacks_channels else stored
+        stored = stored[:, 0] if self.drops_channel else stored
         values = torch.from_numpy(stored.astype(self.dtype, order="C"))
         return values if self.scale == 1 else values.div_(self.scale)
 
@@ -59,6 +62,10 @@ class ArraySamples:
         if inputs.is_floating_point():
             inputs = self.pixels.normalise(self.pixels.fit(inputs) if inputs.ndim == 4 else inputs)
         return Batch(inputs, self.targets and self.targets.read(indices))
+
+    def skim(self, indices: Sequence[int]) -> Batch:
+        """The inputs were checked as the arrays were opened."""
+        return Batch((), self.targets and self.targets.read(indices))
 
     def fingerprint(self) -> str:
         checksum = 0
@@ -175,12 +182,19 @@ def _targets(
     where: str,
 ) -> tuple[dict[str, Field], list[str] | None]:
     """Class numbers where the labels are classes in any form, and floats otherwise."""
+    maps = [each for each in labels.values() if each.ndim > 2 and each.dtype.kind in "buif"]
+    if maps and model.score in _IMAGE_SCORES:
+        return {part: _real_targets(each, inputs) for part, each in labels.items()}, classes
+    if maps and model.score in _CLASS_SCORES and _are_masks(maps):
+        return {part: _mask_field(each) for part, each in labels.items()}, classes
     flat = {
         part: each[:][:, 0] if each.shape[1:] == (1,) else each for part, each in labels.items()
     }
     if any(each.dtype.kind in "US" for each in flat.values()):
         names = {part: each[:].astype(str).ravel().tolist() for part, each in flat.items()}
         present = set().union(*names.values())
+        if not classes and (problem := unmatched_classes(model.classes, present)):
+            raise InputError(problem)
         models = model.classes if numbered_by(model.classes, present) else None
         classes = classes or models or sorted(present)
         if (number := numbered_by(classes, present)) is None:
@@ -196,11 +210,32 @@ def _targets(
 
 def _real_targets(labels: Rows, inputs: Field) -> Field:
     """Images, as in super-resolution, are taken to be stored as the inputs are."""
-    if labels.ndim < 3 or labels.ndim != inputs.rows.ndim:
+    if labels.ndim < 3:
         return Field(labels)
-    is_bytes = labels.dtype == inputs.rows.dtype and labels[_probed(labels)].max() > 1
-    scale = inputs.scale if is_bytes else 1
-    return Field(labels, np.float32, scale, inputs.channels_last, inputs.lacks_channels)
+    like_inputs = inputs.scale if labels.dtype == inputs.rows.dtype else 1
+    scale = 255 if labels.dtype == np.uint8 else like_inputs
+    scale = scale if labels[_probed(labels)].max() > 1 else 1
+    if labels.ndim == inputs.rows.ndim:
+        return Field(labels, np.float32, scale, inputs.channels_last, inputs.lacks_channels)
+    # One of them is grey, and stored without channels.
+    shape = labels.shape
+    is_last = len(shape) == 4 and shape[-1] in _CHANNEL_COUNTS and shape[1] not in _CHANNEL_COUNTS
+    return Field(labels, np.float32, scale, is_last)
+
+
+def _are_masks(maps: Sequence[Rows]) -> bool:
+    """Whole numbers in one channel. A black and white image is scaled to 0 and 1 instead."""
+    if not all(e.ndim == 3 or (e.ndim == 4 and 1 in (e.shape[1], e.shape[3])) for e in maps):
+        return False
+    probes = [each[_probed(each)] for each in maps]
+    is_image = all(each.ndim == 4 and np.isin(each, (0, 255)).all() for each in probes)
+    return all(map(_is_whole, probes)) and not is_image
+
+
+def _mask_field(masks: Rows) -> Field:
+    has_channel = masks.ndim == 4
+    is_last = has_channel and masks.shape[3] == 1
+    return Field(masks, np.int64, channels_last=is_last, drops_channel=has_channel)
 
 
 def _are_class_numbers(labels: Rows) -> bool:

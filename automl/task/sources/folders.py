@@ -6,7 +6,7 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +14,13 @@ from typing import IO, Any
 
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ImageFile import ImageFile as PillowFile
 
 from automl.errors import InputError
 from automl.job.inputs import DataSettings
 from automl.task.batch import Batch
 from automl.task.conventions import Conventions
-from automl.task.sources.labels import numbered_by
+from automl.task.sources.labels import numbered_by, unmatched_classes
 from automl.task.sources.parts import parts_among
 from automl.task.sources.pixels import Pixels, is_grey
 from automl.task.splits import Samples, Source, spread_rows
@@ -32,6 +33,7 @@ MIXED_SIZE = (224, 224)
 _FILES_PROBED = 32
 _FILES_HASHED = 64
 _FILES_MEASURED = 20_000
+_JPEG_END = b"\xff\xd9"
 
 
 ImageFile = Path | tuple[IO[bytes], str]
@@ -39,7 +41,7 @@ ImageFile = Path | tuple[IO[bytes], str]
 
 
 @contextmanager
-def _opened(file: ImageFile) -> Iterator[Image.Image]:
+def _opened(file: ImageFile) -> Iterator[PillowFile]:
     content, name = (file, file) if isinstance(file, Path) else file
     try:
         with Image.open(content) as image:
@@ -57,6 +59,24 @@ def decoded(pixels: Pixels, files: Sequence[ImageFile]) -> torch.Tensor:
         with _opened(file) as image:
             images.append(pixels.decode(image))
     return pixels.normalise(torch.stack(images).float().div_(255))
+
+
+def require_readable(pixels: Pixels, files: Sequence[ImageFile]) -> None:
+    """Decodes only the files that do not look whole."""
+    for file in files:
+        if not _looks_whole(file):
+            decoded(pixels, [file])
+
+
+def _looks_whole(file: ImageFile) -> bool:
+    with suppress(InputError), _opened(file) as image:
+        if image.format == "PNG":
+            image.verify()
+            return True
+        if image.format == "JPEG" and image.fp is not None:
+            image.fp.seek(-len(_JPEG_END), os.SEEK_END)
+            return image.fp.read() == _JPEG_END
+    return False
 
 
 @dataclass(frozen=True)
@@ -81,9 +101,17 @@ class ImageFiles:
     def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
         names = [self.names[index] for index in indices]
         inputs = decoded(self.pixels, [self.folder / name for name in names])
+        return Batch(inputs, self._target(names))
+
+    def skim(self, indices: Sequence[int]) -> Batch:
+        names = [self.names[index] for index in indices]
+        require_readable(self.pixels, [self.folder / name for name in names])
+        return Batch((), self._target(names))
+
+    def _target(self, names: Sequence[str]) -> torch.Tensor | None:
         if self.labels is None:
-            return Batch(inputs)
-        return Batch(inputs, torch.tensor([self.labels[name.split("/")[0]] for name in names]))
+            return None
+        return torch.tensor([self.labels[name.split("/")[0]] for name in names])
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(zlib.decompress(self.packed_names))
@@ -113,8 +141,8 @@ def open_image_folder(root: Path, settings: DataSettings, model: Conventions) ->
         )
     # Beside class folders, a loose image is a stray, such as a preview.
     labelled = {each: [name for name in names if "/" in name] for each, names in listed.items()}
-    labels, classes = None, None
-    if any(labelled.values()):
+    labels, classes, problem = None, None, None
+    if any(labelled.values()) and settings.label is not False:
         for part, folder in list(folders.items()):
             if not labelled[folder]:
                 logging.getLogger(__name__).warning("%s has no class folders: not used.", folder)
@@ -122,6 +150,9 @@ def open_image_folder(root: Path, settings: DataSettings, model: Conventions) ->
         listed = labelled
         used = {each: listed[each] for each in folders.values()}
         labels, classes = _classes(used, settings.classes, model.classes)
+        if not settings.classes and (problem := unmatched_classes(model.classes, labels)):
+            labels, classes = None, model.classes
+            problem += " To do without labels, set data.label=false."
     first = next(iter(folders.values()))
     probes = [first / listed[first][row] for row in spread_rows(len(listed[first]), _FILES_PROBED)]
     pixels, shape = fitted_pixels(Pixels.of(model.filled(settings)), probes)
@@ -131,7 +162,7 @@ def open_image_folder(root: Path, settings: DataSettings, model: Conventions) ->
         )
         for part, each in folders.items()
     }
-    return Source(parts, pixels.describe(shape, classes))
+    return Source(parts, pixels.describe(shape, classes), label_problem=problem)
 
 
 def images_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:

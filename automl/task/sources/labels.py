@@ -20,6 +20,18 @@ def numbered_by(classes: Sequence[str] | None, written: Collection[str]) -> dict
     return None
 
 
+def unmatched_classes(models: Sequence[str] | None, written: Collection[str]) -> str | None:
+    """Sorted names can only stand for a model's other names if there are as many of them."""
+    if not models or len(models) == len(written) or numbered_by(models, written):
+        return None
+    odd = min(each for each in written if not numbered_by(models, [each]))
+    return (
+        f"The data has {len(written)} classes and the model {len(models)}, and {odd!r} is not "
+        f"among the model's ({', '.join(models[:3])}, ...), so the labels cannot be numbered. Use "
+        "the model's names, or list a name for each of its outputs, in order, in data.classes."
+    )
+
+
 def label_values(
     written: Collection[str], classes: list[str] | None, where: str
 ) -> tuple[dict[str, int] | dict[str, float], list[str] | None]:

@@ -16,7 +16,7 @@ from automl.job.inputs import DataSettings
 from automl.task.batch import Batch
 from automl.task.conventions import Conventions
 from automl.task.sources.arrays import Array
-from automl.task.sources.folders import decoded, fitted_pixels, is_stray
+from automl.task.sources.folders import decoded, fitted_pixels, is_stray, require_readable
 from automl.task.sources.labels import label_values, numbered_by
 from automl.task.sources.parts import PARTS, part_named
 from automl.task.sources.pixels import Pixels
@@ -45,6 +45,13 @@ class TableSamples:
         if self.targets is None:
             return batch
         return Batch(batch.inputs, torch.from_numpy(self.targets[np.asarray(indices)]))
+
+    def skim(self, indices: Sequence[int]) -> Batch:
+        if isinstance(self.decoder, Pixels):
+            require_readable(self.decoder, _images(self.records, indices))
+        if self.targets is None:
+            return Batch(())
+        return Batch((), torch.from_numpy(self.targets[np.asarray(indices)]))
 
     def fingerprint(self) -> str:
         labels = 0 if self.targets is None else zlib.crc32(self.targets.tobytes())
