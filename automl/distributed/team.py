@@ -26,9 +26,8 @@ class Team:
         self._settings, self._demand = settings, team_demand(count, settings, live_nodes())
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 4 * count + 4}
-        self._desk: Any = (
-            ray.remote(Desk).options(scheduling_strategy=here, **options).remote([data])
-        )
+        actor: Any = ray.remote(Desk)
+        self._desk = actor.options(scheduling_strategy=here, **options).remote([data])
         self._folder = TemporaryDirectory(ignore_cleanup_errors=True)
         self._fitting = self._desk.fit.remote(
             [bench], count, self._demand.resources, settings, self._folder.name

@@ -89,7 +89,7 @@ class Profile:
 
 
 def plan_profile(job: Job, task: Task, space: Space) -> Profile:
-    settings, probes, layers = job.latency, {}, {}
+    settings, probes, layers = job.latency, dict[str, Probe](), {}
     lowest = space.plan([int(slot.values[0]) for slot in space.slots]).sizes.astype(int)
     for layer, low, precision in zip(space.layers, lowest, precisions(job, space), strict=True):
         spans = list(zip(low.tolist(), layer.weight_shape, strict=False))

@@ -41,7 +41,9 @@ def deliver(
     for name, future in scoring.items():
         scores = context.collect(future)
         if scores is None or scores.score is None:
-            failures[name] = f"the file does not run: {future.exception() or 'it gives NaN'}"
+            failures[name] = (
+                f"the file does not run: {future.exception() or 'its outputs cannot be scored'}"
+            )
         else:
             file, size = format_named(name).file, len(exported.files[name])
             exports[name] = ExportedFile(file=file, bytes=size, score=scores.score)

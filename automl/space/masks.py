@@ -18,7 +18,7 @@ def _low_bits(total: ArrayLike, listed: ArrayLike) -> NDArray[np.float64]:
 def _list_bytes(total: ArrayLike, kept: ArrayLike) -> NDArray[np.float64]:
     listed = np.minimum(kept, np.subtract(total, kept))
     low = _low_bits(total, listed)
-    return np.asarray(np.ceil((listed * (low + 1) + np.floor(total / 2**low)) / 8))
+    return np.asarray(np.ceil((listed * (low + 1) + np.floor_divide(total, 2**low)) / 8))
 
 
 def mask_bytes(total: ArrayLike, kept: ArrayLike) -> NDArray[np.float64]:

@@ -102,14 +102,14 @@ class Monitor:
         self._patterns[name] = zeros
         if settings.threshold is not None and share >= settings.threshold:
             self._crossed.setdefault(name, step)
-        comparable = before is not None and before.shape == zeros.shape
+        comparable = getattr(before, "shape", None) == zeros.shape
         self.activity.append(
             Activity(
                 step=step,
                 layer=name,
                 zeros=share,
                 zero_blocks=zero_block_share(zeros, settings.block),
-                change=_share(zeros != before) if comparable else None,
+                change=_share(zeros != before) if before is not None and comparable else None,
                 watched=self._is_watched(name, step),
             )
         )

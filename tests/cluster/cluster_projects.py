@@ -19,9 +19,9 @@ class Net(TinyNet):
         if witness := os.environ.get("WITNESS"):
             sees = os.path.exists(os.environ["SUBMITTERS_FILE"])
             Path(witness, "sighted" if sees else "blind").touch()
-        # Past the probes and some episodes, it holds the search still for the test to act on.
+        # Past the probes, the priors and some episodes, it holds the search for the test.
         late.WIDTHS.add((len(self.conv1.weight), len(self.conv2.weight), len(self.last.weight)))
-        while "HOLD" in os.environ and len(late.WIDTHS) > 12:
+        while "HOLD" in os.environ and len(late.WIDTHS) > 17:
             time.sleep(1)
         return super().forward(x)
 """

@@ -61,7 +61,8 @@ class Sparsity:
         units = np.full_like(tiles, run) if run else tiles
         misfits = (matrices % sides).any(1) | (plan.sizes[:, 1] % (run or 1) > 0)
         plan.density = np.where(misfits, 1.0, kept_units(values / self._full, units) / units)
-        plan.other_bytes += mask_bytes(tiles, np.rint(tiles * plan.density)) @ (plan.density < 1)
+        masks = mask_bytes(tiles, np.rint(tiles * plan.density))
+        plan.other_bytes += float(masks[plan.density < 1].sum())
 
     def study(self, model: nn.Module, statistics: Statistics, samples: Batch) -> Findings:
         findings = {}
