@@ -6,13 +6,17 @@ from contextlib import contextmanager
 
 from ray._private import ray_constants
 
-_LOGGERS = ("ray._common.deprecation", "ray.rllib.algorithms.algorithm_config")
-_NOTICES = ("RLModule(config=", "on the new API stack! This is the new default")
+_LOGGERS = (
+    "ray._common.deprecation",
+    "ray.rllib.algorithms.algorithm_config",
+    "ray.tune.trainable.trainable",
+)
+_NOTICES = ("RLModule(config=", "on the new API stack! This is the new default", "setup took")
 
 
 @contextmanager
 def without_rllib_notices() -> Iterator[None]:
-    """Drop the two notices that no setting avoids; anything else is still logged."""
+    """Drop the notices that no setting avoids; anything else is still logged."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return not any(notice in record.getMessage() for notice in _NOTICES)
