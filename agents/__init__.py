@@ -1,1 +1,1 @@
-"""Agents that propose actions: DDPG as an RLlib algorithm, and random search."""
+"""Agents that propose actions: DDPG as an RLlib algorithm, and the baselines it must beat."""

@@ -19,7 +19,7 @@ def make_agent(
 ) -> Agent:
     """Make the agent for a search of about `episodes` episodes.
 
-    `settings` override DDPG's hyper-parameters; random search reads only `noise`.
+    `settings` override DDPG's hyper-parameters; random search reads `noise`, and the others none.
     """
     if name == "ddpg":
         from .ddpg.agent import DDPGAgent
@@ -29,4 +29,12 @@ def make_agent(
         from .random_search import RandomSearch
 
         return RandomSearch(env, seed=seed, lag=lag, noise=settings.get("noise"))
-    raise ValueError(f"unknown agent {name!r}; choose from ddpg, random")
+    if name == "cem":
+        from .cross_entropy import CrossEntropy
+
+        return CrossEntropy(env, seed=seed, lag=lag)
+    if name == "tpe":
+        from .tpe import Tpe
+
+        return Tpe(env, seed=seed, lag=lag)
+    raise ValueError(f"unknown agent {name!r}; choose from ddpg, random, cem, tpe")

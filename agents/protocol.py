@@ -9,5 +9,8 @@ class Agent(Protocol):
     def run_episode(self) -> None:
         """Play episode k, knowing the rewards of exactly the episodes up to k minus the lag."""
 
+    def learnt_actions(self) -> list[float]:
+        """What it would do at each step without exploring, once it has played an episode."""
+
     def close(self) -> None:
         """Release resources. Rewards still outstanding are left for the caller to collect."""

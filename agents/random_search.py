@@ -25,6 +25,9 @@ class RandomSearch:
         self._rollouts.release_due()
         self._rollouts.play(self._choose)
 
+    def learnt_actions(self) -> list[float]:
+        return self._rollouts.best_actions()
+
     def close(self) -> None:
         """There is nothing to release."""
 

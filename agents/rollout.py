@@ -18,6 +18,10 @@ from numpy.typing import ArrayLike, NDArray
 
 Vector = NDArray[np.float32]
 
+# A little below the middle: under a budget, asking too much starves the last steps, while asking
+# too little costs nothing because the rest is spent.
+_COLD_START = 0.4
+
 
 class Situation(NamedTuple):
     """What is known when an action is chosen."""
@@ -26,6 +30,13 @@ class Situation(NamedTuple):
     observation: Vector
     suggestion: Vector | None
     ceiling: Vector
+
+    @property
+    def start(self) -> Vector:
+        """The action to begin from."""
+        return (
+            np.full_like(self.ceiling, _COLD_START) if self.suggestion is None else self.suggestion
+        )
 
 
 @dataclass
@@ -59,14 +70,26 @@ class Rollouts:
         self._seed = seed
         self._lag = lag
         self._waiting: deque[Episode] = deque()
+        self._best: Episode | None = None
         self.played = 0
+
+    @property
+    def latest(self) -> Episode:
+        return self._waiting[-1]
+
+    def best_actions(self) -> list[float]:
+        """Those of the best episode released so far, or else of the latest."""
+        return [action.item() for action in (self._best or self.latest).actions]
 
     def release_due(self) -> Episode | None:
         """The one episode whose reward the next may newly know, waiting for it if need be."""
         if len(self._waiting) < self._lag:
             return None
         self._waiting[0].await_reward()
-        return self._waiting.popleft()
+        judged = self._waiting.popleft()
+        if judged.reward > (self._best.reward if self._best else -np.inf):
+            self._best = judged
+        return judged
 
     def play(self, choose: Callable[[Situation, np.random.Generator], ArrayLike]) -> Episode:
         """Play the next episode with random numbers that depend only on the seed and its number."""

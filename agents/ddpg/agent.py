@@ -31,5 +31,8 @@ class DDPGAgent:
     def run_episode(self) -> None:
         self._algorithm.train()
 
+    def learnt_actions(self) -> list[float]:
+        return [action.item() for action in self._algorithm.noiseless_actions()]
+
     def close(self) -> None:
         self._algorithm.stop()

@@ -109,10 +109,17 @@ class DDPG(Algorithm):
             )
         self.metrics.aggregate(results, key=LEARNER_RESULTS)
 
-    def _explore(self, situation: Situation, rng: np.random.Generator) -> ArrayLike:
+    def noiseless_actions(self) -> list[torch.Tensor]:
+        """What the actor would now do in each situation of the latest episode."""
+        return [self._act(situation) for situation in self._rollouts.latest.situations]
+
+    @torch.no_grad()
+    def _act(self, situation: Situation) -> torch.Tensor:
         inputs = {name: torch.from_numpy(value) for name, value in encode(situation).items()}
-        with torch.no_grad():
-            action = self._module.forward_exploration(inputs)[Columns.ACTIONS]
+        return self._module.forward_exploration(inputs)[Columns.ACTIONS]
+
+    def _explore(self, situation: Situation, rng: np.random.Generator) -> ArrayLike:
+        action = self._act(situation)
         return rng.normal(action.numpy(), self._noise(situation) * noise_scale(action).numpy())
 
     def _noise(self, situation: Situation) -> float:

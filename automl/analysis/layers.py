@@ -41,6 +41,8 @@ class Layer:
     """Whether the output, after its norm, is added to a shortcut and read by nothing else."""
     rectified: bool
     """Whether a ReLU alone reads the output, after its norm and shortcut."""
+    feeds: str | None = None
+    """The layer that alone reads that ReLU's output, where there is no shortcut."""
 
     @property
     def kernel(self) -> int:
@@ -108,11 +110,12 @@ def find_layers(model: nn.Module, example: Batch) -> list[Layer]:
             norms[id(module.running_mean)] = name
     layers: list[Layer] = []
     claimed: set[Step] = set()
+    names = {weight: name for weight, (name, _) in owners.items()}
     for step in flow.steps:
         if step.operation in LAYER_OPERATIONS and id(step.arguments[1]) in owners:
             name, module = owners.pop(id(step.arguments[1]))
             uses = flow.uses(module.weight)
-            layers.append(_describe(name, module, uses, norms, claimed, len(example)))
+            layers.append(_describe(name, module, uses, names, norms, claimed, len(example)))
     return layers
 
 
@@ -120,6 +123,7 @@ def _describe(
     name: str,
     module: Any,
     uses: list[Step],
+    names: dict[int, str],
     norms: dict[int, str],
     claimed: set[Step],
     batch_size: int,
@@ -129,9 +133,11 @@ def _describe(
     kind = _kind(calls[0].operation, shape, groups)
     counted = [step.arguments[0] if kind == "transposed" else step.output for step in calls]
     exclusive = len(calls) == len(uses)
-    norm, residual, rectified = None, False, False
+    norm, residual, relu = None, False, None
     if exclusive and kind != "transposed" and len(calls) == 1:
-        norm, residual, rectified = _follow(calls[0], norms, claimed)
+        norm, residual, relu = _follow(calls[0], norms, claimed)
+    reader = relu.only_reader if relu and not residual else None
+    feeds = reader is not None and reader.operation in LAYER_OPERATIONS
     return Layer(
         name=name,
         kind=kind,
@@ -144,7 +150,8 @@ def _describe(
         has_bias=all(any(each is module.bias for each in step.arguments) for step in calls),
         norm=norm,
         residual=residual,
-        rectified=rectified,
+        rectified=relu is not None,
+        feeds=names.get(id(reader.arguments[1])) if reader and feeds else None,
     )
 
 
@@ -156,7 +163,9 @@ def _kind(operation: str, shape: tuple[int, ...], groups: int) -> str:
     return "depthwise" if groups > 1 and shape[1] == 1 else "conv"
 
 
-def _follow(call: Step, norms: dict[int, str], claimed: set[Step]) -> tuple[str | None, bool, bool]:
+def _follow(
+    call: Step, norms: dict[int, str], claimed: set[Step]
+) -> tuple[str | None, bool, Step | None]:
     """Follows a layer's output through a batch norm, a residual addition and a ReLU."""
     norm, residual, reader = None, False, call.only_reader
     channels_second = call.operation != "linear" or call.output.ndim == 2
@@ -167,4 +176,4 @@ def _follow(call: Step, norms: dict[int, str], claimed: set[Step]) -> tuple[str 
         residual = [argument.shape for argument in reader.arguments] == [call.output.shape] * 2
         claimed.add(reader)
         reader = reader.only_reader if residual else None
-    return norm, residual, reader is not None and reader.operation in ("relu", "relu_")
+    return norm, residual, reader if reader and reader.operation in ("relu", "relu_") else None

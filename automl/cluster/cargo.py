@@ -54,7 +54,7 @@ def gather_cargo(job: Job, base: Path) -> Cargo:
     swept = [
         job_at(job, {key: value})
         for key, values in axes_of(job.sweep).items()
-        if key.partition(".")[0] in ("model", "data", "task", "finetune")
+        if key in PATH_KEYS or key.partition(".")[0] in ("model", "data", "task", "finetune")
         for value in values
     ]
     for each in (job, *swept):

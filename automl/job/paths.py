@@ -16,7 +16,12 @@ CODE_PATH_KEYS = (
     *(f"task.{key}" for key in CODE_KEYS),
 )
 """The settings that may name a user's callable."""
-_WEIGHTS_KEYS = ("model.weights", "finetune.teacher.weights", "finetune.warm_start")
+_WEIGHTS_KEYS = (
+    "model.weights",
+    "finetune.teacher.weights",
+    "finetune.warm_start",
+    "search.start_from",
+)
 PATH_KEYS = (*CODE_PATH_KEYS, *_WEIGHTS_KEYS, "data.tokenizer", "latency.table")
 
 

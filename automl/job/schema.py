@@ -58,13 +58,14 @@ class DdpgSettings(Section):
 
 
 class SearchSettings(Section):
-    agent: Literal["ddpg", "random"] = "ddpg"
+    agent: Literal["ddpg", "random", "cem", "tpe"] = "ddpg"
     episodes: PositiveInt = 200
     seed: NonNegativeInt = 0
     reward: Literal["accuracy", "flops", "sparsity", "fidelity"] = "accuracy"
     tolerance: Fraction = 0.15
     candidate_steps: NonNegativeInt = 0
     prior: bool = True
+    start_from: str | None = None
     lag: PositiveInt = 8
     shortlist: PositiveInt = 8
     finalists: PositiveInt = 2

@@ -10,6 +10,7 @@ from automl.evaluation.candidates import Screen
 from automl.evaluation.products import Scores
 from automl.evaluation.work import P, Pool, Work, WorkFailed
 from automl.job.schema import Job
+from automl.records.agent import SavedAgent
 from automl.searching.effort import SHORTLIST_SAMPLE_FACTOR
 from automl.searching.logbook import Logbook
 from automl.searching.schedule import Schedule
@@ -25,6 +26,8 @@ class Context:
     schedule: Schedule | None = None
     """Only a search has one."""
     logbook: Logbook = field(default_factory=Logbook)
+    saved_agent: SavedAgent | None = None
+    """What a search's agent starts from."""
 
     @property
     def job(self) -> Job:

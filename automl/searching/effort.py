@@ -9,7 +9,7 @@ from automl.evaluation.tuning import Tune
 from automl.evaluation.work import Work
 from automl.job.schema import Repair
 from automl.searching.tracker import Kind, Stage
-from automl.space.builder import QUICK_SAMPLES
+from automl.space.sequential_repair import quick_samples
 
 CALIBRATING = "calibrating"
 PROBING = "probing"
@@ -38,7 +38,9 @@ def probe_repair(bench: Bench) -> Repair:
 
 
 def _repairing(bench: Bench, repair: Repair) -> float:
-    samples = {"sequential": bench.repair_samples, "quick": QUICK_SAMPLES}.get(repair, 16)
+    samples = {"sequential": bench.repair_samples, "quick": quick_samples(bench.space.layers)}.get(
+        repair, 16
+    )
     return _REPAIR_PASSES * min(samples, bench.repair_samples)
 
 

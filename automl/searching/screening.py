@@ -13,11 +13,13 @@ from automl.envs.protocol import Levels
 from automl.errors import AutomlError
 from automl.evaluation.products import Scores
 from automl.evaluation.work import WorkFailed
+from automl.records.agent import AGENT_FILE, SavedAgent
 from automl.records.episode import EPISODES_JOURNAL, Episode
 from automl.searching.context import Context
 from automl.searching.effort import SEARCHING
 from automl.searching.goals import Start
 from automl.searching.tracker import Kind
+from automl.searching.transfer import carried_over, learnt_steps
 from automl.storage.journal import Journal
 from automl.storage.runs import read_episodes
 from automl.storage.store import Store
@@ -53,7 +55,10 @@ class Screening:
         self._in_flight: deque[_InFlight] = deque()
         self._proposed = 0
         self._best: Episode | None = None
+        self._store = store
         prior = start.prior if context.job.search.prior else None
+        if context.saved_agent is not None:
+            prior = carried_over(context.saved_agent, start, corrects_prior=prior is not None)
         self._env = CompressionEnv(
             start.space,
             self._judge,
@@ -107,6 +112,11 @@ class Screening:
                     agent.run_episode()
                     if schedule:
                         schedule.pace.record(Kind.PROPOSING, time.thread_time() - before)
+                # Before the last episode is recorded, after which a resumed run makes no agent.
+                if self._proposed:
+                    steps = learnt_steps(self._start, agent.learnt_actions())
+                    saved = SavedAgent(agent=search.agent, episodes=self._proposed, steps=steps)
+                    self._store.write(AGENT_FILE, saved.dump())
             finally:
                 agent.close()
         while self._in_flight:

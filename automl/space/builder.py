@@ -15,7 +15,7 @@ from automl.space.attachments import remove_attachments
 from automl.space.cached_repair import CachedRepair
 from automl.space.constraints import CachedConstraints
 from automl.space.method import Draft, Findings, Workshop
-from automl.space.sequential_repair import QUICK, THOROUGH, SequentialRepair
+from automl.space.sequential_repair import QUICK, THOROUGH, SequentialRepair, quick_samples
 from automl.space.space import Space
 from automl.task.batch import Batch
 from automl.task.cloning import clone_model
@@ -24,7 +24,6 @@ Study = Mapping[str, Tensor]
 """The statistics and every method's findings, in one flat mapping."""
 
 _STATISTICS = "statistics"
-QUICK_SAMPLES = 128
 
 
 def study_model(space: Space, model: nn.Module, statistics: Statistics, samples: Batch) -> Study:
@@ -49,7 +48,7 @@ class Builder:
         self._cached = CachedRepair(original, space.layers, statistics)
         self._constraints = CachedConstraints(statistics)
         self._blind_constraints = CachedConstraints({})
-        few = samples.slice(0, QUICK_SAMPLES)
+        few = samples.slice(0, quick_samples(space.layers))
         self._sequential = {
             "quick": SequentialRepair(original, space.layers, few, QUICK),
             "sequential": SequentialRepair(original, space.layers, samples, THOROUGH),

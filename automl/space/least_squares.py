@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from automl.analysis.calls import LayerCall
 from automl.analysis.layers import Layer
 from automl.analysis.norms import norm_affine
 
@@ -58,6 +59,17 @@ def shift_outputs(model: nn.Module, layer: Layer, offsets: Tensor) -> None:
         module.bias += offsets
     elif layer.norm is not None:
         model.get_submodule(layer.norm).get_buffer("running_mean").sub_(offsets)
+
+
+def add_after_norm(model: nn.Module, call: LayerCall, change: Tensor, offsets: Tensor) -> None:
+    """Changes a layer so that, seen through its batch norm, it changes by these."""
+    weight = call.layer.by_output(call.arguments["weight"])
+    scale = norm_scale(model, call.layer)
+    scale = weight.new_ones(len(weight)) if scale is None else scale
+    # A channel that its norm all but silences would need enormous weights, so it is left alone.
+    inverse = torch.where(scale.abs() > 1e-3 * scale.abs().max(), 1 / scale, 0)
+    weight += (change.reshape(len(weight), -1) * inverse.unsqueeze(1)).view(weight.shape)
+    shift_outputs(model, call.layer, offsets.flatten() * inverse)
 
 
 def kept_columns(layer: Layer, inputs: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Refits each layer in turn, so that it makes up for the errors of all the layers before it."""
 
-from collections.abc import Sequence
-from functools import cached_property
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,10 @@ from automl.analysis.layers import Layer
 from automl.analysis.norms import norm_affine
 from automl.analysis.padding import real_tokens
 from automl.space.constraints import Imposed
-from automl.space.least_squares import norm_scale, shift_outputs
+from automl.space.least_squares import add_after_norm
 from automl.space.method import Draft
+from automl.space.pair_fit import Fitted
+from automl.space.pairs import Pairs, run_again
 from automl.space.regression import Regression
 from automl.space.targets import Target, afford_targets
 from automl.space.walk import LayerWalk
@@ -24,10 +27,26 @@ class Thoroughness(NamedTuple):
     rows_per_column: int
     rounds: int
     """Of the fit before a ReLU, or over blocks of columns."""
+    pair_rounds: int
 
 
-QUICK = Thoroughness(rows_per_column=12, rounds=1)
-THOROUGH = Thoroughness(rows_per_column=48, rounds=4)
+QUICK = Thoroughness(rows_per_column=6, rounds=1, pair_rounds=0)
+THOROUGH = Thoroughness(rows_per_column=48, rounds=4, pair_rounds=4)
+_QUICK_SAMPLES = (32, 64, 128)
+_QUICK_ROWS_PER_COLUMN = 3
+
+
+def quick_samples(layers: Sequence[Layer]) -> int:
+    """The fewest that give enough rows to the layers that do nine tenths of the work."""
+
+    def work(some: Iterable[Layer]) -> float:
+        return sum(math.prod(layer.weight_shape) * layer.positions for layer in some)
+
+    for count in _QUICK_SAMPLES:
+        fed = (e for e in layers if count * e.positions >= _QUICK_ROWS_PER_COLUMN * e.columns)
+        if work(fed) >= 0.9 * work(layers):
+            break
+    return count
 
 
 class SequentialRepair:
@@ -37,6 +56,7 @@ class SequentialRepair:
         self, original: nn.Module, layers: Sequence[Layer], samples: Batch, care: Thoroughness
     ) -> None:
         self._original, self._layers, self._samples, self._care = original, layers, samples, care
+        self._pairs = Pairs(original, layers, samples, care.pair_rounds)
 
     @staticmethod
     def reaches(layer: Layer) -> bool:
@@ -65,7 +85,9 @@ class SequentialRepair:
 
     @torch.no_grad()
     def repair(self, draft: Draft) -> None:
-        targets, disturbed = self._targets, False
+        targets, care, disturbed = self._targets, self._care, False
+        awaited = {layer.name: self._pairs.awaits(layer, draft) for layer in self._layers}
+        producers: dict[str, Fitted] = {}
 
         def refit(call: LayerCall, shortcut: Tensor | None) -> None:
             nonlocal disturbed
@@ -73,8 +95,21 @@ class SequentialRepair:
             lost_inputs = (layer.weight_name, layer.input_dim) in draft.kept
             disturbed = disturbed or constrained or lost_inputs
             # A transposed convolution's constraint is already imposed, and a fit would undo it.
-            if disturbed and (layer.refittable or not constrained):
-                _refit(draft, call, targets[layer.name], shortcut, self._care.rounds)
+            is_free = layer.refittable or not constrained
+            if not (awaited[layer.name] or (disturbed and is_free)):
+                return
+            fit = partial(_refit, draft, call, targets[layer.name], shortcut, care.rounds)
+            fitted = fit()
+            if producer := producers.pop(layer.name, None):
+                paired = self._pairs.fit(draft, producer, fitted, shortcut)
+                _constrain(draft, producer, care)
+                if paired:
+                    run_again(draft.model, producer, call)
+                    fitted = fit() if producer.call.layer.name in draft.constraints else fitted
+            if reader := awaited[layer.name]:
+                producers[reader] = fitted  # Its constraint waits, as the pair's fit would undo it.
+            else:
+                _constrain(draft, fitted, care)
 
         with LayerWalk(draft.model, self._layers, refit, self._tokens):
             run_model(draft.model, self._samples.inputs)
@@ -96,8 +131,8 @@ def _outputs(
 
 def _refit(
     draft: Draft, call: LayerCall, target: Target, shortcut: Tensor | None, rounds: int
-) -> None:
-    model, layer, weight = draft.model, call.layer, call.layer.by_output(call.arguments["weight"])
+) -> Fitted:
+    model, layer = draft.model, call.layer
     wanted = target.values(draft.kept.get((layer.weight_name, layer.output_dim)))
     patches = call.patches(target.positions)
     actual = _outputs(model, call, patches, target.positions, shortcut)
@@ -106,12 +141,12 @@ def _refit(
         each.unflatten(1, (call.groups, -1)).transpose(0, 1) for each in (actual, wanted)
     )
     change, offsets = regression.solve(actual, wanted, rounds, rectified=layer.rectified)
-    scale = norm_scale(model, layer)
-    scale = weight.new_ones(len(weight)) if scale is None else scale
-    # A channel that its norm all but silences would need enormous weights, so it is left alone.
-    inverse = torch.where(scale.abs() > 1e-3 * scale.abs().max(), 1 / scale, 0)
-    weight += (change.flatten(0, 1) * inverse.unsqueeze(1)).view(weight.shape)
-    shift_outputs(model, layer, offsets.flatten() * inverse)
+    add_after_norm(model, call, change, offsets)
+    return Fitted(call, regression.moments)
+
+
+def _constrain(draft: Draft, fitted: Fitted, care: Thoroughness) -> None:
+    layer, moments = fitted.call.layer, fitted.moments
     if layer.name in draft.constraints:
-        moments = regression.blocks(), regression.mean[:, 0]
-        Imposed.on(draft, layer, *moments, thorough=rounds > 1).write(draft, layer)
+        inputs = moments.blocks(), moments.mean[:, 0]
+        Imposed.on(draft, layer, *inputs, thorough=care.rounds > 1).write(draft, layer)

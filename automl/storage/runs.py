@@ -3,6 +3,7 @@
 import shlex
 
 from automl.errors import InputError
+from automl.records.agent import AGENT_FILE
 from automl.records.clock import CLOCK_FILE, Clock
 from automl.records.episode import EPISODES_JOURNAL, Episode
 from automl.records.identity import FILES_FOLDER, LEDGER_JOURNAL, WORK_FOLDER
@@ -26,6 +27,7 @@ _OUR_NAMES = (
     SWEEP_FILE,
     JOB_FILE,
     f"{EPISODES_JOURNAL}.jsonl",
+    AGENT_FILE,
     POLICY_FILE,
     RATIOS_FILE,
     DIALECTS_FOLDER,

@@ -16,6 +16,7 @@ from automl.job.paths import PATH_KEYS
 from automl.job.schema import Job
 from automl.job.task import CODE_KEYS, SCORES
 from automl.job.tidying import plain
+from automl.records.agent import SavedAgent
 from automl.records.identity import IDENTITY_FILE, Identity
 from automl.records.result import JOB_FILE
 from automl.space.space import Space
@@ -27,6 +28,7 @@ from automl.training.teacher import Teacher
 
 _OUTPUTS = 32
 _TEACHER = "finetune.teacher.fingerprint"
+_AGENT = "search.start_from.fingerprint"
 _FREE = ("name", "time_limit", "cluster", "workers", *PATH_KEYS)
 """May change on resume. What the paths hold is compared instead."""
 _DECISIVE = ("workers.threads",)
@@ -55,6 +57,16 @@ def identity_of(job: Job, task: Task, space: Space) -> Identity:
 def with_teacher(identity: Identity, teacher: Teacher | None) -> Identity:
     known = {_TEACHER: weights_fingerprint(teacher.model)} if teacher else {}
     return identity.model_copy(update={"settings": identity.settings | known})
+
+
+def with_saved_agent(identity: Identity, saved: SavedAgent | None) -> Identity:
+    digest = (
+        saved
+        and hashlib.sha256(
+            json.dumps([(s.method, s.traits, s.action, s.prior) for s in saved.steps]).encode()
+        ).hexdigest()
+    )
+    return identity.model_copy(update={"settings": identity.settings | {_AGENT: digest}})
 
 
 def fixed_settings(job: Job) -> dict[str, Any]:
@@ -94,6 +106,11 @@ def require_same_inputs(started_with: Identity, now: Identity, store: Store) -> 
             f"The run in {store.location} cannot go on: there is a change in {changed} since it "
             "started. Point model.source, model.weights and data.source at what it started with, "
             "or start a new search."
+        )
+    if _AGENT in now.settings and started_with.settings.get(_AGENT) != now.settings[_AGENT]:
+        raise InputError(
+            f"The run in {store.location} cannot go on: the agent in search.start_from has "
+            "changed since it started. Point it at what it started with, or start a new search."
         )
     teachers = [each.settings.get(_TEACHER) for each in (started_with, now)]
     if all(teachers) and teachers[0] != teachers[1]:

@@ -38,6 +38,7 @@ from automl.workflows.continuity import (
     read_identity,
     require_same_inputs,
     require_same_settings,
+    with_saved_agent,
     with_teacher,
 )
 from automl.workflows.finishing import Finished, Run
@@ -47,6 +48,7 @@ from automl.workflows.preflight import export_warnings, require_sound_samples, r
 from automl.workflows.profile_run import timed_space
 from automl.workflows.results import conclude
 from automl.workflows.resuming import reopen, saying_how_to_resume
+from automl.workflows.saved_agents import read_saved_agent
 from automl.workflows.training_plan import plan_recipe, with_steps
 
 
@@ -114,6 +116,8 @@ class _Search:
             )
         bench = make_bench(job, task, space, plan_recipe(job, task, space, store, is_search=True))
         self._identity = with_teacher(self._identity, bench.recipe.teacher)
+        self._saved_agent = read_saved_agent(job, space)
+        self._identity = with_saved_agent(self._identity, self._saved_agent)
         self._shared = shared and shared.child(calibration_digest(self._identity))
         if earlier is not None:
             require_same_inputs(earlier, self._identity, store)
@@ -151,7 +155,9 @@ class _Search:
                 bulletin = Bulletin(store, tracker, pace, self._bench.space, self._identity)
                 posting.enter_context(bulletin.posted())
                 ledger = Ledger(pool, store, retry_failures=forget_hopeless_episodes(store))
-                context = Context(self._bench, ledger, tracker, schedule, Logbook(store))
+                context = Context(
+                    self._bench, ledger, tracker, schedule, Logbook(store), self._saved_agent
+                )
                 searched = run_stages(
                     context, self._limits, store, shared, times_finalists=is_local
                 )

@@ -55,5 +55,6 @@ def search(name, episodes, *, seed=0, lag=4, settings=None, **env_options):
     agent = make_agent(name, env, seed=seed, episodes=episodes, lag=lag, settings=settings or {})
     for _ in range(episodes):
         agent.run_episode()
+    env.learnt = agent.learnt_actions()
     agent.close()
     return env

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from agent_tasks import TARGETS, search
 
-each_agent = pytest.mark.parametrize("name", ["ddpg", "random"])
+each_agent = pytest.mark.parametrize("name", ["ddpg", "random", "cem", "tpe"])
 
 
 @each_agent
@@ -32,6 +32,22 @@ def test_a_reward_is_collected_only_when_the_lag_requires_it(name, lag):
 def test_replaying_into_a_fresh_agent_continues_identically(name):
     history = search(name, 26).history
     assert search(name, 26, recorded=history[:17]).history == history
+
+
+@pytest.mark.parametrize("name", ["cem", "tpe"])
+@pytest.mark.parametrize("prior", [None, TARGETS + 0.08 * (-1) ** np.arange(8)])
+def test_a_learning_baseline_beats_random_search_although_candidates_fail(name, prior):
+    def failing(episode, reward):
+        return np.nan if episode < 13 or episode % 10 == 0 else reward
+
+    own = search(name, 130, prior=prior, distort=failing)
+    assert np.mean(own.errors[-20:]) < 0.6 * np.mean(search("random", 130, prior=prior).errors)
+
+
+@each_agent
+def test_what_it_has_learnt_is_better_than_what_it_first_tried(name):
+    env = search(name, 60)
+    assert ((env.learnt - TARGETS) ** 2).sum() < 0.7 * np.mean(env.errors[:8])
 
 
 def test_random_search_is_uniform_or_close_to_the_suggestion():

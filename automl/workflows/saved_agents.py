@@ -1,0 +1,26 @@
+"""The agent that `search.start_from` names."""
+
+from pathlib import Path
+
+from automl.errors import InputError
+from automl.job.schema import Job
+from automl.job.source import is_uri
+from automl.job.text import read_text
+from automl.records.agent import AGENT_FILE, SavedAgent
+from automl.searching.transfer import require_same_methods
+from automl.space.space import Space
+from automl.storage.downloads import download
+
+
+def read_saved_agent(job: Job, space: Space) -> SavedAgent | None:
+    if (written := job.search.start_from) is None:
+        return None
+    path = download(written) if is_uri(written) else Path(written)
+    path = path / AGENT_FILE if path.is_dir() else path
+    if not path.is_file():
+        raise InputError(
+            f"search.start_from: there is no {path}. Give a search's run, or its {AGENT_FILE}."
+        )
+    saved = SavedAgent.parse(read_text(path), f"search.start_from: {path}")
+    require_same_methods(saved, space)
+    return saved
