@@ -1,12 +1,18 @@
-"""The default search at half the FLOPs with no gradient step, and `apply` of what it wrote."""
+"""The default search at half the FLOPs: its accuracy, its time, and `apply` of what it wrote."""
 
+import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from harness import cifar_job, parser, print_table, read_episodes, run_automl, workspace
+from harness import cifar_job, parser, percent, print_table, read_episodes, run_automl, workspace
+from plain_recipe import plain_recipe_seconds
 from torch.utils.flop_counter import FlopCounterMode
 
 WEIGHTS = "model/weights.safetensors"
+STEPS = 300
+
+Rows = Iterator[tuple[str, object]]
 
 
 def exported_flops(run: Path) -> int:
@@ -16,36 +22,55 @@ def exported_flops(run: Path) -> int:
     return counter.get_total_flops() // 2
 
 
-def measure(job: Path, run: Path) -> dict[str, object]:
-    search = run_automl("search", job, "budget.flops=0.5", "--out", run)
+def searched(job: Path, run: Path, given: argparse.Namespace) -> Rows:
+    search = run_automl("search", job, "budget.flops=0.5", *given.set, "--out", run)
     result, limit = search.result, search.result["original"]["flops"] / 2
+    for name in ("original", "uniform", "prior", "agent", "best"):
+        yield name, percent(result[name])
+    yield "best came from", result["best_from"]
+    yield "time to the chosen policy", f"{search.stages['exporting']:.0f} s"
+    yield "time with exports and tests", f"{search.seconds:.0f} s"
+    yield "peak memory", f"{search.peak_bytes / 1e9:.2f} GB"
+    yield "budget used", f"{exported_flops(run) / limit:.2%}"
+    yield "episodes over budget", sum(each["cost"]["flops"] > limit for each in read_episodes(run))
+    if "recipe" in given.also:
+        plain = plain_recipe_seconds(job)
+        yield (
+            "the plain recipe",
+            f"{plain:.0f} s, {plain / search.stages['exporting']:.1f} times as long",
+        )
+
+
+def applied(job: Path, run: Path) -> Rows:
     quick = ("export.formats=[]", "samples.test=64")
-    run_automl("apply", job, run / "policy.json", *quick, "--out", run / "from-policy")
+    again = run_automl("apply", job, run / "policy.json", *quick, "--out", run / "from-policy")
+    same = (run / WEIGHTS).read_bytes() == (run / "from-policy" / WEIGHTS).read_bytes()
+    yield "policy.json gives identical weights", same
     listed = run_automl(
         "apply", job, run / "ratios.txt", *quick, "repair.final=none", "--out", run / "from-list"
     )
-    columns = ("original", "uniform", "prior", "agent", "best")
-    return {
-        **{name: f"{result[name]['score']:.2%}" for name in columns},
-        "best came from": result["best_from"],
-        "time": f"{search.seconds:.0f} s",
-        "peak memory": f"{search.peak_bytes / 1e9:.2f} GB",
-        "budget used": f"{exported_flops(run) / limit:.2%}",
-        "episodes over budget": sum(each["cost"]["flops"] > limit for each in read_episodes(run)),
-        "policy.json gives identical weights": (run / WEIGHTS).read_bytes()
-        == (run / "from-policy" / WEIGHTS).read_bytes(),
-        "ratios.txt gives the same widths": listed.result["best"]["values"]
-        == result["best"]["values"],
-    }
+    same = listed.result["best"]["values"] == again.result["best"]["values"]
+    yield "ratios.txt gives the same widths", same
+
+
+def tuned(job: Path, run: Path) -> Rows:
+    settings = (f"finetune.steps={STEPS}", "export.formats=[]")
+    result = run_automl("apply", job, run / "policy.json", *settings, "--out", run / "tuned").result
+    yield f"best, after {STEPS} steps", percent(result["best"])
 
 
 def main() -> None:
-    options = parser(__doc__, cifar=True)
-    options.add_argument("--models", nargs="+", default=["resnet20", "resnet56"])
+    options, extras = parser(__doc__, cifar=True), ["recipe", "applied", "tuned"]
+    options.add_argument("--model", default="resnet20", choices=["resnet20", "resnet56"])
+    options.add_argument("--also", nargs="*", choices=extras, default=extras)
+    options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="job overrides")
     given = options.parse_args()
     with workspace(given.keep) as folder:
-        columns = [measure(cifar_job(given.data, m, folder), folder / m) for m in given.models]
-    print_table(["", *given.models], [[key, *(c[key] for c in columns)] for key in columns[0]])
+        job, run = cifar_job(given.data, given.model, folder), folder / given.model
+        print_table(["", given.model], list(searched(job, run, given)))
+        for part in (applied, tuned):
+            if part.__name__ in given.also:
+                print_table(["", given.model], list(part(job, run)))
 
 
 if __name__ == "__main__":

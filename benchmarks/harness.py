@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -26,13 +27,25 @@ class Measured:
     seconds: float
     peak_bytes: int
     """Proportional set size, summed over the command and all its descendants."""
+    stages: dict[str, float]
+    """When each began, by the first word of its progress line."""
 
 
 def run_automl(*arguments: object) -> Measured:
     command = [sys.executable, "-m", "automl", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile() as output:
         started, peak = time.monotonic(), 0
-        process = psutil.Popen(command, stdout=output)
+        process, stages = (
+            psutil.Popen(command, stdout=output, stderr=subprocess.PIPE, text=True),
+            {},
+        )
+
+        def follow() -> None:
+            for line in process.stderr:
+                print(line, end="", file=sys.stderr, flush=True)
+                stages.setdefault(line.strip().partition(" ")[0], time.monotonic() - started)
+
+        threading.Thread(target=follow, daemon=True).start()
         while process.poll() is None:
             peak = max(peak, _memory_of(process))
             with suppress(psutil.TimeoutExpired):
@@ -42,7 +55,7 @@ def run_automl(*arguments: object) -> Measured:
         result = json.loads(output.read() or "{}")
     if "error" in result or not result:
         raise subprocess.CalledProcessError(1, command)
-    return Measured(result, seconds, peak)
+    return Measured(result, seconds, peak, stages)
 
 
 def _memory_of(process: psutil.Process) -> int:

@@ -53,7 +53,7 @@ class Worker:
 
     def prepare(self, packed_bench: bytes, reader: Any, stored: list[Any]) -> str:
         """Tries the imports and one batch, and returns the device's type."""
-        _keep_freed_memory()
+        keep_freed_memory()
         bench: Bench = unpack(packed_bench, "model")
         torch.set_num_threads(bench.job.workers.threads)
         has_gpu = bool(ray.get_gpu_ids()) and torch.cuda.is_available()
@@ -77,7 +77,7 @@ def _request(reader: Any, stored: list[Any], shard: Shard) -> Callable[[], list[
     return partial(ray.get, reader.read.remote(stored, shard))
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands activations back to the kernel after each layer, and faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

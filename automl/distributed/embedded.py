@@ -23,6 +23,8 @@ QUIET_ENVIRONMENT = {
     # Ray's own helpers would each start a thread for every core.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    # Torch then asks for huge pages; faulting in small ones takes a third of a repair's time.
+    "THP_MEM_ALLOC_ENABLE": "1",
 }
 
 

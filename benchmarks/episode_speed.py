@@ -1,0 +1,164 @@
+"""What a screening episode costs: against a bare forward pass, with two workers, and by depth.
+
+Half the FLOPs, with the real agent, pool and journal. Run it on an otherwise idle machine.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import torch
+from harness import cifar_job, parser, print_table, run_parts
+from in_process import Lab, with_search
+from torch.utils.data import TensorDataset
+
+from automl.distributed.demand import Demand
+from automl.distributed.embedded import embedded_ray
+from automl.distributed.pool import RayPool
+from automl.distributed.shipping import pack
+from automl.evaluation.candidates import Calibrate
+from automl.evaluation.evaluator import Evaluator
+from automl.evaluation.products import Scores
+from automl.evaluation.work import Work
+from automl.records.episode import Episode
+from automl.searching.calibration import calibrate
+from automl.searching.context import Context
+from automl.searching.goals import Start
+from automl.searching.ledger import Ledger
+from automl.searching.screening import Screening
+from automl.searching.tracker import Tracker
+from automl.space.budgeted import BudgetedSpace
+from automl.storage.locations import open_store
+from automl.zoo.resnet import PaddingShortcut, ResNet
+
+BARE_SAMPLES = 512
+BLOCKS = (3, 9, 33)
+
+
+@dataclass(frozen=True)
+class Forward(Work[Scores]):
+    """Its score is the seconds that a bare pass of the folded candidate takes."""
+
+    product = Scores
+    values: tuple[int, ...]
+
+    def run(self, evaluator: Evaluator) -> Scores:
+        model, _ = evaluator.builder.build(evaluator.bench.space.policy(self.values), "none")
+        model, batches = (
+            evaluator.folded(model),
+            evaluator.calibration.slice(0, BARE_SAMPLES).chunks(64),
+        )
+        with torch.no_grad():
+            model(batches[0].inputs)
+            started = time.perf_counter()
+            for batch in batches:
+                model(batch.inputs)
+        return Scores(score=time.perf_counter() - started)
+
+
+def processor_seconds() -> float:
+    """Of this process and all that it started."""
+    own = psutil.Process()
+    return sum(sum(each.cpu_times()[:2]) for each in (own, *own.children(recursive=True)))
+
+
+def timed_episodes(
+    context: Context,
+    start: Start,
+    run: Path,
+    skipped: int,
+    timed: int,
+    *clocks: Callable[[], float],
+) -> tuple[list[Episode], list[float]]:
+    """Each clock's seconds an episode while the agent is learning, which ends a lag early."""
+    readings: dict[int, list[float]] = {}
+
+    def read(status: object) -> None:
+        if status.episodes in (skipped, skipped + timed) and status.episodes not in readings:
+            readings[status.episodes] = [clock() for clock in clocks]
+
+    store, count = open_store(run), skipped + timed + context.job.search.lag
+    context = replace(with_search(context, episodes=count), tracker=Tracker([read]))
+    episodes = Screening(replace(context, pool=Ledger(context.pool, store)), store, start).run()
+    pairs = zip(readings[skipped], readings[skipped + timed], strict=True)
+    return episodes[skipped : skipped + timed], [(last - first) / timed for first, last in pairs]
+
+
+def workers(data: Path, folder: Path) -> None:
+    lab = Lab(cifar_job(data, "resnet20", folder))
+    start, bench, rows = lab.goal(0.5).start(), lab.context.bench, []
+    study = lab.context.pool.submit(Calibrate()).result().files["study"]
+    packed = pack(bench, "model"), pack(lab.task.data, "data")
+    with embedded_ray(cpus=2, gpus=0):
+        for count in (1, 2):
+            with RayPool(*packed, Demand(count, {"CPU": 1}, False), bench.job.workers) as pool:
+                pool.share(study)
+                while pool.ready_workers() < count:
+                    time.sleep(0.5)
+                context, run = replace(lab.context, pool=pool), folder / f"workers-{count}"
+                episodes, (wall, busy) = timed_episodes(
+                    context, start, run, 16, 40, time.monotonic, processor_seconds
+                )
+                passes = context.gather([Forward(each.values) for each in episodes[::3]])
+            rows.append((count, wall, busy, sum(each.score for each in passes) / len(passes)))
+    _, alone, _, bare_alone = rows[0]
+    print_table(
+        [
+            "workers",
+            "episodes a second",
+            "speed-up",
+            "speed-up of bare passes",
+            "episode / pass",
+            "in processor time",
+        ],
+        [
+            [
+                n,
+                f"{1 / wall:.2f}",
+                f"{alone / wall:.2f}",
+                f"{n * bare_alone / bare:.2f}",
+                f"{n * wall / bare:.2f}",
+                f"{busy / bare:.2f}",
+            ]
+            for n, wall, busy, bare in rows
+        ],
+    )
+
+
+def depth(data: Path, folder: Path) -> None:
+    """Untrained networks on noise, in one process: time does not depend on what the weights are."""
+    images, rows = torch.randn(1400, 3, 32, 32), []
+    few = (
+        "samples.calibration=64",
+        "samples.reward=256",
+        "search.lag=1",
+        "search.ddpg.warmup_episodes=1",
+    )
+    for blocks in BLOCKS:
+        model = ResNet((blocks,) * 3, PaddingShortcut, 10)
+        torch.optim.swa_utils.update_bn([images[:32]], model)
+        lab = Lab(
+            model.eval(), few, {"train": TensorDataset(images), "val": TensorDataset(images[:256])}
+        )
+        context, flops = lab.context, lab.context.space.original["flops"]
+        calibrate(context)
+        space = BudgetedSpace(context.space, {"flops": flops / 2})
+        start = Start(space, space.uniform(), space.uniform())
+        _, [seconds] = timed_episodes(
+            context, start, folder / f"depth-{blocks}", 2, 5, time.process_time
+        )
+        rows.append((6 * blocks + 2, len(space.slots), flops, seconds))
+    *_, least_flops, least_seconds = rows[0]
+    print_table(
+        ["layers", "slots", "FLOPs", "time an episode"],
+        [
+            [layers, slots, f"{flops / least_flops:.1f}x", f"{seconds / least_seconds:.1f}x"]
+            for layers, slots, flops, seconds in rows
+        ],
+    )
+
+
+if __name__ == "__main__":
+    run_parts(parser(__doc__, cifar=True), {"workers": workers, "depth": depth})

@@ -1,0 +1,61 @@
+"""A search's stages in this process, so that many searches share one calibration."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from automl.api.arguments import gather_inputs
+from automl.distributed.actors import keep_freed_memory
+from automl.evaluation.bench import make_bench
+from automl.evaluation.evaluator import Evaluator
+from automl.evaluation.work import LocalPool
+from automl.methods.catalog import make_space
+from automl.records.agent import AGENT_FILE, SavedAgent
+from automl.records.episode import Episode
+from automl.searching.calibration import calibrate, measure_sensitivity
+from automl.searching.context import Context
+from automl.searching.goals import WithinBudget
+from automl.searching.ledger import Ledger
+from automl.searching.screening import Screening
+from automl.searching.tracker import Tracker
+from automl.space.prior import Curve
+from automl.storage.store import MemoryStore
+from automl.training.recipe import Recipe
+from automl.training.shards import local_feed
+
+
+class Lab:
+    def __init__(
+        self, model: Path | torch.nn.Module, settings: Sequence[str] = (), data: object = None
+    ) -> None:
+        keep_freed_memory()
+        torch.set_num_threads(1)
+        inputs = gather_inputs(model, data, {}, settings)
+        job, self.task = inputs.job, inputs.load()
+        bench = make_bench(job, self.task, make_space(job, self.task), Recipe(job.finetune))
+        self.evaluator = Evaluator(bench, local_feed(self.task.data), torch.device("cpu"))
+        self.context = Context(bench, Ledger(LocalPool(self.evaluator), MemoryStore()), Tracker())
+
+    @cached_property
+    def _curves(self) -> list[Curve]:
+        return measure_sensitivity(self.context, calibrate(self.context))
+
+    def goal(self, flops: float) -> WithinBudget:
+        limits = {"flops": flops * self.context.space.original["flops"]}
+        return WithinBudget(self.context, limits, self._curves)
+
+    def screen(
+        self, flops: float, saved: SavedAgent | None = None, **search: object
+    ) -> tuple[list[Episode], SavedAgent]:
+        context, store = with_search(self.context, **search), MemoryStore()
+        start = self.goal(flops).start()
+        episodes = Screening(replace(context, saved_agent=saved), store, start).run()
+        return episodes, SavedAgent.parse(store.read(AGENT_FILE) or b"", AGENT_FILE)
+
+
+def with_search(context: Context, **search: object) -> Context:
+    job = context.job.model_copy(update={"search": context.job.search.model_copy(update=search)})
+    return replace(context, bench=replace(context.bench, job=job))

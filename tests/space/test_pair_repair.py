@@ -1,0 +1,97 @@
+import pytest
+import torch
+from building import build, divergence, evaluator_of, noise
+from torch import nn
+
+from automl.analysis.layers import find_layers
+from automl.space import builder
+from automl.space.sequential_repair import THOROUGH, quick_samples
+from automl.task.batch import Batch
+from automl.zoo.resnet import resnet20
+
+
+def convolutions(*, bias=True, norm=False, activation=nn.ReLU):
+    first = [nn.Conv2d(3, 12, 3, padding=1, bias=bias), *[nn.BatchNorm2d(12)] * norm]
+    return nn.Sequential(*first, activation(), nn.Conv2d(12, 2, 3, 2, bias=bias)).eval()
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(6, 12), nn.ReLU(inplace=True), nn.Linear(12, 2))
+
+
+@pytest.fixture
+def without_pairs(monkeypatch):
+    return lambda: monkeypatch.setattr(builder, "THOROUGH", THOROUGH._replace(pair_rounds=0))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (convolutions, (3, 8, 8)),
+        (lambda: convolutions(bias=False), (3, 8, 8)),
+        (lambda: convolutions(bias=False, norm=True), (3, 8, 8)),
+        (mlp, (6,)),
+        (mlp, (5, 6)),
+    ],
+)
+def test_survivors_that_move_do_better_than_copies_of_themselves(make, shape, without_pairs):
+    model, data = make(), noise(*shape, count=800)
+    paired = divergence(evaluator_of(model, data), [4], "sequential")
+    without_pairs()
+    assert paired < 0.9 * divergence(evaluator_of(model, data), [4], "sequential")
+
+
+def test_a_residual_block_and_a_chain_of_pairs_gain_too(tiny_job, without_pairs):
+    paired = divergence(evaluator_of(tiny_job), [12, 3, 24], "sequential")
+    chain = nn.Sequential(*convolutions()[:2], nn.Conv2d(12, 12, 1), *convolutions()[1:])
+    chained = divergence(evaluator_of(chain, noise(3, 8, 8)), [4, 4], "sequential")
+    without_pairs()
+    assert paired < 0.95 * divergence(evaluator_of(tiny_job), [12, 3, 24], "sequential")
+    assert chained < 0.9 * divergence(evaluator_of(chain, noise(3, 8, 8)), [4, 4], "sequential")
+
+
+def test_a_pair_keeps_its_gain_and_its_levels_when_it_is_quantised(without_pairs):
+    settings = {"compress": ["channels", "bits"], "bits": {"first_and_last": "search"}}
+    model, data = convolutions(), noise(3, 8, 8)
+    evaluator = evaluator_of(model, data, **settings)
+    built = build(evaluator, [4, 3, 3])[0]
+    assert all(len(row.unique()) <= 8 for layer in built[::2] for row in layer.weight)
+    paired = divergence(evaluator, [4, 5, 5], "sequential")
+    without_pairs()
+    assert paired < 0.9 * divergence(evaluator_of(model, data, **settings), [4, 5, 5], "sequential")
+
+
+def test_a_pair_whose_input_is_later_overwritten_is_left_alone(without_pairs):
+    class Overwrites(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(6, 12), nn.Linear(12, 2)
+
+        def forward(self, x):
+            x = x.clone()
+            hidden = self.first(x).relu()
+            x.mul_(-1)
+            return self.second(hidden)
+
+    model, data = Overwrites(), noise(6, count=800)
+    paired = divergence(evaluator_of(model, data), [4], "sequential")
+    without_pairs()
+    alone = divergence(evaluator_of(model, data), [4], "sequential")
+    assert paired == pytest.approx(alone, rel=0.01)
+
+
+def test_only_a_relu_that_one_layer_reads_makes_a_pair():
+    def feeds(model, size=8):
+        layers = find_layers(model.eval(), Batch(torch.randn(2, 3, size, size)))
+        return {layer.name: layer.feeds for layer in layers if layer.feeds}
+
+    assert feeds(convolutions(norm=True)) == {"0": "3"}
+    assert feeds(convolutions(activation=nn.GELU)) == {}
+    blocks = [f"layer{stage}.{block}" for stage in (1, 2, 3) for block in range(3)]
+    assert feeds(resnet20()) == {f"{block}.conv1": f"{block}.conv2" for block in blocks}
+
+
+def test_quick_repair_takes_more_samples_where_each_has_few_positions():
+    image, vector = Batch(torch.randn(2, 3, 32, 32)), Batch(torch.randn(2, 600))
+    assert quick_samples(find_layers(resnet20().eval(), image)) == 32
+    assert quick_samples(find_layers(nn.Linear(600, 4), vector)) == 128

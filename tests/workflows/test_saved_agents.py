@@ -1,0 +1,91 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from building import noise, space_of
+
+import automl
+from automl.envs.budget import positions_of
+from automl.records.agent import SavedAgent
+from automl.searching.goals import Start
+from automl.searching.transfer import carried_over, learnt_steps
+from automl.space.budgeted import BudgetedSpace
+from automl.zoo.resnet import ResNet, projection_shortcut
+
+QUIET = {"export": {"formats": []}, "progress": False}
+COLD = {"prior": False, "shortlist": 1}
+
+
+@pytest.fixture(scope="module")
+def run(shared_ray, tiny_job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved") / "my run"
+    automl.search(tiny_job, out=folder, search=COLD | {"agent": "cem", "episodes": 50}, **QUIET)
+    return folder
+
+
+def test_a_saved_agent_starts_a_search_for_another_budget_ahead(run, tiny_job):
+    def mean_reward(**start):
+        search = COLD | {"agent": "tpe", "episodes": 8, **start}
+        result = automl.search(tiny_job, budget={"flops": 0.25}, search=search, **QUIET)
+        return result.episodes["reward"].mean()
+
+    saved = json.loads((run / "agent.json").read_text())
+    assert (saved["format"], saved["agent"], saved["episodes"]) == (1, "cem", 50)
+    assert mean_reward(start_from=str(run)) > 0.7 * mean_reward()
+
+
+def test_a_resume_notices_another_saved_agent(run, tiny_job, tmp_path):
+    file = shutil.copy(run / "agent.json", tmp_path / "start.json")
+    search = COLD | {"episodes": 2, "start_from": str(file)}
+    automl.search(tiny_job, out=tmp_path / "run", search=search, **QUIET)
+    (tmp_path / "run" / "result.json").unlink()
+    saved = json.loads(file.read_text())
+    saved["steps"][0]["action"] /= 2
+    file.write_text(json.dumps(saved))
+    with pytest.raises(automl.InputError, match=r"search\.start_from has changed"):
+        automl.resume(tmp_path / "run", progress=False)
+
+
+@pytest.mark.parametrize(
+    ("file", "sections", "message"),
+    [
+        ("model", {}, "there is no .*agent.json"),
+        ("policy.json", {}, "not as expected at agent"),
+        ("report.html", {}, "not valid JSON"),
+        ("", {"compress": ["channels", "bits"]}, "searched channels, and knows nothing of bits"),
+    ],
+)
+def test_what_is_no_fitting_agent_is_refused(run, tiny_job, tmp_path, file, sections, message):
+    search = {"start_from": str(run / file)}
+    with pytest.raises(automl.InputError, match=message):
+        automl.search(tiny_job, out=tmp_path / "run", search=search, **sections, **QUIET)
+    assert not (tmp_path / "run").exists()
+
+
+def test_slots_of_a_deeper_model_take_after_their_like_and_fill_the_budget():
+    def start_of(blocks, share):
+        model = ResNet((blocks,) * 3, projection_shortcut, 4).eval()
+        space, _, _ = space_of(model, noise(3, 8, 8, count=40))
+        budgeted = BudgetedSpace(space, {"flops": share * space.original["flops"]})
+        return Start(budgeted, budgeted.uniform(), budgeted.uniform())
+
+    def wanted(name):
+        is_inner = name.startswith("layer") and name.endswith("conv1")
+        return {"1": 0.25, "2": 0.5, "3": 0.75}[name[5]] if is_inner else 1.0
+
+    shallow, deep = start_of(2, 0.5), start_of(3, 0.3)
+    steps = learnt_steps(shallow, [wanted(slot.name) for slot in shallow.space.slots])
+    saved = SavedAgent.parse(SavedAgent(agent="ddpg", episodes=1, steps=steps).dump(), "it")
+    levels = carried_over(saved, deep, corrects_prior=False)
+    factors = np.divide(
+        positions_of(deep.space, levels), [wanted(s.name) for s in deep.space.slots]
+    )
+    assert 0.99 < deep.space.load(levels) <= 1
+    assert factors == pytest.approx(np.median(factors), abs=0.25)
+
+    unmoved = learnt_steps(shallow, positions_of(shallow.space, shallow.prior))
+    corrected = carried_over(saved.model_copy(update={"steps": unmoved}), deep, corrects_prior=True)
+    assert positions_of(deep.space, corrected) == pytest.approx(
+        positions_of(deep.space, deep.prior), abs=0.07
+    )
