@@ -34,7 +34,8 @@ def search(methods: str, times: int, data: Path, folder: Path) -> None:
 
 def chain(share: float, data: Path, folder: Path) -> None:
     job, narrow = cifar_job(data, "resnet20", folder), folder / f"narrow-{share}"
-    first = run_automl("search", job, *COMMON, f"budget.params={share}", "--out", narrow)
+    untested = (f"budget.params={share}", "samples.test=64")
+    first = run_automl("search", job, *COMMON, *untested, "--out", narrow)
     whole = first.result["original"]["bytes"]
     given = (f"model.source={json.dumps(str(narrow / 'model'))}", "model.weights=null")
     settings = (*given, *COMMON, "compress=[bits]", f"budget.bytes={whole // 20}B")

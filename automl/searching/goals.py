@@ -11,7 +11,13 @@ from automl.errors import AutomlError, BudgetError
 from automl.evaluation.candidates import Score
 from automl.records.result import Origin
 from automl.searching.context import Context, worst_if_none
-from automl.searching.effort import FINALISTS, PLANNING, TUNING_FINALISTS, finalist_steps
+from automl.searching.effort import (
+    FINALISTS,
+    PLANNING,
+    TUNING_FINALISTS,
+    finalist_steps,
+    probe_repair,
+)
 from automl.searching.finalists import Finalist, build_finalists, fine_tune
 from automl.space.budgeted import BudgetedSpace, lowest_cost
 from automl.space.prior import Curve, prior_policy
@@ -20,6 +26,7 @@ Allocate = Callable[[BudgetedSpace], Levels]
 
 _TRADE_OFF_SHARES = (0.05, 0.1, 0.2, 0.35, 0.55, 0.8)
 _DROP_BISECTIONS = 6
+_BALANCES = (1.0, 0.5, 0.25, 0.125)
 
 
 @dataclass(frozen=True)
@@ -39,8 +46,27 @@ class WithinBudget:
         self.context, self.limits, self._curves = context, limits, curves
 
     def start(self) -> Start:
-        space = self.budgeted()
+        space, job = self.budgeted(), self.context.job
+        is_mixed = len({slot.method for slot in space.slots}) > 1
+        if is_mixed and probe_repair(self.context.bench) != job.repair.final and not job.time_limit:
+            self._balance(space)
         return Start(space, self.prior(space), space.uniform())
+
+    def _balance(self, space: BudgetedSpace) -> None:
+        """Probes overstate the harm of the first method, which the final repair makes up for most.
+
+        By how much is found by trying the priors for several weights on the second rung.
+        """
+        context, first = self.context, space.slots[0].method
+        curves: dict[Levels, Sequence[Curve]] = {}
+        for weight in _BALANCES:
+            scales = (weight if slot.method == first else 1.0 for slot in space.slots)
+            weighted = [scale * curve for scale, curve in zip(scales, self._curves, strict=True)]
+            curves.setdefault(prior_policy(space, weighted), weighted)
+        context.tracker.begin(PLANNING, len(curves))
+        rewards = context.rewards([context.recheck(space.values(levels)) for levels in curves])
+        measured = dict(zip(curves, map(worst_if_none, rewards), strict=True))
+        self._curves = curves[max(measured, key=measured.__getitem__)]
 
     def finalists(self, start: Start, proposals: Sequence[Levels]) -> list[Finalist]:
         entrants: list[tuple[Origin, Levels]] = [("prior", start.prior), ("uniform", start.uniform)]

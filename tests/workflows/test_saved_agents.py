@@ -24,10 +24,10 @@ def run(shared_ray, tiny_job, tmp_path_factory):
     return folder
 
 
-def test_a_saved_agent_starts_a_search_for_another_budget_ahead(run, tiny_job):
+def test_a_saved_agent_gives_another_agent_a_head_start(run, tiny_job):
     def mean_reward(**start):
-        search = COLD | {"agent": "tpe", "episodes": 8, **start}
-        result = automl.search(tiny_job, budget={"flops": 0.25}, search=search, **QUIET)
+        search = COLD | {"episodes": 8, **start}
+        result = automl.search(tiny_job, search=search, **QUIET)
         return result.episodes["reward"].mean()
 
     saved = json.loads((run / "agent.json").read_text())
