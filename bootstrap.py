@@ -33,6 +33,8 @@ def install(extra: str) -> None:
 
 def run(command: list[str], folder: Path | None = None) -> None:
     environment = {**os.environ, "PATH": f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', '')}"}
+    # Every worker would compile the package again.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     process = subprocess.Popen([PROGRAMS / command[0], *command[1:]], cwd=folder, env=environment)
     try:
         status = process.wait()
@@ -49,7 +51,8 @@ def main(arguments: list[str]) -> None:
         sys.exit(__doc__)
     if arguments[0] == "test":
         install("test")
-        run(["python", "-m", "pytest", *arguments[1:]], ROOT)
+        # Many tests wait on other processes, so two at a time; a file's tests share its fixtures.
+        run(["python", "-m", "pytest", "-n", "2", "--dist", "loadfile", *arguments[1:]], ROOT)
     elif arguments[0] == "lint":
         install("test,lint")
         for linter in LINTERS:

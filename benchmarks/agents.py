@@ -15,6 +15,7 @@ from automl.searching.finalists import Finalist
 from automl.searching.shortlist import choose_proposals
 
 SEEDS = (1, 2, 3)
+RUNGS = ("screening", "shortlist", "last")
 AGENTS = (
     ("ddpg", True),
     *((agent, prior) for prior in (True, False) for agent in ("cem", "random", "tpe")),
@@ -39,8 +40,8 @@ def rungs(lab: Lab, finalist: Finalist) -> dict[str, float]:
 def main() -> None:
     options = parser(__doc__, cifar=True)
     options.add_argument("--flops", type=float, default=0.3)
-    options.add_argument("--episodes", type=int, default=100)
-    options.add_argument("--finalists", type=int, default=2)
+    options.add_argument("--episodes", type=int, default=64)
+    options.add_argument("--finalists", type=int, default=1)
     given = options.parse_args()
     with workspace(given.keep) as folder:
         lab = Lab(cifar_job(given.data, "resnet20", folder))
@@ -57,17 +58,19 @@ def main() -> None:
                 episodes, _ = lab.screen(given.flops, **search)
                 proposals = choose_proposals(choosing, start.space, episodes)
                 best = goal.winner(goal.build([("agent", each) for each in proposals]))
-                measured.append(rungs(lab, best) | {"best": max(e.reward for e in episodes)})
+                measured.append(
+                    rungs(lab, best) | {"best": max(e.reward for e in episodes), "prior": prior}
+                )
             own = pd.DataFrame(measured[-len(SEEDS) :])
             scores = [f"{score:.2%}" for score in own["test"]]
             mean = f"{own['test'].mean():.2%} ± {100 * statistics.stdev(own['test']):.2f}"
             row = [agent, "on" if prior else "off", *scores, mean, f"{own['best'].mean():.3f}"]
             print(f"| {' | '.join(row)} |", flush=True)
-    table = pd.DataFrame(measured).drop(columns="best").drop_duplicates()
-    correlations = table.rank().corr()["test"].drop("test")
-    print_table(
-        ["policies", *correlations.index], [[len(table), *correlations.map("{:.2f}".format)]]
-    )
+    table, rows = pd.DataFrame(measured).drop(columns="best").drop_duplicates(), []
+    for name, some in (("all", table), ("with the prior", table[table["prior"].eq(True)])):
+        correlations = some[[*RUNGS, "test"]].rank().corr()["test"][list(RUNGS)]
+        rows.append([f"{name}, {len(some)}", *correlations.map("{:.2f}".format)])
+    print_table(["policies", *RUNGS], rows)
 
 
 if __name__ == "__main__":

@@ -32,13 +32,16 @@ IMPORTANCES = {
 def pruned(lab: Lab, make: Callable[[], object], is_global: bool, flops: float) -> nn.Module:
     """The widest model within the budget."""
     original, example = lab.evaluator.restore(None).requires_grad_(), lab.task.example
-    samples = lab.evaluator.calibration.slice(0, 256)
-    nn.functional.cross_entropy(original(samples.inputs), samples.target).backward()
+    samples = (
+        lab.evaluator.calibration.chunks(64) if make is importance.GroupTaylorImportance else []
+    )
+    for batch in samples:
+        nn.functional.cross_entropy(original(batch.inputs), batch.target).backward()
     low, high, found = 0.0, 1.0, None
     for _ in range(8):
         model, ratio = copy.deepcopy(original), (low + high) / 2
         for own, source in zip(model.parameters(), original.parameters(), strict=True):
-            own.grad = source.grad.clone()
+            own.grad = copy.deepcopy(source.grad)
         fixed = [
             model.conv1,
             model.linear,

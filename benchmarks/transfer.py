@@ -3,7 +3,7 @@
 from harness import cifar_job, parser, print_table, workspace
 from in_process import Lab
 
-COLD_EPISODES = 90
+COLD_EPISODES = 60
 TARGETS = (("resnet20", 0.3, (1, 2, 3)), ("resnet56", 0.5, (1,)))
 """Model, share of the FLOPs, and seeds. The saved agent searched ResNet-20 at half."""
 
@@ -14,7 +14,7 @@ def main() -> None:
     with workspace(given.keep) as folder:
         for model, flops, seeds in TARGETS:
             lab = Lab(cifar_job(given.data, model, folder))
-            saved = saved or lab.screen(0.5, prior=False, seed=7)[1]
+            saved = saved or lab.screen(0.5, prior=False, seed=7, episodes=2 * COLD_EPISODES)[1]
             for seed in seeds:
                 cold, _ = lab.screen(flops, prior=False, seed=seed, episodes=COLD_EPISODES)
                 warm, _ = lab.screen(

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from automl.api.autograd import with_autograd
 from automl.api.result import Result
 from automl.errors import InputError
 from automl.job.source import is_uri
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 Location = str | os.PathLike[str]
 
 
+@with_autograd()
 def search(
     model: "ModelArgument",
     data: Any = None,
@@ -56,6 +58,7 @@ def search(
         return _result_of(run_search(inputs, _store(out), tracker, address))
 
 
+@with_autograd()
 def resume(
     run: Location,
     *,
@@ -79,7 +82,7 @@ def resume(
         from automl.sweeping.run import resume_sweep
 
         with tracking(progress) as tracker:
-            resume_sweep(store, overrides, tracker, address, model=model, data=data)
+            resume_sweep(store, overrides, tracker, address, model=model, data=data, task=task)
         return SweepResult(store, model, trust_code=True)
     require_run(store)
     if store.exists(RESULT_FILE):
@@ -102,6 +105,7 @@ def resume(
         return _result_of(run_search(inputs, store, tracker, address, resume=True))
 
 
+@with_autograd()
 def apply(
     model: "ModelArgument",
     policy: "PolicyArgument",
@@ -132,6 +136,7 @@ def apply(
         return _result_of(run_apply(inputs, given, _store(out), tracker))
 
 
+@with_autograd()
 def train(
     model: "ModelArgument",
     data: Any = None,

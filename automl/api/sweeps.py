@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from automl.api.autograd import with_autograd
 from automl.api.result import Result
 from automl.errors import InputError
 from automl.job.suggestions import did_you_mean
@@ -96,6 +97,7 @@ class SweepResult:
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:50em;border:0"></iframe>'
 
 
+@with_autograd()
 def sweep(
     model: "ModelArgument",
     data: Any = None,

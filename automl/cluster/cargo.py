@@ -11,11 +11,19 @@ from typing import Any
 from automl.cluster.code import Code, named_by
 from automl.errors import InputError
 from automl.job.grid import job_at
-from automl.job.paths import CODE_PATH_KEYS, PATH_KEYS, absolute, local_paths, value_at
+from automl.job.paths import (
+    CODE_PATH_KEYS,
+    PATH_KEYS,
+    SAVED_AGENT_KEY,
+    absolute,
+    local_paths,
+    value_at,
+)
 from automl.job.schema import Job
 from automl.job.source import is_uri, split_callable, split_library
 from automl.job.suggestions import did_you_mean
 from automl.job.sweep import axes_of
+from automl.records.agent import AGENT_FILE
 from automl.task.user_modules import FolderFinder
 
 _PATH_LIKE_KEY = re.compile("path|root|dir|folder|file", re.IGNORECASE)
@@ -71,7 +79,12 @@ def _add_inputs(cargo: Cargo, job: Job, base: Path) -> None:
         if _is_on_cluster(path, job):
             elsewhere.append(key)
         elif path.exists():
-            cargo.named[path], cargo.moved[str(path)] = key, path
+            sent = (
+                path / AGENT_FILE
+                if key == SAVED_AGENT_KEY and (path / AGENT_FILE).is_file()
+                else path
+            )
+            cargo.named[sent], cargo.moved[str(path)] = key, sent
         else:
             _require_foreign(key, path, base)
             elsewhere.append(key)

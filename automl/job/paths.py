@@ -10,6 +10,7 @@ from automl.job.schema import Job
 from automl.job.source import is_uri, split_callable, split_library
 from automl.job.task import CODE_KEYS, SCORES
 
+SAVED_AGENT_KEY = "search.start_from"
 MODEL_KEYS = ("model.source", "finetune.teacher.source")
 CODE_PATH_KEYS = (
     *(*MODEL_KEYS, "model.original", "finetune.teacher.original", "data.source"),
@@ -20,7 +21,7 @@ _WEIGHTS_KEYS = (
     "model.weights",
     "finetune.teacher.weights",
     "finetune.warm_start",
-    "search.start_from",
+    SAVED_AGENT_KEY,
 )
 PATH_KEYS = (*CODE_PATH_KEYS, *_WEIGHTS_KEYS, "data.tokenizer", "latency.table")
 

@@ -4,9 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -25,6 +23,7 @@ from automl.job.training import FinetuneSettings
 
 Repair = Literal["none", "cached", "quick", "sequential"]
 ExportFormat = Literal["pt2", "onnx"]
+_Rate = Annotated[float, Field(gt=0, le=1)]
 
 
 class SampleSettings(Section):
@@ -43,17 +42,17 @@ class RepairSettings(Section):
 
 
 class DdpgSettings(Section):
-    """Overrides; the agent fits what is left out to the length of the search."""
+    """Overrides of the agent's own defaults."""
 
     warmup_episodes: NonNegativeInt | None = None
-    noise: NonNegativeFloat | None = None
-    noise_decay: Fraction | None = None
-    actor_lr: PositiveFloat | None = None
-    critic_lr: PositiveFloat | None = None
+    noise: _Rate | None = None
+    noise_decay: _Rate | None = None
+    actor_lr: _Rate | None = None
+    critic_lr: _Rate | None = None
     updates_per_episode: PositiveInt | None = None
     batch_size: PositiveInt | None = None
     hidden: PositiveInt | None = None
-    tau: Fraction | None = None
+    tau: _Rate | None = None
     replay_episodes: PositiveInt | None = None
 
 

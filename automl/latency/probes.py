@@ -53,11 +53,6 @@ class Probe:
         return [size // 2 for size in self.weight_shape[2:]]
 
     @property
-    def output_channels(self) -> int:
-        outputs, inputs = self.weight_shape[:2]
-        return inputs * self.groups if self.kind == "transposed" else outputs
-
-    @property
     def input_shape(self) -> tuple[int, ...]:
         """The feature map is taken to be as nearly square as its size allows."""
         outputs, inputs, *kernel = self.weight_shape

@@ -26,7 +26,7 @@ Allocate = Callable[[BudgetedSpace], Levels]
 
 _TRADE_OFF_SHARES = (0.05, 0.1, 0.2, 0.35, 0.55, 0.8)
 _DROP_BISECTIONS = 6
-_BALANCES = (1.0, 0.5, 0.25, 0.125)
+_BALANCES = 4
 
 
 @dataclass(frozen=True)
@@ -46,27 +46,27 @@ class WithinBudget:
         self.context, self.limits, self._curves = context, limits, curves
 
     def start(self) -> Start:
-        space, job = self.budgeted(), self.context.job
+        space, context = self.budgeted(), self.context
         is_mixed = len({slot.method for slot in space.slots}) > 1
-        if is_mixed and probe_repair(self.context.bench) != job.repair.final and not job.time_limit:
-            self._balance(space)
+        if is_mixed and probe_repair(context.bench) != context.job.repair.final:
+            choose, schedule = partial(self._best_balance, space), context.schedule
+            halvings = schedule.decide(f"{PLANNING} balance", choose) if schedule else choose()
+            self._curves = self._balanced(space, halvings)
         return Start(space, self.prior(space), space.uniform())
 
-    def _balance(self, space: BudgetedSpace) -> None:
-        """Probes overstate the harm of the first method, which the final repair makes up for most.
+    def _balanced(self, space: BudgetedSpace, halvings: int) -> list[Curve]:
+        """Probes overstate the first method's harm, as the final repair makes up for more of it."""
+        scales = (0.5**halvings if s.method == space.slots[0].method else 1.0 for s in space.slots)
+        return [scale * curve for scale, curve in zip(scales, self._curves, strict=True)]
 
-        By how much is found by trying the priors for several weights on the second rung.
-        """
-        context, first = self.context, space.slots[0].method
-        curves: dict[Levels, Sequence[Curve]] = {}
-        for weight in _BALANCES:
-            scales = (weight if slot.method == first else 1.0 for slot in space.slots)
-            weighted = [scale * curve for scale, curve in zip(scales, self._curves, strict=True)]
-            curves.setdefault(prior_policy(space, weighted), weighted)
-        context.tracker.begin(PLANNING, len(curves))
-        rewards = context.rewards([context.recheck(space.values(levels)) for levels in curves])
-        measured = dict(zip(curves, map(worst_if_none, rewards), strict=True))
-        self._curves = curves[max(measured, key=measured.__getitem__)]
+    def _best_balance(self, space: BudgetedSpace) -> int:
+        context = self.context
+        if context.job.time_limit is not None:
+            return 0
+        priors = [prior_policy(space, self._balanced(space, each)) for each in range(_BALANCES)]
+        context.tracker.begin(PLANNING, len(priors))
+        rewards = context.rewards([context.recheck(space.values(levels)) for levels in priors])
+        return max(range(_BALANCES), key=lambda each: worst_if_none(rewards[each]))
 
     def finalists(self, start: Start, proposals: Sequence[Levels]) -> list[Finalist]:
         entrants: list[tuple[Origin, Levels]] = [("prior", start.prior), ("uniform", start.uniform)]

@@ -61,13 +61,17 @@ def shift_outputs(model: nn.Module, layer: Layer, offsets: Tensor) -> None:
         model.get_submodule(layer.norm).get_buffer("running_mean").sub_(offsets)
 
 
+def inverse_scale(model: nn.Module, call: LayerCall) -> Tensor:
+    """What undoes the batch norm's scale. Zero for a channel that it all but silences, which
+    would need enormous weights."""
+    weight, scale = call.layer.by_output(call.arguments["weight"]), norm_scale(model, call.layer)
+    scale = weight.new_ones(len(weight)) if scale is None else scale
+    return torch.where(scale.abs() > 1e-3 * scale.abs().max(), 1 / scale, 0)
+
+
 def add_after_norm(model: nn.Module, call: LayerCall, change: Tensor, offsets: Tensor) -> None:
     """Changes a layer so that, seen through its batch norm, it changes by these."""
-    weight = call.layer.by_output(call.arguments["weight"])
-    scale = norm_scale(model, call.layer)
-    scale = weight.new_ones(len(weight)) if scale is None else scale
-    # A channel that its norm all but silences would need enormous weights, so it is left alone.
-    inverse = torch.where(scale.abs() > 1e-3 * scale.abs().max(), 1 / scale, 0)
+    weight, inverse = call.layer.by_output(call.arguments["weight"]), inverse_scale(model, call)
     weight += (change.reshape(len(weight), -1) * inverse.unsqueeze(1)).view(weight.shape)
     shift_outputs(model, call.layer, offsets.flatten() * inverse)
 

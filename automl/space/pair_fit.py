@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from automl.analysis.calls import LayerCall, output_rows
 from automl.analysis.norms import norm_affine
-from automl.space.least_squares import add_after_norm
+from automl.space.least_squares import add_after_norm, inverse_scale
 from automl.space.regression import InputMoments, acceptable
 
 _MOMENTUM = 0.5
@@ -91,6 +91,7 @@ def fit_pair(
     start = earlier = pair = (folded(model, producer.call), folded(model, reader.call))
     before_relu, solve_producer = producer.regression(start[0], inputs)
     uncouple = _uncoupling(output_rows(producer.call.layer, before_relu), start[1].weight)
+    uncouple *= (inverse_scale(model, producer.call) != 0).unsqueeze(1)
     earlier_before_relu, errors = before_relu, []
     for _ in range(rounds):
         first, second = (new.past(old) for old, new in zip(earlier, pair, strict=True))

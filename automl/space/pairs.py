@@ -16,6 +16,8 @@ from automl.task.batch import Batch, run_model
 from automl.task.devices import channels_last
 
 _TARGET_BYTES = 384 * 2**20
+_TENSOR_BYTES = 96 * 2**20
+"""A fit holds about nine of a pair's activations at once."""
 _FEWEST_SAMPLES = 48
 """Neighbouring positions are alike, so a few large images are not enough however many rows."""
 _ROWS_PER_COLUMN = 112
@@ -99,13 +101,19 @@ def _sample_counts(
     readers: dict[str, Layer], layers: dict[str, Layer], most: int
 ) -> dict[str, int]:
     """By reader. One for which there would be too few rows is left out."""
+
+    def elements(layer: Layer) -> float:
+        return layer.positions * layer.weight_shape[0]
+
     wanted = {
         name: min(
-            max(rows_wanted(reader, _ROWS_PER_COLUMN) / reader.positions, _FEWEST_SAMPLES), most
+            max(rows_wanted(reader, _ROWS_PER_COLUMN) / reader.positions, _FEWEST_SAMPLES),
+            _TENSOR_BYTES / (4 * max(elements(reader), elements(layers[name]))),
+            most,
         )
         for name, reader in readers.items()
     }
-    size = sum(2 * n * readers[p].positions * readers[p].weight_shape[0] for p, n in wanted.items())
+    size = sum(2 * count * elements(readers[name]) for name, count in wanted.items())
     share, counts = min(_TARGET_BYTES / max(size, 1), 1), {}
     for name, reader in readers.items():
         count = int(share * wanted[name])

@@ -56,7 +56,6 @@ class SequentialRepair:
         self, original: nn.Module, layers: Sequence[Layer], samples: Batch, care: Thoroughness
     ) -> None:
         self._original, self._layers, self._samples, self._care = original, layers, samples, care
-        self._pairs = Pairs(original, layers, samples, care.pair_rounds)
 
     @staticmethod
     def reaches(layer: Layer) -> bool:
@@ -65,6 +64,12 @@ class SequentialRepair:
     @cached_property
     def _tokens(self) -> Tensor | None:
         return real_tokens(self._original, self._layers, self._samples)
+
+    @cached_property
+    def _pairs(self) -> Pairs:
+        # A pair's fit takes whole samples, and would be fitted to their padding.
+        rounds = self._care.pair_rounds if self._tokens is None else 0
+        return Pairs(self._original, self._layers, self._samples, rounds)
 
     @cached_property
     def _targets(self) -> dict[str, Target]:

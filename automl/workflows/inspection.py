@@ -17,6 +17,7 @@ from automl.workflows.inputs import Inputs
 from automl.workflows.local import local_context
 from automl.workflows.profile_run import timed_space
 from automl.workflows.results import metric_of
+from automl.workflows.saved_agents import read_saved_agent
 from automl.workflows.training_plan import with_steps
 
 
@@ -26,6 +27,7 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
     space = make_space(job, task)
     if job.budget.latency is not None and job.latency.table is not None:
         space = timed_space(job, task, space, None, Tracker()).space
+    read_saved_agent(job, space)
     unreachable = None
     try:
         reachable_limits(space, job.budget)

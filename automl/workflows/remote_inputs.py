@@ -5,7 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from automl.errors import InputError
-from automl.job.paths import MODEL_KEYS, PATH_KEYS, local_paths, value_at, with_paths
+from automl.job.paths import (
+    MODEL_KEYS,
+    PATH_KEYS,
+    SAVED_AGENT_KEY,
+    local_paths,
+    value_at,
+    with_paths,
+)
 from automl.job.reading import job_from_mapping
 from automl.job.schema import Job
 from automl.job.source import is_uri
@@ -27,7 +34,8 @@ def with_downloads(job: Job) -> Job:
     copies: dict[str, str | Path] = {}
     for key in PATH_KEYS:
         source = value_at(job, key)
-        if source is not None and is_uri(source):
+        # Only a search needs the saved agent, and only that file of its run.
+        if source is not None and is_uri(source) and key != SAVED_AGENT_KEY:
             copies[key] = local_source(source, is_model=key in MODEL_KEYS)
     return with_paths(job, copies)
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from cluster_projects import make_project
@@ -181,3 +182,13 @@ def test_the_tasks_code_goes_too(project):
         f"{bundle / place_in_bundle(project)}/scoring.py:loss",
         "top1",
     )
+
+
+def test_of_a_run_to_start_from_only_the_agent_goes(project):
+    (project / "old run").mkdir()
+    for name in ("agent.json", "report.html"):
+        (project / "old run" / name).write_text(name)
+    bundle, order = unpacked(project, "search.start_from=old run")
+    sent = Path(relocated(recorded_job(order), order, bundle).search.start_from)
+    assert sent.read_text() == "agent.json"
+    assert list(sent.parent.iterdir()) == [sent]

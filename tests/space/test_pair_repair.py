@@ -95,3 +95,9 @@ def test_quick_repair_takes_more_samples_where_each_has_few_positions():
     image, vector = Batch(torch.randn(2, 3, 32, 32)), Batch(torch.randn(2, 600))
     assert quick_samples(find_layers(resnet20().eval(), image)) == 32
     assert quick_samples(find_layers(nn.Linear(600, 4), vector)) == 128
+
+
+def test_a_pair_with_large_activations_is_fitted_on_fewer_samples(monkeypatch):
+    monkeypatch.setattr("automl.space.pairs._TENSOR_BYTES", 150 * 4 * 12 * 8 * 8)
+    pairs = evaluator_of(convolutions(), noise(3, 8, 8)).builder._sequential["sequential"]._pairs
+    assert pairs._counts == {"2": 150}

@@ -67,7 +67,7 @@ def test_a_diverging_training_keeps_its_last_good_leg():
     good = automl.train(model, data, finetune=finetune | {"steps": 6}, **options)
     task = gather_inputs(model, data, {"samples": options["samples"]}, ()).load()
     [eighth] = read_shard(task.data, Shard("train", 7, 1, 64))
-    inputs[(inputs == eighth.inputs[0]).flatten(1).all(1), 0, 0, 0] = torch.nan
+    inputs[(inputs == eighth.inputs[0]).flatten(1).all(1)] = 3e38  # Finite, but overflows.
     result = automl.train(model, data, finetune=finetune | {"steps": 20}, **options)
     torch.testing.assert_close(result.model.state_dict(), good.model.state_dict(), rtol=0, atol=0)
     assert result.summary["best"]["finetune_steps"] == 6

@@ -146,3 +146,13 @@ def test_a_policy_that_does_not_fit_is_refused(applied, tiny_job, tmp_path, spoi
     with pytest.raises(automl.InputError, match=message):
         automl.apply(tiny_job, policy, out=tmp_path / "out", **QUIET)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_caller_in_inference_mode_gets_the_same_model(tiny_job):
+    def weights():
+        quiet = {"export": {"formats": []}, "progress": False}
+        return automl.apply(tiny_job, "uniform", **quiet).model.state_dict()
+
+    expected = weights()
+    with torch.inference_mode():
+        torch.testing.assert_close(weights(), expected, rtol=0, atol=0)
