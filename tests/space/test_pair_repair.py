@@ -98,6 +98,10 @@ def test_quick_repair_takes_more_samples_where_each_has_few_positions():
 
 
 def test_a_pair_with_large_activations_is_fitted_on_fewer_samples(monkeypatch):
-    monkeypatch.setattr("automl.space.pairs._TENSOR_BYTES", 150 * 4 * 12 * 8 * 8)
-    pairs = evaluator_of(convolutions(), noise(3, 8, 8)).builder._sequential["sequential"]._pairs
-    assert pairs._counts == {"2": 150}
+    monkeypatch.setattr("automl.space.pairs._TENSOR_BYTES", 200 * 4 * 12 * 8 * 8)
+    pairs = (
+        evaluator_of(convolutions(), noise(3, 8, 8, count=800))
+        .builder._sequential["sequential"]
+        ._pairs
+    )
+    assert pairs._counts == {"2": 200}

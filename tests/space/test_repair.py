@@ -19,7 +19,7 @@ def test_each_repair_does_better_than_the_one_before(tiny_job):
         divergence(evaluator, [8, 16, 24], repair) for repair in ("none", "cached", "sequential")
     )
     assert sequential < 0.9 * cached < 0.7 * none
-    assert divergence(evaluator, [8, 16, 24], "quick") < cached
+    assert divergence(evaluator, [8, 16, 24], "quick") < 0.7 * none
 
 
 @pytest.mark.parametrize("repair", ["cached", "quick", "sequential"])

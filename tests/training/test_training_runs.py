@@ -59,9 +59,14 @@ def test_keep_last_delivers_even_a_worse_model(tiny_job):
     assert last["best"]["score"] < 0.5 < best["best"]["score"] == best["original"]["score"]
 
 
+class Squared(nn.Module):
+    def forward(self, x):
+        return x.flatten(1).square()
+
+
 def test_a_diverging_training_keeps_its_last_good_leg():
     inputs, labels = map(torch.from_numpy, striped_images(1000, 0))
-    model, data = nn.Sequential(nn.Flatten(), nn.Linear(192, 4)), TensorDataset(inputs, labels)
+    model, data = nn.Sequential(Squared(), nn.Linear(192, 4)), TensorDataset(inputs, labels)
     options = {"samples": {"calibration": 8}, **QUIET}
     finetune = {"checkpoint_every": 2, "keep": "last", "schedule": "constant", "warmup": 0}
     good = automl.train(model, data, finetune=finetune | {"steps": 6}, **options)

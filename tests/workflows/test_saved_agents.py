@@ -20,19 +20,22 @@ COLD = {"prior": False, "shortlist": 1}
 @pytest.fixture(scope="module")
 def run(shared_ray, tiny_job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved") / "my run"
-    automl.search(tiny_job, out=folder, search=COLD | {"agent": "cem", "episodes": 50}, **QUIET)
+    automl.search(tiny_job, out=folder, search=COLD | {"agent": "cem", "episodes": 16}, **QUIET)
     return folder
 
 
-def test_a_saved_agent_gives_another_agent_a_head_start(run, tiny_job):
-    def mean_reward(**start):
-        search = COLD | {"episodes": 8, **start}
-        result = automl.search(tiny_job, search=search, **QUIET)
-        return result.episodes["reward"].mean()
-
+def test_another_agent_starts_where_the_saved_one_ended(run, tiny_job, tmp_path):
     saved = json.loads((run / "agent.json").read_text())
-    assert (saved["format"], saved["agent"], saved["episodes"]) == (1, "cem", 50)
-    assert mean_reward(start_from=str(run)) > 0.7 * mean_reward()
+    assert (saved["format"], saved["agent"], saved["episodes"]) == (1, "cem", 16)
+    # Widths of 12, 4 and 21, which fill the budget in a corner that no search would favour.
+    for step, action in zip(saved["steps"], (1, 0.25, 0.875), strict=True):
+        step["action"] = action
+    (tmp_path / "agent.json").write_text(json.dumps(saved))
+    search = COLD | {"episodes": 6, "start_from": str(tmp_path)}
+    automl.search(tiny_job, out=tmp_path / "run", search=search, **QUIET)
+    lines = (tmp_path / "run" / "episodes.jsonl").read_text().splitlines()
+    widths = np.array([json.loads(line)["values"] for line in lines])
+    assert widths.mean(0) == pytest.approx([12, 4, 21], rel=0.25)
 
 
 def test_a_resume_notices_another_saved_agent(run, tiny_job, tmp_path):
