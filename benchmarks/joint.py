@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import Measured, cifar_job, parser, percent, print_table, run_automl, run_parts
 
 COMMON = ("export.formats=[]", "search.episodes=40", "search.shortlist=1", "search.finalists=1")
-CHAINS = (0.35, 0.45, 0.55)
+CHAINS = (0.35, 0.45, 0.55, 0.62)
 """The shares of the parameters that a chain's channel search keeps, before its search of bits."""
 
 
