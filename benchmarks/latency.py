@@ -5,7 +5,7 @@ ONNX Runtime on the CPU, batch 1, one thread. Run it on an otherwise idle machin
 
 import json
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +30,8 @@ MOBILENET = {
     "args": {"num_classes": 10, "width": 0.25, "small_input": True},
 }
 MOBILENET_STEPS = 1500
+FINAL_SECONDS = 10
+"""Long enough to outlast a neighbour on a shared core."""
 
 
 def job_of(model: str, data: Path, folder: Path) -> Path:
@@ -61,16 +63,17 @@ class Bench:
         self._open = partial(open_file, job.latency, example=task.example)
         self._original = self._open(self.export(self.space.full_values))
 
-    def measure(self, files: Sequence[bytes]) -> tuple[float, list[float]]:
+    def measure(self, files: Sequence[bytes], seconds: float) -> tuple[float, list[float]]:
         """The original's milliseconds, and each file's share of them."""
-        reference, *times = time_in_turns([self._original, *map(self._open, files)], 0.5)
+        runs = [self._original, *map(self._open, files)]
+        reference, *times = time_in_turns(runs, seconds / len(runs))
         return statistics.median(reference), [quartiles(own, reference)[1] for own in times]
 
 
 def predictions(model: str, bench: Bench) -> None:
     space, random = bench.space, np.random.default_rng(0)
     policies = [[int(random.choice(slot.values)) for slot in space.slots] for _ in range(POLICIES)]
-    original_ms, shares = bench.measure([bench.export(values) for values in policies])
+    original_ms, shares = bench.measure(list(map(bench.export, policies)), FINAL_SECONDS)
     predicted = np.array([space.cost(values)["latency"] for values in policies])
     row = [model, f"{original_ms:.3f} ms"]
     for unit in (original_ms, space.original["latency"]):
@@ -79,19 +82,18 @@ def predictions(model: str, bench: Bench) -> None:
     print_table(["model", "original", "within 10%, in ms", "within 10%, as a share"], [row])
 
 
-def widest_uniform(
-    space: Space, share_of: Callable[[list[int]], float], limit: float
-) -> tuple[list[int], float]:
-    """The uniform policy that is nearest to the limit without being faster: a tie goes to it."""
-    low, high, found = 0.3, 1.0, (space.full_values, 1.0)
+def uniform_neighbours(space: Space, bench: Bench, limit: float) -> list[list[int]]:
+    """The uniform policies nearest to this share of the latency: a slower one, and a faster one."""
+
+    def at(share: float) -> list[int]:
+        return [int(slot.values[nearest_level(slot.positions, share)]) for slot in space.slots]
+
+    low, high = 0.3, 1.0
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
-        values = [int(slot.values[nearest_level(slot.positions, middle)]) for slot in space.slots]
-        if (share := share_of(values)) >= limit - 0.01:
-            high, found = middle, (values, share)
-        else:
-            low = middle
-    return found
+        _, [share] = bench.measure([bench.export(at(middle))], 2)
+        low, high = (low, middle) if share > limit else (middle, high)
+    return [at(high), at(low)]
 
 
 def measure(model: str, data: Path, folder: Path) -> None:
@@ -107,18 +109,22 @@ def measure(model: str, data: Path, folder: Path) -> None:
 
     out = folder / f"{model}-search"
     result = run_automl("search", job, *settings, *SHORT, "--out", out).result
-    _, [share] = bench.measure([(out / "model" / "model.onnx").read_bytes()])
-    rows = [["original", "100.0%", percent(result["original"])]]
-    rows.append([f"searched ({result['best_from']})", f"{share:.1%}", percent(result["best"])])
+    delivered = (out / "model" / "model.onnx").read_bytes()
+    _, [limit] = bench.measure([delivered], FINAL_SECONDS)
+    names, scores, files = [f"searched ({result['best_from']})"], [result["best"]], [delivered]
     for name, space in (("any width", bench.any_width), ("fast widths", bench.space)):
-        values, own = widest_uniform(space, lambda v: bench.measure([bench.export(v)])[1][0], share)
-        ratios = ",".join(
-            str(value / slot.full) for value, slot in zip(values, space.slots, strict=True)
-        )
-        applied = run_automl(
-            "apply", job, ratios, "export.formats=[]", "--out", folder / f"{model} {name}"
-        )
-        rows.append([f"uniform, {name}", f"{own:.1%}", percent(applied.result["best"])])
+        for values in uniform_neighbours(space, bench, limit):
+            ratios = ",".join(str(v / s.full) for v, s in zip(values, space.slots, strict=True))
+            run = folder / f"{model}-uniform-{len(names)}"
+            applied = run_automl("apply", job, ratios, "export.formats=[]", "--out", run)
+            names.append(f"uniform, {name}")
+            scores.append(applied.result["best"])
+            files.append(bench.export(values))
+            if applied.result["best"]["score"] < result["best"]["score"]:
+                break  # Slower and worse already.
+    _, shares = bench.measure(files, FINAL_SECONDS)
+    rows = [["original", "100.0%", percent(result["original"])]]
+    rows += zip(names, map("{:.1%}".format, shares), map(percent, scores), strict=True)
     print_table([model, "measured latency", "top-1"], rows)
 
 

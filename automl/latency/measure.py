@@ -28,7 +28,8 @@ Run = typing.Callable[[], object]
 PLAN_FILE = "plan.json"
 _PASSES = 3
 _PROBE_SECONDS = 0.008
-_MODEL_SECONDS = 0.4
+_MODEL_SECONDS = 0.2
+_QUIET_WITHIN = 1.15
 _FEWEST_ROUNDS = 3
 _BURST = 3
 _DTYPES = {"float": "float32", "double": "float64"}
@@ -62,14 +63,24 @@ def open_onnx(content: bytes, target: Mapping[str, Any]) -> Run:
 
 
 def time_in_turns(runs: Sequence[Run], seconds: float) -> list[list[float]]:
-    """Milliseconds by run and round. Taking turns lets drift and noise reach all alike."""
-    times: list[list[float]] = [[] for _ in runs]
+    """Milliseconds by run and quiet round. Taking turns lets drift reach all alike."""
+    return quiet_times(_rounds(runs, seconds))
+
+
+def _rounds(runs: Sequence[Run], seconds: float) -> list[list[float]]:
+    rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds * len(runs)
-    while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        for run, own in zip(runs, times):  # noqa: B905
-            # A turn's first call refills the caches that the others emptied.
-            own.append(min(_milliseconds(run) for _ in range(_BURST)))
-    return times
+    while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        # A turn's first call refills the caches that the others emptied.
+        rounds.append([min(_milliseconds(run) for _ in range(_BURST)) for run in runs])
+    return rounds
+
+
+def quiet_times(rounds: Sequence[Sequence[float]]) -> list[list[float]]:
+    """By run, without the slow rounds: other work on the core changes even the runs' ratios."""
+    totals = np.sum(rounds, axis=1)
+    limit = max(_QUIET_WITHIN * np.percentile(totals, 5), np.sort(totals)[_FEWEST_ROUNDS - 1])
+    return np.array(rounds)[totals <= limit].T.tolist()
 
 
 def _milliseconds(run: Run) -> float:
@@ -107,13 +118,16 @@ def measure_table(
 ) -> dict[str, Any]:
     """Fills in a plan: a table whose times are still the names of the things to time."""
     table, best = plan["table"], dict.fromkeys(plan["copies"], float("inf"))
-    # Noise only ever adds time, and seldom to one probe in every pass.
+    models = [open_named(model["ms"]) for model in table["models"]]
+    rounds = _rounds(models, _MODEL_SECONDS)
+    # Noise only ever adds time, and seldom to one probe or model in every pass.
     for _ in range(_PASSES):
         for name, copies in plan["copies"].items():
             [times] = time_in_turns([open_named(name)], _PROBE_SECONDS)
             best[name] = min(best[name], statistics.median(times) / copies)
             advance()
-    wholes = time_in_turns([open_named(model["ms"]) for model in table["models"]], _MODEL_SECONDS)
+        rounds += _rounds(models, _MODEL_SECONDS)
+    wholes = quiet_times(rounds)
     return {
         **table,
         "machine": describe_machine(table["target"]),

@@ -16,7 +16,7 @@ from automl.searching.goals import WithinBudget
 from automl.space.budgeted import BudgetedSpace, lowest_cost
 from automl.task.devices import torch_threads
 
-_SECONDS = 1.0
+_SECONDS = 1.5
 _TOLERANCE = 1.01
 """What two timings of one file differ by."""
 _TIGHTENINGS = 3

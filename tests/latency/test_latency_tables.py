@@ -15,6 +15,7 @@ import automl
 from automl.errors import BudgetError, InputError
 from automl.job.budget import parse_limit
 from automl.job.latency import LatencySettings
+from automl.latency.measure import quiet_times
 from automl.latency.onnx_probes import onnx_probe
 from automl.latency.prediction import LatencyModel
 from automl.latency.probes import Probe
@@ -206,3 +207,9 @@ def test_a_probe_does_its_layers_work_in_both_runtimes(layer, shape, precision):
 @pytest.mark.parametrize("written", ["2ms", "2 MS", "0.002s", "2000us", "2000 \u00b5s"])
 def test_a_time_is_read_in_milliseconds(written):
     assert parse_limit("latency", written).absolute(99) == pytest.approx(2)
+
+
+def test_rounds_that_other_work_slowed_are_left_out_even_if_they_are_most():
+    quiet, shared = [[1.0, 0.7], [1.04, 0.73]] * 5, [[1.6, 1.25]] * 60
+    assert quiet_times(shared + quiet + shared) == [[1.0, 1.04] * 5, [0.7, 0.73] * 5]
+    assert quiet_times([[1.0], [9.0], [2.0], [3.0]]) == [[1.0, 2.0, 3.0]]
