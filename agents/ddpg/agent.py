@@ -1,10 +1,11 @@
 """The DDPG algorithm behind the search's `Agent` protocol."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 
+from .algorithm import DDPG
 from .config import SETTINGS, DDPGConfig
 
 _FINAL_NOISE_SHARE = 0.2
@@ -26,7 +27,7 @@ class DDPGAgent:
             raise ValueError(f"unknown DDPG settings {unknown}; choose from {', '.join(SETTINGS)}")
         config = DDPGConfig().environment(lambda _: env).debugging(seed=seed)
         config.training(lag=lag, noise_decay=_FINAL_NOISE_SHARE ** (1 / max(episodes, 1)))
-        self._algorithm = config.training(**settings).build_algo()
+        self._algorithm = cast(DDPG, config.training(**settings).build_algo())
 
     def run_episode(self) -> None:
         self._algorithm.train()

@@ -34,6 +34,8 @@ def reward_chart(result: RunResult, episodes: Sequence[Episode]) -> drawing.Char
         return drawing.to_svg(axes, name, legend_columns)
 
     reward_name = f"{result.search.reward} reward" if result.search else "reward"
+    if result.search and result.search.reward in ("accuracy", "fidelity"):
+        reward_name = "minus the divergence"
     return drawing.Chart(
         title="Reward per episode",
         quantity=f"Screening samples: {reward_name} (higher is better)",

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from automl.evaluation.products import Scores
 from automl.records.episode import Episode
@@ -14,6 +13,8 @@ from automl.space.budgeted import BudgetedSpace, lowest_cost
 
 _SMALLER, _LARGER = (0.4, 0.7), (0.25, 0.5)
 """Shares of the way from the lowest cost to the budget, and from there to the highest."""
+_SAME_COST = 1.01
+"""Episodes fill the budget to within a hair, and a worse one is no bargain for that hair."""
 
 
 def front_measures(context: Context) -> list[str]:
@@ -54,10 +55,17 @@ def trade_off_front(
         for name, values, score, far in found
         if far is not None
     ]
-    measures = front_measures(context)
-    front: list[tuple[Point, NDArray[np.float64]]] = []
-    for point in sorted(points, key=lambda p: (*(p.cost[name] for name in measures), p.divergence)):
-        own = np.array([*(point.cost[name] for name in measures), point.divergence])
-        if not any((other <= own).all() for _, other in front):
-            front.append((point, own))
-    return [point for point, _ in front]
+    return unbeaten(points, front_measures(context))
+
+
+def unbeaten(points: Sequence[Point], measures: Sequence[str]) -> list[Point]:
+    def costs(point: Point) -> list[float]:
+        return [point.cost[name] for name in measures]
+
+    front: list[Point] = []
+    for point in sorted(points, key=lambda each: (each.divergence, costs(each))):
+        if not any(
+            (costs(closer) <= _SAME_COST * np.array(costs(point))).all() for closer in front
+        ):
+            front.append(point)
+    return sorted(front, key=costs)

@@ -75,6 +75,8 @@ def notes_about(result: RunResult, context: Context, winner: Finalist, data: Dat
         )
     if winner.tightened:
         yield "The winner missed the latency budget when measured, and was made smaller."
+    if context.job.channels.multiple == 1:
+        yield from odd_width_notes(result)
     yield from winner.remarks
     for method, choices in context.space.by_method(winner.policy):
         yield from method.remarks(choices)
@@ -97,6 +99,20 @@ def notes_about(result: RunResult, context: Context, winner: Finalist, data: Dat
         )
     if context.bench.example.target is None:
         yield "The data has no labels, so scores compare outputs with the original model's."
+
+
+def odd_width_notes(result: RunResult) -> Iterator[str]:
+    """For a model that is faster, but saves under half as much time as FLOPs."""
+    if not result.latency or result.latency_basis is not None or not result.original.flops:
+        return
+    slowest = max(result.latency, key=lambda row: row.best_ms / row.original_ms)
+    time, flops = slowest.best_ms / slowest.original_ms, result.best.flops / result.original.flops
+    if (1 + flops) / 2 < time <= 1 / _CLEARLY_FASTER:
+        yield (
+            f"With {flops:.0%} of the FLOPs, the {slowest.format} file still takes {time:.0%} of "
+            "the time. Runtimes favour round widths: for speed, search with budget.latency, or "
+            "set channels.multiple=8."
+        )
 
 
 def _had_time_to_train(context: Context) -> bool:

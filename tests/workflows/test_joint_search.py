@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import automl
+from automl.records.result import Point
+from automl.searching.front import unbeaten
 
 METHODS = ["channels", "sparsity", "bits"]
 QUIET = {"export": {"formats": []}, "progress": False}
@@ -41,8 +43,17 @@ def test_the_front_is_undominated_and_covers_every_episode(run):
         for frame in (result.front, result.episodes)
     )
     assert not any((one <= other).all() for one, other in permutations(front, 2))
-    assert all((front <= episode).all(1).any() for episode in episodes)
+    assert all((front <= episode * [1.01, 1.01, 1]).all(1).any() for episode in episodes)
     assert front[:, 1].max() > 1.3 * episodes[:, 1].max()
+
+
+def test_a_worse_policy_is_not_on_the_front_for_being_a_hair_cheaper():
+    found = {"large": (80, 0.1), "full": (50, 0.2), "hair": (49.9, 0.3), "small": (30, 0.6)}
+    points = [
+        Point(name=name, values=(), cost={"flops": flops}, score=None, divergence=far)
+        for name, (flops, far) in found.items()
+    ]
+    assert [each.name for each in unbeaten(points, ["flops"])] == ["small", "full", "large"]
 
 
 def test_a_point_on_the_front_can_be_applied(run, tiny_job, tmp_path):
