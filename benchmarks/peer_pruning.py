@@ -19,7 +19,7 @@ from automl.training.recipe import Recipe
 from automl.training.trainer import Trainer
 
 STEPS = 300
-RATES = (0.01, 0.03, 0.1)
+RATES = (0.003, 0.01, 0.03)
 IMPORTANCES = {
     "L2, uniform": (importance.GroupMagnitudeImportance, False),
     "L2, global": (importance.GroupMagnitudeImportance, True),
