@@ -1,5 +1,6 @@
 """Saving what an agent has learnt, and carrying it over to another budget or model."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from automl.space.budgeted import BudgetedSpace
 from automl.space.space import Space
 
 _SMALLEST_POSITION = 0.02
+_POWERS = np.geomspace(1 / 8, 8, 129)
 
 
 def learnt_steps(start: Start, actions: Sequence[float]) -> tuple[Step, ...]:
@@ -48,8 +50,19 @@ def carried_over(saved: SavedAgent, start: Start, *, corrects_prior: bool) -> Le
         shares.append(prior + like.action - like.prior if corrects_prior else like.action)
     shares = [min(max(share, _SMALLEST_POSITION), 1.0) for share in shares]
     if start.spends_leftover:
-        return spend(space, fit(space, shares))
+        return spend(space, fit(space, _bent_to_fit(space, shares)))
     return tuple(nearest_level(*each) for each in zip(space.positions, shares, strict=True))
+
+
+def _bent_to_fit(space: BudgetedSpace, shares: Sequence[float]) -> list[float]:
+    """Raised to a common power, so that the slots which the agent spared are the last to give."""
+
+    def fits(power: float) -> bool:
+        pairs = zip(space.positions, shares, strict=True)
+        return space.load([nearest_level(axis, share**power) for axis, share in pairs]) <= 1
+
+    power = _POWERS[bisect_left(_POWERS, True, hi=len(_POWERS) - 1, key=fits)]
+    return [float(share**power) for share in shares]
 
 
 def _distance(saved: Mapping[str, float], own: Mapping[str, float]) -> float:

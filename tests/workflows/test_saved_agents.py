@@ -81,11 +81,12 @@ def test_slots_of_a_deeper_model_take_after_their_like_and_fill_the_budget():
     steps = learnt_steps(shallow, [wanted(slot.name) for slot in shallow.space.slots])
     saved = SavedAgent.parse(SavedAgent(agent="ddpg", episodes=1, steps=steps).dump(), "it")
     levels = carried_over(saved, deep, corrects_prior=False)
-    factors = np.divide(
-        positions_of(deep.space, levels), [wanted(s.name) for s in deep.space.slots]
-    )
+    kept = np.array(positions_of(deep.space, levels))
+    before = np.array([wanted(slot.name) for slot in deep.space.slots])
     assert 0.99 < deep.space.load(levels) <= 1
-    assert factors == pytest.approx(np.median(factors), abs=0.25)
+    means = np.array([kept[before == share].mean() / share for share in (0.5, 0.75, 1.0)])
+    assert (np.diff(means) > 0).all()
+    assert means[-1] > 0.9
 
     unmoved = learnt_steps(shallow, positions_of(shallow.space, shallow.prior))
     corrected = carried_over(saved.model_copy(update={"steps": unmoved}), deep, corrects_prior=True)
