@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from automl.api.arguments import gather_inputs
+from automl.commands.prepare import local_device
 from automl.export.shaping import job_and_space
 from automl.runs.storage.store import MemoryStore, Store
 from automl.searching.calibration import calibrate, measure_sensitivity
@@ -40,7 +41,7 @@ class Lab:
         self.task = inputs.load()
         job, space = job_and_space(inputs.job, self.task)
         workload = make_workload(job, self.task, space, Recipe(job.finetune))
-        self.evaluator = Evaluator(workload, local_feed(self.task.data), torch.device("cpu"))
+        self.evaluator = Evaluator(workload, local_feed(self.task.data), local_device(job))
         self.context = RunContext(
             workload,
             CachingPool(

@@ -22,13 +22,14 @@ from torch.nn import functional
 from automl.analysis.counting import count_flops
 from automl.analysis.layers import layers_of
 from automl.api.arguments import gather_inputs
-from automl.commands.prepare import prepare
+from automl.commands.prepare import local_device, prepare
 from automl.commands.profile import timed_space
 from automl.data.batch import Batch
 from automl.export.format import ExportSource
 from automl.export.registry import format_named, open_files, write_formats
 from automl.latency.measure import open_onnx, quartiles, time_in_turns
 from automl.methods.budgeted import BudgetedSpace
+from automl.models.placing import moved
 from automl.runs.artifacts import Artifact
 from automl.runs.storage.store import MemoryStore
 from automl.searching.calibration import calibrate, measure_sensitivity
@@ -46,6 +47,7 @@ from automl.workers.evaluator import Evaluator
 from automl.workers.work import LocalPool
 from automl.workers.workload import make_workload
 
+CPU = torch.device("cpu")
 ONNX = format_named("onnx")
 TARGET = {"device": "cpu", "threads": 1, "batch_size": 1}
 HEADINGS = ["", "FLOPs", "top-1", "agreement", "KL", "time in ONNX Runtime"]
@@ -64,7 +66,7 @@ class Bench:
         if self.job.budget.latency is not None:
             space = timed_space(self.job, self.task, space, None, tracker).space
         workload = make_workload(self.job, self.task, space, Recipe(self.job.finetune))
-        self.evaluator = Evaluator(workload, local_feed(self.task.data), torch.device("cpu"))
+        self.evaluator = Evaluator(workload, local_feed(self.task.data), local_device(self.job))
         pool = CachingPool(LocalPool(self.evaluator), Ledger(MemoryStore()))
         self.context = RunContext(workload, pool, tracker)
         self.curves = measure_sensitivity(self.context, calibrate(self.context))
@@ -81,7 +83,7 @@ class Bench:
         return files[ONNX.name][ONNX.path].read()
 
     def log_probabilities(self, file: bytes, prepared: Callable[[Tensor], Tensor]) -> Tensor:
-        run = open_files(ONNX, {ONNX.path: Artifact.of(file)}, torch.device("cpu"), 1)
+        run = open_files(ONNX, {ONNX.path: Artifact.of(file)}, CPU, 1)
         return torch.cat(
             [run(prepared(each))[0] for each in self.test.inputs.split(20)]
         ).log_softmax(1)
@@ -146,7 +148,7 @@ class Bench:
         return {f"{method} alone": mixed.levels(alone.values(prior_policy(alone, curves)))}
 
     def _built(self, name: str, values: Sequence[int], weights: Artifact) -> list[str]:
-        model, slots = self.evaluator.restore(weights), self.context.space.slots
+        model, slots = moved(self.evaluator.restore(weights), CPU), self.context.space.slots
         print(
             {
                 f"{s.method}/{s.name}": v

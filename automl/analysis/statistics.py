@@ -1,10 +1,10 @@
 """Calibration statistics: each layer's input moments, and how much its outputs matter."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ _STATISTICS_BYTES = 2**30
 _NARROWEST_COLUMNS = 256
 _ROWS_PER_WIDE_COLUMN = 4
 """With fewer rows, the widest blocks are halved: what they would add is mostly noise."""
+_SHRINKAGE = 0.3
+"""Of the covariances towards their diagonal, with as many rows as columns."""
 _IMPORTANCE_SAMPLES = (32, 256)
 _IMPORTANCE_FLOPS = 2.5e11
 """A large model gets fewer samples, each of which has many positions."""
@@ -129,7 +131,18 @@ class _MomentSums:
             product.div_(self._count).addcmul_(
                 drift[:, block, None], drift[:, None, block], value=-1
             )
+            _shrink(product, self._count)
         return Moments(self._origin[:, 0] + drift, tuple(self._products))
+
+
+def _shrink(covariances: Tensor, rows: int) -> None:
+    """Weakens, in place, the correlations that so few rows may show by chance.
+
+    A classifier's head often has more inputs than there are samples. On those samples some of its
+    inputs then predict the others exactly, and removing them would seem to cost nothing.
+    """
+    strength = min(_SHRINKAGE * (covariances.shape[-1] / rows) ** 2, 1.0)
+    covariances.div_(1 + strength).diagonal(dim1=1, dim2=2).mul_(1 + strength)
 
 
 def _panels(width: int) -> list[tuple[int, int]]:
@@ -319,6 +332,29 @@ def unpack_statistics(tensors: Mapping[str, Tensor]) -> Statistics:
     for name in names("/moments_of"):
         moments[name] = moments[bytes(tensors[f"{name}/moments_of"].tolist()).decode()]
     return {n: LayerStatistics(own, tensors[f"{n}/importance"]) for n, own in moments.items()}
+
+
+class StoredStatistics(Statistics):
+    """Packed statistics that are loaded when first read, and again after `release`."""
+
+    def __init__(self, load: Callable[[], Mapping[str, Tensor]]) -> None:
+        self._load = load
+
+    @cached_property
+    def _unpacked(self) -> Statistics:
+        return unpack_statistics(self._load())
+
+    def release(self) -> None:
+        vars(self).pop("_unpacked", None)
+
+    def __getitem__(self, key: str) -> LayerStatistics:
+        return self._unpacked[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._unpacked)
+
+    def __len__(self) -> int:
+        return len(self._unpacked)
 
 
 def _lower(matrices: Tensor) -> Tensor:

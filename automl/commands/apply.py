@@ -11,14 +11,20 @@ from automl.commands.profile import timed_space
 from automl.commands.rehearsal import rehearse
 from automl.commands.resume_checks import as_started
 from automl.config.reading import dump_job
+from automl.config.schema import Job
 from automl.errors import AutomlError
 from automl.export.shaping import require_held, shaped_space
+from automl.methods.space import Space
+from automl.models.cloning import share_model
+from automl.models.constants import constant_modules, mark_constants
+from automl.policies.ratio_list import RatioList
 from automl.policies.reading import GivenPolicy
 from automl.policies.resolving import (
     is_for_unfolded,
     job_for_policy,
     leaves_out_matrices,
     resolve_policy,
+    without_constants,
     without_folding,
     without_matrices,
 )
@@ -30,6 +36,7 @@ from automl.searching.finalists import build_finalists, fine_tune
 from automl.searching.latency_budget import timed
 from automl.searching.progress import ProgressTracker
 from automl.searching.stages import FINALISTS, TRAINING
+from automl.task.task import Task
 from automl.workers.workload import make_workload
 
 
@@ -44,6 +51,8 @@ def run_apply(
     if is_for_unfolded(given, task.model):
         inputs = replace(inputs, job=without_folding(inputs.job))
         job, task, space = prepare(inputs, tracker)
+    if isinstance(given, RatioList) and constant_modules(task.model):
+        given = _for_the_open_layers(given, job, task, space)
     if leaves_out_matrices(given, space):
         job, inputs = without_matrices(job), replace(inputs, job=without_matrices(inputs.job))
         space = shaped_space(job, task)
@@ -76,3 +85,12 @@ def run_apply(
         )
         store.write(JOB_FILE, job_text.encode())
         return Run(inputs, task, store, started).finish(context, winner, result, delivery)
+
+
+def _for_the_open_layers(given: RatioList, job: Job, task: Task, space: Space) -> RatioList:
+    """A list that was made with `model.keep=[]`, or by format 1, has entries for constants."""
+    if len(given.values) == len(space.slots) and given.names in (None, space.labels):
+        return given
+    model = share_model(task.model)
+    mark_constants(model, [])
+    return without_constants(given, space, shaped_space(job, replace(task, model=model)))

@@ -9,7 +9,7 @@ from automl.errors import InputError
 from automl.export.weights_file import weight_bytes
 from automl.runs.state import Clock
 from automl.searching.estimator import ThroughputEstimator, seconds_per_pass
-from automl.searching.schedule import can_be_cut
+from automl.searching.schedule import least_seconds
 from automl.searching.stages import search_stages
 from automl.task.task import Task
 from automl.units import minutes_and_seconds
@@ -18,7 +18,7 @@ from automl.workers.effort import plan_effort
 from automl.workers.workload import Workload, plan_workload
 
 _SHARES = (1, 1 / 2, 1 / 4, 1 / 8)
-_MOST_UNCUT = 0.65
+_MOST_UNCUT = 0.75
 """The share of a time limit that may go to what cannot be cut, while there are samples to spare."""
 _LOADING_SECONDS = 10.0
 
@@ -55,11 +55,9 @@ def estimate_search(workload: Workload, rate: float | None = None) -> Estimate:
         workload, stages, Clock(), time.monotonic(), rate or seconds_per_pass(workload)
     )
     estimator.workers = lambda: workers
-    seconds = {name: estimator.seconds(name) for name in stages}
-    least = _LOADING_SECONDS + sum(seconds[name] for name in stages if not can_be_cut(name))
-    whole = min(
-        _LOADING_SECONDS + sum(seconds.values()), max(job.time_limit or float("inf"), least)
-    )
+    least = _LOADING_SECONDS + sum(least_seconds(estimator, name) for name in stages)
+    whole = _LOADING_SECONDS + sum(map(estimator.seconds, stages))
+    whole = min(whole, max(job.time_limit or float("inf"), least))
     return Estimate(whole, least, _peak_bytes(workload, workers), workers)
 
 

@@ -1,15 +1,11 @@
 """Turns a policy into a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from cachetools import LRUCache
 from torch import Tensor, nn
 
-from automl.analysis.statistics import (
-    Statistics,
-    pack_statistics,
-    unpack_statistics,
-)
+from automl.analysis.statistics import Statistics, StoredStatistics, pack_statistics
 from automl.config.schema import Repair
 from automl.data.batch import Batch
 from automl.methods.method import MethodStats
@@ -29,6 +25,8 @@ CalibrationStats = Mapping[str, Tensor]
 _STATISTICS = "statistics"
 _KEPT_REPAIRS = 3
 """Each may hold its targets, and each input size needs its own."""
+_LARGE_STATS_BYTES = 64 * 2**20
+"""Larger statistics are dropped for the final repair, which needs the most memory, and not them."""
 
 
 def calibration_stats(
@@ -60,7 +58,7 @@ class Builder:
         self,
         original: nn.Module,
         space: Space,
-        stats: CalibrationStats,
+        load_stats: Callable[[], CalibrationStats],
         samples: Batch,
         reconstruct: int = 0,
     ) -> None:
@@ -68,8 +66,13 @@ class Builder:
         longer = THOROUGH._replace(joint_passes=reconstruct, reconstructs=True)
         self._configs = {"quick": QUICK, "sequential": longer if reconstruct else THOROUGH}
         self._original, self._space = original, space
+        stats = load_stats()
         self._method_stats = {method.name: stats_of(stats, method.name) for method in space.methods}
-        statistics = unpack_statistics(stats_of(stats, _STATISTICS))
+        self._has_large_stats = sum(each.nbytes for each in stats.values()) > _LARGE_STATS_BYTES
+        del stats
+        self._statistics = statistics = StoredStatistics(
+            lambda: stats_of(load_stats(), _STATISTICS)
+        )
         self._cached = CachedRepair(original, space.layers, statistics)
         self._constraints = CachedConstraints(statistics)
         self._blind_constraints = CachedConstraints({})
@@ -117,6 +120,8 @@ class Builder:
             self._constraints.impose(candidate, constrained)
         is_changed = candidate.kept or candidate.edits or candidate.constraints
         if sequential and is_changed and candidate.layers:
+            if repair == "sequential" and self._has_large_stats:
+                self._statistics.release()
             sequential.repair(candidate)
         for change in candidate.after_repair:
             change(candidate.model)

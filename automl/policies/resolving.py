@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, get_args
@@ -83,6 +84,23 @@ def leaves_out_matrices(given: GivenPolicy, space: Space) -> bool:
     matrices = {matrix.name for matrix in space.matrices}
     count = sum(slot.name not in matrices for slot in space.slots)
     return isinstance(given, RatioList) and len(given.values) == count < len(space.slots)
+
+
+def without_constants(given: RatioList, space: Space, unprotected: Space) -> RatioList:
+    """A list that has entries for layers that are constants, without those. Others as they are.
+
+    `unprotected` is the space that the model would have with no constants.
+    """
+    skipped = {
+        each.name for each in unprotected.matrices if leaves_out_matrices(given, unprotected)
+    }
+    pairs = zip(unprotected.labels, unprotected.slots, strict=True)
+    labels = [label for label, slot in pairs if slot.name not in skipped]
+    if len(labels) != len(given.values):
+        return given
+    values = in_order(given.names, given.values, labels, "slot") if given.names else given.values
+    kept = {n: value for n, value in zip(labels, values, strict=True) if n in space.labels}
+    return replace(given, values=list(kept.values()), names=list(kept))
 
 
 def without_matrices(job: Job) -> Job:

@@ -27,8 +27,8 @@ _STARTING_RAY = 14.0
 _PROPOSING = 0.1
 _EXPORTING_A_FORMAT, _EXPORTING_A_LAYER = 2.5, 0.1
 _TIMING_A_FORMAT = 2.5
-_TIMED_PASSES = 2 * 9 * 17
-"""Two models, at least nine times each, on batches of 1 and 16."""
+_TIMED_ROUNDS, _TIMED_BATCH, _SLOWEST_BATCH_SECONDS = 2 * 9, 16, 0.4
+"""Two models run at least nine times each, on one sample, and on a batch unless that is slow."""
 _WRITING = 5.0
 
 
@@ -110,7 +110,9 @@ class ThroughputEstimator:
         """The last stage's time beside the test: writing files, and timing them."""
         formats, layers = len(self._workload.job.export.formats), len(self._workload.space.layers)
         guess = formats * (_EXPORTING_A_FORMAT + layers * _EXPORTING_A_LAYER)
-        timing = max(_TIMING_A_FORMAT, _TIMED_PASSES * self.rate(WorkKind.SCORING))
+        one = self.rate(WorkKind.SCORING)
+        batch = _TIMED_BATCH * one if _TIMED_BATCH * one <= _SLOWEST_BATCH_SECONDS else 0.0
+        timing = max(_TIMING_A_FORMAT, _TIMED_ROUNDS * (one + batch))
         return self._rates.get(WorkKind.EXPORTING, guess) + formats * timing + _WRITING
 
     def after(self, name: str) -> list[str]:

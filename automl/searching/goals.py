@@ -23,7 +23,7 @@ from automl.searching.stages import (
     finalist_steps,
     probe_repair,
 )
-from automl.workers.candidates import Score
+from automl.workers.candidates import Build, Score
 
 Allocate = Callable[[BudgetedSpace], Levels]
 
@@ -61,14 +61,32 @@ class WithinBudget:
     def errors(self) -> ErrorModel:
         return ErrorModel(self.budgeted(), self._curves)
 
+    def build_ahead(self, start: SearchStart) -> None:
+        """Starts to build the prior, so that the finalists leave no worker idle at the end."""
+        self.context.pool.submit(Build(self.context.space.policy(start.space.values(start.prior))))
+
     def finalists(self, start: SearchStart, proposals: Sequence[Levels]) -> list[Finalist]:
         """Builds and fine-tunes the prior, the uniform policy and the agent's proposals."""
         entrants: list[tuple[Origin, Levels]] = [("prior", start.prior), ("uniform", start.uniform)]
         entrants += [("agent", levels) for levels in proposals]
+        entrants = self._within_time(entrants)
         self.context.begin(FINALISTS, len(entrants))
         built, steps = self.build(entrants), finalist_steps(self.context.workload)
         self.context.begin(TUNING_FINALISTS, len(built) * steps)
         return fine_tune(self.context, built, steps, TUNING_FINALISTS)
+
+    def _within_time(self, entrants: list[tuple[Origin, Levels]]) -> list[tuple[Origin, Levels]]:
+        """Of the first two, the one that screened worse is left out first; then the last ones."""
+        context, schedule = self.context, self.context.schedule
+        if schedule is None:
+            return entrants
+        count = schedule.decide(FINALISTS, lambda: schedule.most(FINALISTS, len(entrants)))
+        schedule.report("finalists", count, len(entrants))
+        if count >= len(entrants):
+            return entrants
+        works = [context.screen(self.budgeted().values(levels)) for _, levels in entrants[:2]]
+        prior, uniform = map(worst_if_none, context.rewards(works))
+        return [entrants[uniform > prior], *entrants[2:]][:count]
 
     def accepts(self, finalist: Finalist) -> bool:
         return True
@@ -128,6 +146,9 @@ class WithinDrop(WithinBudget):
         sizes = [self._size(each) for each in self._smallest if self.accepts(each)]
         space = self.budgeted(min(sizes, default=None))
         return SearchStart(space, self.prior(space), space.uniform(), self.errors)
+
+    def build_ahead(self, start: SearchStart) -> None:
+        """`start` has built the prior."""
 
     def finalists(self, start: SearchStart, proposals: Sequence[Levels]) -> list[Finalist]:
         def scaled(shape: Levels, space: BudgetedSpace) -> Levels:

@@ -12,6 +12,7 @@ from automl.runs.state import DECISIONS_FILE, Decisions
 from automl.runs.storage.store import Store
 from automl.searching.estimator import ThroughputEstimator
 from automl.searching.stages import (
+    FINALISTS,
     PLANNING,
     PROBING,
     SEARCHING,
@@ -20,14 +21,19 @@ from automl.searching.stages import (
     TUNING_FINALISTS,
 )
 
-_WEIGHTS = {PROBING: 1.0, SEARCHING: 3.0, SHORTLIST: 1.0, TUNING_FINALISTS: 1.0, TRAINING: 4.0}
-_MARGIN = 1.25
+_WEIGHTS = {
+    **{PROBING: 3.0, SEARCHING: 3.0, SHORTLIST: 1.0},
+    **{FINALISTS: 1.0, TUNING_FINALISTS: 1.0, TRAINING: 4.0},
+}
+_MARGIN = 1.1
 _SHAPE_THE_EPISODES = (PROBING, PLANNING)
 
 
-def can_be_cut(stage: str) -> bool:
-    """Whether a time limit may shorten a stage."""
-    return stage in _WEIGHTS
+def least_seconds(estimator: ThroughputEstimator, stage: str) -> float:
+    """The part of a stage that a time limit cannot cut. Of the finalists, it is one per worker."""
+    if stage not in _WEIGHTS:
+        return estimator.seconds(stage)
+    return estimator.seconds(stage, 1) if stage == FINALISTS else 0.0
 
 
 class Schedule:
@@ -66,15 +72,15 @@ class Schedule:
         """The seconds left beyond what cannot be cut after this stage."""
         if self.limit is None:
             return math.inf
-        ending = sum(
-            self.seconds(each) for each in self.estimator.after(name) if not can_be_cut(each)
-        )
+        ending = sum(least_seconds(self.estimator, each) for each in self.estimator.after(name))
         return self.limit - self.estimator.elapsed - _MARGIN * ending
 
     def allowance(self, name: str, spent: float = 0.0) -> float:
         """The seconds that a stage may still take, when it has taken `spent`."""
         wants = {
-            each: self.seconds(each) for each in self.estimator.after(name) if can_be_cut(each)
+            each: self.seconds(each) - least_seconds(self.estimator, each)
+            for each in self.estimator.after(name)
+            if each in _WEIGHTS
         }
         return _share(name, max(self.spare(name) + spent, 0.0), wants) - spent
 
@@ -83,6 +89,11 @@ class Schedule:
         if self.limit is None:
             return True
         return self.seconds(name, pieces) < self.allowance(name, self.estimator.elapsed - began)
+
+    def most(self, name: str, wanted: int) -> int:
+        """How many of a stage's wanted pieces fit from now on, or take no more than its least."""
+        seconds = max(self.allowance(name), least_seconds(self.estimator, name))
+        return next((n for n in range(wanted, 0, -1) if self.seconds(name, n) <= seconds), 0)
 
     def report(self, what: str, done: int, wanted: int) -> None:
         """Notes for the report that only some of the wanted work was done."""
@@ -99,7 +110,7 @@ class Schedule:
         if self.limit is not None and self.estimator.elapsed > self.limit:
             notes.append(
                 f"The run went over its time limit of {self.limit:g} s: starting, calibrating, "
-                "building the finalists and exporting cannot be cut."
+                "building a model and exporting cannot be cut."
             )
         return notes
 

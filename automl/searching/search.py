@@ -64,6 +64,8 @@ def run_stages(
     start = goal.start()
     # Submitted now, they keep the workers busy while the agent's libraries load.
     baselines = _submit_baselines(context, goal, start)
+    if context.job.time_limit is None:
+        goal.build_ahead(start)
     episodes = run_episodes(context, context.store, start)
     screened = {name: (work.values, context.collect(f, 0)) for name, (work, f) in baselines.items()}
 

@@ -30,8 +30,8 @@ def varied_best(space: BudgetedSpace, ranked: Sequence[Levels], count: int) -> l
 
 def _affordable(schedule: Schedule, wanted: int, finalists: int) -> int:
     """How many there is time to recheck; 0 if no more than become finalists anyway."""
-    now, counts = schedule.estimator.elapsed, range(wanted, finalists, -1)
-    return next((count for count in counts if schedule.allows(SHORTLIST, count, now)), 0)
+    count = schedule.most(SHORTLIST, wanted)
+    return count if count > finalists else 0
 
 
 def choose_proposals(

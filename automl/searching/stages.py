@@ -156,13 +156,14 @@ def _training(workload: Workload, steps: int, models: int) -> Stage:
 
 
 def _exporting(workload: Workload, others: int) -> Stage:
-    return Stage(2 + others + len(workload.job.export.formats), workload.test_samples)
+    """A piece is a test: of each file, or else of the winner, and of so many other models."""
+    return Stage(others + max(len(workload.job.export.formats), 1), workload.test_samples)
 
 
 def train_stages(workload: Workload) -> dict[str, Stage]:
     return {
         TRAINING: _training(workload, workload.job.delivery_steps, 1),
-        EXPORTING: _exporting(workload, 1),
+        EXPORTING: _exporting(workload, 2 if workload.job.delivery_steps else 1),
     }
 
 

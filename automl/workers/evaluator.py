@@ -18,7 +18,7 @@ from automl.analysis.padding import real_tokens
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.export.format import Runner
 from automl.export.weights_file import restore_weights
-from automl.methods.builder import Builder
+from automl.methods.builder import Builder, CalibrationStats
 from automl.models.attachments import attachments_of
 from automl.models.cloning import share_model
 from automl.models.offloading import offloading
@@ -88,10 +88,9 @@ class Evaluator:
 
     @cached_property
     def builder(self) -> Builder:
-        stats = from_bytes(self._stats.read())
-        tensors = {name: value.to(self.device) for name, value in stats.items()}
+        load = partial(_stats_on, self.device, self._stats)
         space, reconstruct = self.workload.space, self.workload.job.repair.reconstruct
-        return Builder(self.original, space, tensors, self.calibration, reconstruct)
+        return Builder(self.original, space, load, self.calibration, reconstruct)
 
     def release(self) -> None:
         """Frees what only building and screening need. It is made again if they go on."""
@@ -338,6 +337,10 @@ class Evaluator:
             batches=batches if by_batch else (),
             left_out=left_out if all(map(math.isfinite, left_out)) else (),
         )
+
+
+def _stats_on(device: torch.device, stats: Artifact) -> CalibrationStats:
+    return {name: value.to(device) for name, value in from_bytes(stats.read()).items()}
 
 
 def _has_diverged(outputs: Any) -> bool:

@@ -96,11 +96,20 @@ def test_aligned_norms_compute_the_same_in_training_as_in_evaluation():
     torch.testing.assert_close(model.train()(batch.inputs), expected, rtol=1e-3, atol=1e-2)
 
 
+def test_with_fewer_samples_than_inputs_no_input_seems_to_follow_from_the_others():
+    model, batch = nn.Sequential(nn.Linear(64, 2)), Batch(torch.randn(24, 64))
+    found = statistics.collect_statistics(model, find_layers(model, batch), Regression(), [batch])
+    [covariance] = found["0"].moments.covariances[0]
+    torch.testing.assert_close(covariance.diagonal(), batch.inputs.var(0, correction=0))
+    unexplained = 1 / covariance.inverse().diagonal()
+    assert (unexplained > 0.5 * covariance.diagonal()).all()
+
+
 @pytest.mark.parametrize("panel", [2, 384])
 def test_wide_inputs_keep_blocks_of_the_true_moments(panel, monkeypatch):
     monkeypatch.setattr(statistics, "_PANEL", panel)
     monkeypatch.setattr(statistics, "BLOCK_COLUMNS", 6)
-    model, batch = nn.Sequential(nn.Linear(10, 2)), Batch(100 + torch.randn(64, 10))
+    model, batch = nn.Sequential(nn.Linear(10, 2)), Batch(100 + torch.randn(640, 10))
     found = statistics.collect_statistics(
         model, find_layers(model, batch), Regression(), batch.chunks(16)
     )

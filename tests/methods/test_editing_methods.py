@@ -101,7 +101,7 @@ class Project:
         space = Space(methods, layers, costs, Inherited(inputs.job, task.model, layers))
         statistics = collect_statistics(task.model, layers, task.objective, [self.samples])
         stats = calibration_stats(space, task.model, statistics, self.samples)
-        builder = Builder(task.model, space, stats, self.samples)
+        builder = Builder(task.model, space, lambda: stats, self.samples)
 
         def build(repair, **rules):
             values = [rules.get(slot.method, lambda _: 0)(slot) for slot in space.slots]

@@ -72,3 +72,13 @@ def test_constants_come_out_as_they_went_in_and_are_named(job):
         result.model.expect.state_dict(), model.expect.state_dict(), rtol=0, atol=0
     )
     assert any("model.keep" in note and "expect" in note for note in result.summary["notes"])
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_ratio_list_with_an_entry_for_a_constant_is_applied_to_the_other_layers(tmp_path, named):
+    model, job = Decoding(), {"compress": ["bits"], "data": noise(3, 4, 4, count=96), **QUICK}
+    heading = "# slots: body.0,body.2,body.4,body.6,head,expect\n" * named
+    (tmp_path / "ratios.txt").write_text(f"{heading}8,3,4,5,6,2\n")
+    result = automl.apply(model, tmp_path / "ratios.txt", **job)
+    assert list(result.summary["best"]["values"]) == [8, 3, 4, 5, 6]
+    assert torch.equal(result.model.expect.weight, model.expect.weight)
