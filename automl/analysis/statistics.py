@@ -1,10 +1,10 @@
 """Calibration statistics: each layer's input moments, and how much its outputs matter."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class Moments:
 
     mean: Tensor
     """[group, column]"""
-    covariances: tuple[Tensor, ...]
+    covariances: Sequence[Tensor]
     """[group, column, column] for each block of consecutive columns."""
 
     def blocks(self, centred: bool) -> list[tuple[slice, Tensor]]:
@@ -299,70 +299,3 @@ def _joined(blocks: Sequence[Block], room: int) -> list[Block]:
         fits = _graph_bytes(joined[-1].layers + block.layers) <= room
         joined.append(joined.pop().joined(block) if fits else block)
     return joined
-
-
-def pack_statistics(statistics: Statistics) -> dict[str, Tensor]:
-    """As flat named tensors: shared moments once, and of each covariance its lower triangle."""
-    tensors, holders = {}, dict[int, str]()
-    for name, layer in statistics.items():
-        tensors[f"{name}/importance"] = layer.importance
-        if (holder := holders.setdefault(id(layer.moments), name)) != name:
-            tensors[f"{name}/moments_of"] = torch.tensor([*holder.encode()], dtype=torch.uint8)
-            continue
-        tensors[f"{name}/mean"] = layer.moments.mean
-        for index, covariance in enumerate(layer.moments.covariances):
-            tensors[f"{name}/triangle{index}"] = covariance.masked_select(_lower(covariance))
-    return tensors
-
-
-def unpack_statistics(tensors: Mapping[str, Tensor]) -> Statistics:
-    """Reads what `pack_statistics` gives, and the whole covariances that older runs stored."""
-
-    def names(suffix: str) -> list[str]:
-        return [key.removesuffix(suffix) for key in tensors if key.endswith(suffix)]
-
-    moments = {}
-    for name in names("/mean"):
-        mean, covariances = tensors[f"{name}/mean"], list[Tensor]()
-        while (key := f"{name}/covariance{len(covariances)}") in tensors:
-            covariances.append(tensors[key])
-        while (key := f"{name}/triangle{len(covariances)}") in tensors:
-            covariances.append(_symmetric(tensors[key], len(mean)))
-        moments[name] = Moments(mean, tuple(covariances))
-    for name in names("/moments_of"):
-        moments[name] = moments[bytes(tensors[f"{name}/moments_of"].tolist()).decode()]
-    return {n: LayerStatistics(own, tensors[f"{n}/importance"]) for n, own in moments.items()}
-
-
-class StoredStatistics(Statistics):
-    """Packed statistics that are loaded when first read, and again after `release`."""
-
-    def __init__(self, load: Callable[[], Mapping[str, Tensor]]) -> None:
-        self._load = load
-
-    @cached_property
-    def _unpacked(self) -> Statistics:
-        return unpack_statistics(self._load())
-
-    def release(self) -> None:
-        vars(self).pop("_unpacked", None)
-
-    def __getitem__(self, key: str) -> LayerStatistics:
-        return self._unpacked[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._unpacked)
-
-    def __len__(self) -> int:
-        return len(self._unpacked)
-
-
-def _lower(matrices: Tensor) -> Tensor:
-    return torch.ones_like(matrices, dtype=torch.bool).tril_()
-
-
-def _symmetric(triangles: Tensor, groups: int) -> Tensor:
-    width = math.isqrt(2 * len(triangles) // groups)
-    matrices = triangles.new_zeros(groups, width, width)
-    matrices.masked_scatter_(_lower(matrices), triangles)
-    return matrices.add_(matrices.tril(-1).mT)

@@ -75,5 +75,7 @@ def make_app() -> typer.Typer:
 
 def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it when it loads.
+    # Torch then asks for huge pages; faulting in small ones takes a third of a repair's time.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with sigterm_as_interrupt():
         make_app()(prog_name="automl")

@@ -186,7 +186,11 @@ class Run:
         restore_weights(in_own_dtypes(model), weights)
         card = self.inputs.card(self.task)
         remarks = {
-            "warnings": (*warnings_of(result), *warnings_about(result, context, winner, delivery)),
+            "warnings": (
+                *warnings_of(result),
+                *filter(None, [self.task.randomness_warning]),
+                *warnings_about(result, context, winner, delivery),
+            ),
             "notes": (*result.notes, *notes_about(result, context, winner, self.task.data)),
             "snippets": tuple(snippets(context.job, self.task, card, result.exports)),
             "generations": generations(self.task, model),

@@ -21,7 +21,7 @@ from automl.models.cloning import clone_model
 from automl.models.constants import mark_constants
 from automl.models.conventions import Conventions, conventions_of, stored_conventions
 from automl.models.folding import fold_weights
-from automl.models.huggingface import hf_location, stored_config
+from automl.models.huggingface import computed_buffer_dtypes, hf_location, stored_config
 from automl.models.loading import load_model, unwrap, with_weights, without_hub_alias
 from automl.models.pooling import pooled_for_job, pooling_of
 from automl.models.precision import DTYPES, Dtypes, make_working
@@ -60,7 +60,7 @@ class Inputs:
         model = self.load_model()
         mark_constants(model, job.model.keep)
         if job.model.dtype != "auto":
-            make_working(model, Dtypes(DTYPES[job.model.dtype]))
+            make_working(model, Dtypes(DTYPES[job.model.dtype], computed_buffer_dtypes(model)))
         if self.data is not None:
             data = data_from_objects(self.data, job.data, job.samples, model)
         else:

@@ -1,9 +1,8 @@
-"""Warnings that a run did not go as it should: its model, its workers or its fine-tuning."""
+"""Warnings that a run did not go as it should: its workers or its fine-tuning."""
 
 import math
 from collections.abc import Iterator
 
-from automl.commands.preflight import randomness_warning
 from automl.runs.result import RunResult
 from automl.searching.context import RunContext
 from automl.searching.finalists import Finalist
@@ -16,8 +15,6 @@ _LEAST_CLEAR_SHARE = 0.02
 
 def run_warnings(result: RunResult, context: RunContext, winner: Finalist) -> Iterator[str]:
     log = context.worker_log
-    if warning := randomness_warning(context.workload.model, context.workload.example):
-        yield warning
     yield from log.warnings
     yield from (text + log.pointer for text in log.failures())
     if winner.diverged and Finetune.kind in log.given_up:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from cachetools import LRUCache
 from torch import Tensor, nn
 
-from automl.analysis.statistics import Statistics, StoredStatistics, pack_statistics
+from automl.analysis.statistics import Statistics
+from automl.analysis.stored_statistics import StoredStatistics, are_large, pack_statistics
 from automl.config.schema import Repair
 from automl.data.batch import Batch
 from automl.methods.method import MethodStats
@@ -25,8 +26,6 @@ CalibrationStats = Mapping[str, Tensor]
 _STATISTICS = "statistics"
 _KEPT_REPAIRS = 3
 """Each may hold its targets, and each input size needs its own."""
-_LARGE_STATS_BYTES = 64 * 2**20
-"""Larger statistics are dropped for the final repair, which needs the most memory, and not them."""
 
 
 def calibration_stats(
@@ -68,7 +67,7 @@ class Builder:
         self._original, self._space = original, space
         stats = load_stats()
         self._method_stats = {method.name: stats_of(stats, method.name) for method in space.methods}
-        self._has_large_stats = sum(each.nbytes for each in stats.values()) > _LARGE_STATS_BYTES
+        self._has_large_stats = are_large(stats)
         del stats
         self._statistics = statistics = StoredStatistics(
             lambda: stats_of(load_stats(), _STATISTICS)
@@ -121,11 +120,16 @@ class Builder:
         is_changed = candidate.kept or candidate.edits or candidate.constraints
         if sequential and is_changed and candidate.layers:
             if repair == "sequential" and self._has_large_stats:
-                self._statistics.release()
+                self._make_room()
             sequential.repair(candidate)
         for change in candidate.after_repair:
             change(candidate.model)
         return candidate.model, settled
+
+    def _make_room(self) -> None:
+        """Drops what cached repair keeps. The final one needs the most memory, and none of that."""
+        for each in (self._statistics, self._cached, self._constraints):
+            each.release()
 
     def _sequential_repair(
         self, repair: Repair, resized: Resized | None

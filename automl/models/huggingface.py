@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from torch import nn
 
 from automl.config.inputs import split_library
@@ -167,6 +168,18 @@ def _harmless(value: Any) -> Any:
 
 def is_transformers_model(module: nn.Module) -> bool:
     return any(_is_theirs(each, "PreTrainedModel") for each in type(module).__mro__)
+
+
+def computed_buffer_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
+    """The float32 buffers that transformers computes and never narrows, as rotary frequencies."""
+    saved = model.state_dict().keys()
+    return {
+        name: buffer.dtype
+        for owner, module in model.named_modules()
+        if is_transformers_model(module)
+        for name, buffer in module.named_buffers(owner)
+        if buffer.dtype == torch.float32 and name not in saved
+    }
 
 
 def is_language_model(model: Any) -> bool:

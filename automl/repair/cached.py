@@ -46,6 +46,11 @@ class CachedRepair:
         self._cache = LRUCache[tuple[str, bytes], _Refit](_CACHE_BYTES, _size_of)
         self._bases = LRUCache[tuple[str, bytes, bytes], OutputBasis](_BASES_BYTES, _size_of)
 
+    def release(self) -> None:
+        """Forgets the solved layers."""
+        self._cache.clear()
+        self._bases.clear()
+
     @torch.no_grad()
     def repair(self, candidate: Candidate) -> None:
         for layer in self._layers:

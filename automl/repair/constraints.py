@@ -96,6 +96,10 @@ class CachedConstraints:
         self._statistics = statistics
         self._cache = LRUCache[Hashable, Imposed | _Packed](_CACHE_BYTES, _size_of)
 
+    def release(self) -> None:
+        """Forgets the solved layers."""
+        self._cache.clear()
+
     @torch.no_grad()
     def impose(self, candidate: Candidate, layers: Iterable[Layer]) -> None:
         for layer in layers:

@@ -16,6 +16,7 @@ DAMPING = 1e-4
 _PANEL = 96
 _WIDE = 768
 _MOMENTUM = 0.6
+_SOLVED_ELEMENTS, _FEWEST_SOLVED_OUTPUTS = 2**22, 128
 _SCARCITY_DAMPING = 0.3
 """Extra pull towards the starting weights for each column per row, against overfitting."""
 
@@ -180,6 +181,16 @@ class LeastSquares:
         """The change of weights [group, output, column] and of offsets that best turns the actual
         outputs into the wanted ones. Before a ReLU, any negative value will do for a negative one.
         """
+        # Outputs are independent, and the rounds hold about ten tensors of their size.
+        count = max(_SOLVED_ELEMENTS // wanted[..., 0].numel(), _FEWEST_SOLVED_OUTPUTS)
+        pieces = zip(actual.split(count, 2), wanted.split(count, 2), strict=True)
+        solutions = [self._solve(*piece, rounds, rectified) for piece in pieces]
+        changes, offsets = zip(*solutions, strict=True)
+        return torch.cat(changes, 1), torch.cat(offsets, 2)
+
+    def _solve(
+        self, actual: Tensor, wanted: Tensor, rounds: int, rectified: bool
+    ) -> tuple[Tensor, Tensor]:
         patches, blocks, scales = self._patches, self.moments.factors, self._scales
         if scales is not None:
             actual, wanted = actual * scales, wanted * scales

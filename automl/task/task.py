@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from automl.task.choosing import choose_objective
 from automl.task.embeddings import Embeddings
 from automl.task.objective import Objective
 from automl.task.outputs import main_output
+from automl.task.randomness import randomness_warning
 from automl.task.user_objective import UserObjective
 
 _TRIAL_SAMPLES = 8
@@ -34,6 +36,10 @@ class Task:
     objective: Objective
     example: Batch
     accepts_channels_last: bool
+
+    @cached_property
+    def randomness_warning(self) -> str | None:
+        return randomness_warning(self.model, self.example)
 
     def draw(self, split: Split, wanted: int) -> Batch:
         """Up to `wanted` random samples, decoded; fewer where they would fill the memory."""

@@ -91,6 +91,7 @@ class Build(Work[Built]):
     def run(self, evaluator: Evaluator) -> Built:
         job, space = evaluator.workload.job, evaluator.workload.space
         files, trains = {}, job.delivery_steps > 0
+        evaluator.release_screening()
         # The order of floating-point sums depends on the threads, and `apply` must match a search.
         with torch_threads(job.workers.threads):
             policy = space.settle(self.policy, _training_hooks(evaluator))

@@ -94,8 +94,12 @@ class Evaluator:
 
     def release(self) -> None:
         """Frees what only building and screening need. It is made again if they go on."""
-        for name in ("builder", "_prefix_cache"):
-            vars(self).pop(name, None)
+        vars(self).pop("builder", None)
+        self.release_screening()
+
+    def release_screening(self) -> None:
+        """Frees the activations that screened candidates share."""
+        vars(self).pop("_prefix_cache", None)
         release_freed_memory()
 
     @property

@@ -35,11 +35,13 @@ class Export(Work[Exported]):
     def run(self, evaluator: Evaluator) -> Exported:
         workload, settings = evaluator.workload, evaluator.workload.job.export
         evaluator.release()
+        formats = workload.space.formats or formats_named(settings.formats)
+        if not formats:
+            return Exported(flops=None)
         model = moved(evaluator.restore(self.weights), torch.device("cpu"))
         source = ExportSource(
             model, layers_of(model, workload.space.layers), workload.example, settings
         )
-        formats = workload.space.formats or formats_named(settings.formats)
         # Its users run a language model in PyTorch, and tracing one takes long.
         is_only_compared = self.weights is None and workload.job.budget.latency is None
         if is_only_compared and is_language_model(model):

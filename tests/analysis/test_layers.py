@@ -7,6 +7,7 @@ from automl.analysis.calls import LayerInterceptor, output_rows
 from automl.analysis.counting import count_flops
 from automl.analysis.layers import find_layers
 from automl.analysis.norms import align_norms, fold_norms
+from automl.analysis.stored_statistics import pack_statistics, unpack_statistics
 from automl.analysis.tracing import trace
 from automl.data.batch import Batch
 from automl.errors import InputError
@@ -113,7 +114,7 @@ def test_wide_inputs_keep_blocks_of_the_true_moments(panel, monkeypatch):
     found = statistics.collect_statistics(
         model, find_layers(model, batch), Regression(), batch.chunks(16)
     )
-    moments = statistics.unpack_statistics(statistics.pack_statistics(found))["0"].moments
+    moments = unpack_statistics(pack_statistics(found))["0"].moments
     covariance = batch.inputs.double().T.cov(correction=0).float()
     torch.testing.assert_close(moments.mean[0], batch.inputs.mean(0))
     assert len(moments.covariances) == 2

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import automl
 from automl.cli.main import make_app
-from automl.commands.preflight import randomness_warning
 from automl.data.batch import Batch
+from automl.task.randomness import randomness_warning
 
 QUICK = {"export": {"formats": []}, "progress": False}
 

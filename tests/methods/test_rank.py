@@ -131,6 +131,12 @@ def test_layers_that_factors_would_break_or_not_speed_up_are_frozen():
         space_of(Awkward(), noise(8, 4), compress=["rank"], rank={"pins": {"uncalled": 0.25}})
 
 
+def test_a_head_too_small_for_any_rank_stays_whole_under_a_bound():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 2))
+    space, _, _ = space_of(model, noise(32), compress=["rank"], rank={"max": 0.25, "multiple": 4})
+    assert [slot.values.tolist() for slot in space.slots] == [[4, 8], [2]]
+
+
 def test_settings_bound_pin_and_round_the_ranks():
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3)))
     rank = {"multiple": 4, "min": 0.2, "bounds": {"1": {"max": 0.3}}, "pins": {"2": 0.1}}

@@ -128,3 +128,17 @@ def test_a_half_checkpoint_in_a_float32_model_is_pointed_out(tmp_path, caplog):
     assert not caplog.text
     load_weights(net(), path)
     assert "model.dtype=float16" in caplog.text
+
+
+def test_a_narrower_type_spares_a_language_models_rotary_frequencies():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **sizes))
+    rows = [{"input_ids": each, "labels": each} for each in torch.randint(64, (200, 8))]
+    settings = {"compress": ["bits"], "budget": {"bits": 8}, "export": {"formats": []}, **QUICK}
+    overrides = ["model.dtype=bfloat16"]
+    small = automl.apply(model, "uniform", data=rows, overrides=overrides, **settings).model
+    assert small.lm_head.weight.dtype == torch.bfloat16
+    torch.testing.assert_close(
+        small.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq, rtol=0, atol=0
+    )

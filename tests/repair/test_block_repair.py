@@ -8,11 +8,12 @@ import transformers
 from building import build, divergence, evaluator_of, noise
 from torch import nn
 
-from automl.analysis import statistics
+from automl.analysis import statistics, stored_statistics
 from automl.analysis.blocks import Activations, find_blocks
 from automl.analysis.calls import LayerInterceptor
 from automl.analysis.layers import find_layers
-from automl.analysis.statistics import collect_statistics, pack_statistics, unpack_statistics
+from automl.analysis.statistics import collect_statistics
+from automl.analysis.stored_statistics import pack_statistics, unpack_statistics
 from automl.data.batch import Batch, run_model
 from automl.methods.channels.cutting import cut_channels
 from automl.methods.channels.proof import proved_groups
@@ -145,6 +146,19 @@ def test_repair_in_blocks_gives_what_one_pass_gives(in_blocks):
     assert len(evaluator.builder._sequential[repair, "None"]._blocks) == 6
     first, second = (build(evaluator, values, repair)[0].state_dict() for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_saving_memory_on_a_large_model_changes_no_result(tiny_job, monkeypatch):
+    def built():
+        evaluator = evaluator_of(tiny_job)
+        repairs = ("cached", "sequential", "cached")
+        return [divergence(evaluator, [12, 6, 24], each) for each in repairs]
+
+    expected = built()
+    monkeypatch.setattr(stored_statistics, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(least_squares, "_SOLVED_ELEMENTS", 0)
+    monkeypatch.setattr(least_squares, "_FEWEST_SOLVED_OUTPUTS", 5)
+    assert built() == pytest.approx(expected, rel=0.01)
 
 
 def test_early_blocks_hold_fewer_samples_than_late_ones(in_blocks, monkeypatch):

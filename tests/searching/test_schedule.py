@@ -17,6 +17,7 @@ from automl.searching.schedule import Schedule
 from automl.searching.stages import (
     CALIBRATING,
     EXPORTING,
+    FINALISTS,
     PROBING,
     SEARCHING,
     TRAINING,
@@ -49,6 +50,21 @@ def test_endless_episodes_and_endless_training_both_get_time(workload):
     schedule = scheduled(workload, 1000 * HOUR).schedule
     assert 300 * HOUR < schedule.allowance(SEARCHING) < 500 * HOUR
     assert schedule.allowance(TRAINING) < 1000 * HOUR - schedule.seconds(EXPORTING)
+
+
+def test_only_one_round_of_finalists_is_reserved_and_more_are_built_if_there_is_time(workload):
+    def most(limit, workers):
+        schedule = scheduled(workload, limit).schedule
+        schedule.estimator.workers = lambda: workers
+        return schedule.most(FINALISTS, 4)
+
+    assert [most(1, 1), most(1, 2), most(1000 * HOUR, 1), most(None, 1)] == [1, 2, 4, 4]
+    schedule = scheduled(workload, HOUR).schedule
+    one, reserved = (
+        schedule.seconds(FINALISTS, 1),
+        schedule.spare(FINALISTS) - schedule.spare(PROBING),
+    )
+    assert one <= reserved < 1.5 * one
 
 
 def test_earlier_processes_time_counts(workload):

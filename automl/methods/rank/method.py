@@ -162,7 +162,7 @@ def _between(name: str, full: int, even: float, settings: RankSettings) -> list[
     lowest = max(math.ceil(settings.min * full - 1e-9), 1)
     highest = math.floor(min(settings.max * full + 1e-9, _DEAREST * even))
     ranks = [rank for rank in range(step, highest + 1, step) if rank >= lowest]
-    if settings.max == 1:
+    if settings.max == 1 or _DEAREST * even < step:  # No rank would save anything.
         return [*ranks, full]
     if not ranks:
         raise InputError(

@@ -29,8 +29,7 @@ QUIET_ENVIRONMENT = {
     # Ray's own helpers would each start a thread for every core.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # Torch then asks for huge pages; faulting in small ones takes a third of a repair's time.
-    "THP_MEM_ALLOC_ENABLE": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # As the command line sets it.
 }
 
 
@@ -79,7 +78,7 @@ def _ensure_token() -> None:
         return
     path = Path.home() / ".ray" / "auth_token"
     with suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(0o700, exist_ok=True)
         with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(secrets.token_hex(32))
 
