@@ -37,7 +37,7 @@ def searched(job: Path, limit: str, given: argparse.Namespace) -> list[object]:
         f"{measured.peak_bytes / 1e9:.2f} GB",
         result["samples"]["calibration"],
         result["search"]["episodes"],
-        percent(result["uniform"]),
+        percent(result["uniform"]) if result["uniform"] else "not built",
         f"{percent(result['best'])} ({result['best_from']}) of {percent(result['original'])}",
     ]
 

@@ -8,7 +8,7 @@ from automl.config.schema import Job
 from automl.errors import InputError
 from automl.export.weights_file import weight_bytes
 from automl.runs.state import Clock
-from automl.searching.estimator import ThroughputEstimator, seconds_per_pass
+from automl.searching.estimator import ThroughputEstimator
 from automl.searching.schedule import least_seconds
 from automl.searching.stages import search_stages
 from automl.task.task import Task
@@ -47,13 +47,11 @@ def local_workers(job: Job) -> int | None:
     return max(min(demand.most, demand.capacity([machine])), 1)
 
 
-def estimate_search(workload: Workload, rate: float | None = None) -> Estimate:
-    """`rate` is the seconds of a forward pass, and is measured if it is not given."""
+def estimate_search(workload: Workload, rate: float) -> Estimate:
+    """`rate` is the seconds of a forward pass."""
     job, stages = workload.job, search_stages(workload)
     workers = local_workers(job) or 1
-    estimator = ThroughputEstimator(
-        workload, stages, Clock(), time.monotonic(), rate or seconds_per_pass(workload)
-    )
+    estimator = ThroughputEstimator(workload, stages, Clock(), time.monotonic(), rate)
     estimator.workers = lambda: workers
     least = _LOADING_SECONDS + sum(least_seconds(estimator, name) for name in stages)
     whole = _LOADING_SECONDS + sum(map(estimator.seconds, stages))
@@ -73,7 +71,12 @@ def _peak_bytes(workload: Workload, workers: int) -> float:
 
 
 def fitted_to_limit(
-    workload: Workload, task: Task, rate: float, spent: float, *, may_refuse: bool
+    workload: Workload,
+    task: Task,
+    rate: float,
+    spent: float = _LOADING_SECONDS,
+    *,
+    may_refuse: bool,
 ) -> Workload:
     """The planned workload, with fewer samples if the job's time limit would leave no search.
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from automl.analysis.counting import count_flops, count_params
-from automl.commands.estimates import estimate_search, local_workers
+from automl.commands.estimates import estimate_search, fitted_to_limit, local_workers
 from automl.commands.finish import metric_of
 from automl.commands.inputs import Inputs
 from automl.commands.preflight import warn_of_randomness
@@ -16,6 +16,7 @@ from automl.methods.budgeted import lowest_cost, reachable_limits
 from automl.methods.method import Slot
 from automl.methods.registry import make_space
 from automl.methods.space import Space
+from automl.searching.estimator import seconds_per_pass
 from automl.searching.progress import ProgressTracker
 from automl.training.recipe import Recipe
 from automl.workers.candidates import ScoreOnTest
@@ -35,7 +36,10 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
     except BudgetError as error:
         unreachable = str(error)
     workload = plan_workload(job, task, space, Recipe(job.finetune))
-    estimate = estimate_search(workload)
+    rate = seconds_per_pass(workload)
+    if local_workers(job):
+        workload = fitted_to_limit(workload, task, rate, may_refuse=False)
+    estimate = estimate_search(workload, rate)
     return {
         "metric": metric_of(task.objective).model_dump(),
         "auto": list(describe_picks(space.picks)),

@@ -62,8 +62,13 @@ class WithinBudget:
         return ErrorModel(self.budgeted(), self._curves)
 
     def build_ahead(self, start: SearchStart) -> None:
-        """Starts to build the prior, so that the finalists leave no worker idle at the end."""
-        self.context.pool.submit(Build(self.context.space.policy(start.space.values(start.prior))))
+        """Starts on the finalists that are known, which keeps workers busy beside the episodes.
+
+        The uniform policy waits if the agent's one finalist would otherwise be built alone.
+        """
+        context = self.context
+        for levels in (start.prior, start.uniform)[: context.workload.effort.finalists]:
+            context.pool.submit(Build(context.space.policy(start.space.values(levels))))
 
     def finalists(self, start: SearchStart, proposals: Sequence[Levels]) -> list[Finalist]:
         """Builds and fine-tunes the prior, the uniform policy and the agent's proposals."""

@@ -22,7 +22,7 @@ from automl.searching.stages import (
 )
 
 _WEIGHTS = {
-    **{PROBING: 3.0, SEARCHING: 3.0, SHORTLIST: 1.0},
+    **{PROBING: 9.0, SEARCHING: 3.0, SHORTLIST: 1.0},
     **{FINALISTS: 1.0, TUNING_FINALISTS: 1.0, TRAINING: 4.0},
 }
 _MARGIN = 1.1

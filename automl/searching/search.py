@@ -29,7 +29,7 @@ from automl.searching.goals import SearchStart, WithinBudget, make_goal
 from automl.searching.latency_budget import hold_to_latency, overshoot
 from automl.searching.prior import Curve
 from automl.searching.shortlist import choose_proposals
-from automl.searching.stages import TRAINING, finalist_steps
+from automl.searching.stages import CALIBRATING, TRAINING, finalist_steps, search_stages
 from automl.workers.caching import CachingPool, SharedCache
 from automl.workers.candidates import Calibrate, ScoreOnTest, Screen
 from automl.workers.exports import Export
@@ -97,7 +97,8 @@ def _sensitivity(context: RunContext, shared: Store | None) -> list[Curve]:
     # The report needs these anyway. Done now, they use a worker that calibration leaves idle,
     # show early what cannot be exported, and tell a time limit how long the ending takes.
     exporting = [Export(None)] if context.job.export.formats else []
-    ending: list[Work[Any]] = [*exporting, ScoreOnTest(None)]
+    testing = [ScoreOnTest(None)] if _tests_early(context.workload) else []
+    ending: list[Work[Any]] = [*exporting, *testing]
     pool = context.pool
     if shared is not None:
         context = replace(context, pool=CachingPool(pool, SharedCache(shared)))
@@ -109,6 +110,12 @@ def _sensitivity(context: RunContext, shared: Store | None) -> list[Curve]:
         if exporting and futures[0].exception() is None:
             _warn_of_failures(context.workload, futures[0].result())
         return measure_sensitivity(context, stats)
+
+
+def _tests_early(workload: Workload) -> bool:
+    """Not where a test would outlast calibration, unless a time limit needs its speed."""
+    calibrating = search_stages(workload)[CALIBRATING].passes
+    return workload.job.time_limit is not None or 2 * workload.test_samples <= calibrating
 
 
 def _warn_of_failures(workload: Workload, original: Exported) -> None:

@@ -77,3 +77,12 @@ def test_inspect_gives_the_estimate_and_groups_repeated_blocks():
     assert re.search(r"30 +\*\.2 +bits", printed())
     assert "minutes and" in printed()
     assert re.search(r"60 +29\.2 +bits", printed(every_slot=True))
+
+
+def test_inspect_counts_the_samples_that_a_time_limit_leaves(tiny_job):
+    unlimited, hurried = (
+        automl.inspect(tiny_job, overrides=["samples.calibration=auto", f"time_limit={limit}"])
+        for limit in ("null", "1s")
+    )
+    counts = [each["effort"]["samples"]["calibration"] for each in (unlimited, hurried)]
+    assert counts[1] < counts[0] / 2
