@@ -106,10 +106,12 @@ def _sensitivity(context: RunContext, shared: Store | None) -> list[Curve]:
         context.pool.submit(Calibrate())
         futures = [pool.submit(work) for work in ending]
         stats = calibrate(context)
-        wait(futures)
-        if exporting and futures[0].exception() is None:
-            _warn_of_failures(context.workload, futures[0].result())
-        return measure_sensitivity(context, stats)
+        if context.job.time_limit is not None:
+            wait(futures)
+        curves = measure_sensitivity(context, stats)
+    if exporting and futures[0].exception() is None:
+        _warn_of_failures(context.workload, futures[0].result())
+    return curves
 
 
 def _tests_early(workload: Workload) -> bool:

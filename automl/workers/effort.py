@@ -22,7 +22,9 @@ REPAIR_PASSES = 5
 
 # The allowances: for one pass over each kind of samples, and for whole stages.
 _CALIBRATION, _SCREENING, _REWARD, _TEST = 4e11, 6e10, 6e11, 1.5e12
-_QUICK_REPAIR, _PROBES, _EPISODES, _SHORTLIST, _FINALISTS = 3e11, 6e12, 1.2e13, 4e11, 2e12
+_QUICK_REPAIR, _PROBES, _EPISODES = 3e11, 6e12, 1.2e13
+_FINAL_REPAIRS = 4e11
+"""For each method: a search has little to gain with one, and a cheap repair misranks several."""
 _FINAL_SCREENING = 5e10
 
 _ROWS_PER_COLUMN = 3
@@ -57,7 +59,7 @@ def plan_effort(job: Job, space: Space, share: float = 1.0) -> Effort:
     # A cheap repair favours some methods over others, so it misranks policies that mix them.
     if job.repair.screening == "auto" and len(space.methods) > 1 and finalist <= _FINAL_SCREENING:
         repair = job.repair.final
-    finalists = _or_auto(search.finalists, _within(int(_FINALISTS / finalist), 1, 2))
+    repairs = int(_FINAL_REPAIRS * len(space.methods) / finalist)
     return Effort(
         calibration=calibration,
         screening=screening,
@@ -66,8 +68,8 @@ def plan_effort(job: Job, space: Space, share: float = 1.0) -> Effort:
         screening_repair=repair,
         probes=max(int(_PROBES / episode), 24),
         episodes=_or_auto(search.episodes, _within(_whole_batches(_EPISODES / episode), 64, 200)),
-        shortlist=_or_auto(search.shortlist, _within(round(_SHORTLIST / finalist), 1, 8)),
-        finalists=finalists,
+        shortlist=_or_auto(search.shortlist, _within(repairs, 1, 8)),
+        finalists=_or_auto(search.finalists, _within(repairs, 1, 2)),
         temperature=_TEMPERATURE,
         patience=_or_auto(search.patience, _PATIENCE if search.episodes == "auto" else None),
         confirms=True,

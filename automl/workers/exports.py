@@ -37,7 +37,7 @@ class Export(Work[Exported]):
         evaluator.release()
         formats = workload.space.formats or formats_named(settings.formats)
         if not formats:
-            return Exported(flops=None)
+            return Exported(flops=None, failures={})
         model = moved(evaluator.restore(self.weights), torch.device("cpu"))
         source = ExportSource(
             model, layers_of(model, workload.space.layers), workload.example, settings
