@@ -44,7 +44,10 @@ def operation_name(func: Callable[..., Any]) -> str:
 
 
 class Dataflow(TorchFunctionMode):
-    """The steps of one forward pass, as a graph. `Dataflow.of` records it."""
+    """The steps of one forward pass, as a graph that lasts as long as this does.
+
+    `Dataflow.of` records it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,6 +73,11 @@ class Dataflow(TorchFunctionMode):
                 hook.remove()
         flow._read(Step("output", outputs, outputs[0]))
         return flow
+
+    def __del__(self) -> None:
+        """Steps refer to each other, so every activation would stay until a garbage collection."""
+        for step in self.steps:
+            step.readers.clear()
 
     def uses(self, tensor: Tensor | None) -> list[Step]:
         """The steps that read this tensor."""

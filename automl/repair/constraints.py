@@ -16,8 +16,8 @@ from automl.models.torch_state import release_memory_after
 from automl.repair.candidate import Blocks, Candidate, LayerFit
 from automl.repair.least_squares import damped, kept_columns, norm_scale, shift_outputs
 
-_CACHE_BYTES = 640 * 2**20
-"""Every width from 2 to 8 bits of a model with 135M weights."""
+_CACHE_BYTES = 384 * 2**20
+"""The four or five widths that a search tries for each layer of a model with 135M weights."""
 _TIED_DAMPING = 0.3
 """A tied weight's other reader, such as an embedding, wants the weights themselves kept close."""
 

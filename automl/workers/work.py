@@ -87,6 +87,7 @@ def perform(work: Work[R], evaluator: Evaluator) -> R:
             stack.enter_context(evaluator.fetching())
         result = work.run(evaluator)
     if time.monotonic() - started > _HEAVY_SECONDS:
+        gc.collect()  # Traced graphs have cycles, which hold copies of the model.
         release_freed_memory()
     return result
 

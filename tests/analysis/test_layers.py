@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -148,3 +151,14 @@ def test_a_model_that_cannot_be_traced_is_told_where():
 
     with pytest.raises(InputError, match=r"test_layers\.py, line \d+"):
         trace(Branching(), Batch(torch.randn(2, 3)))
+
+
+def test_finding_layers_leaves_no_activation_to_the_garbage_collector():
+    model, outputs = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)), []
+    model[1].register_forward_hook(lambda *call: outputs.append(weakref.ref(call[-1])))
+    gc.disable()
+    try:
+        find_layers(model, Batch(torch.randn(2, 4)))
+        assert {each() for each in outputs} == {None}
+    finally:
+        gc.enable()

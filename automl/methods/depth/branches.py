@@ -61,7 +61,7 @@ class _Graph:
                 hook = partial(self._note, name)
                 hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             flow = Dataflow.of(model, example)
-        self.steps = flow.steps
+        self._flow, self.steps = flow, flow.steps
         self.order = {step: index for index, step in enumerate(flow.steps)}
         self.once = {name for name, calls in flow.module_calls.items() if len(calls) == 1}
         self.last_steps = {name: step for step in flow.steps for name in step.modules}
