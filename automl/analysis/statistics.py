@@ -228,12 +228,15 @@ class _GradientCollector(_Collector):
 
 
 def collect_statistics(
-    model: nn.Module, layers: Sequence[Layer], objective: Objective, batches: Sequence[Batch]
+    model: nn.Module, layers: Sequence[Layer], objective: Objective | None, batches: Sequence[Batch]
 ) -> Statistics:
-    """Measures every repairable layer on the calibration batches. Labels are not needed."""
+    """Measures every repairable layer on the calibration batches. Labels are not needed.
+
+    Without an objective there is no backward pass, and all outputs are equally important.
+    """
     padded = next((batch for batch in batches if batch.token_mask is not None), None)
     skips = padded is not None and real_tokens(model, layers, padded) is not None
-    importance = _importance(model, layers, objective, batches, skips)
+    importance = _importance(model, layers, objective, batches, skips) if objective else {}
     collector = _MomentCollector(model, layers, batches)
     with torch.no_grad():
         for batch in batches:

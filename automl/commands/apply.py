@@ -68,7 +68,7 @@ def run_apply(
     rehearse(workload)
     with store.exclusive(), local_training(workload, task, tracker, store, chosen) as context:
         require_unused(store)
-        calibrate(context)
+        calibrate(context, only_to_build=True)
         context.begin(FINALISTS, 1)
         origin: Origin = "uniform" if given == "uniform" else "policy"
         built = build_finalists(context, [(origin, chosen)])

@@ -85,6 +85,10 @@ class Method(Protocol):
         """Whether fine-tuning starts from another model than the one delivered without it."""
 
     @property
+    def builds_by_importance(self) -> bool:
+        """Whether `apply` rests on the outputs' importance, and not only `errors`."""
+
+    @property
     def slots(self) -> Sequence[Slot]:
         """Its decisions, in the order in which an episode takes them."""
 

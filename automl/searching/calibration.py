@@ -38,10 +38,10 @@ class Probe(NamedTuple):
     levels: tuple[int, ...]
 
 
-def calibrate(context: RunContext) -> CalibrationStats:
+def calibrate(context: RunContext, *, only_to_build: bool = False) -> CalibrationStats:
     """Measures the model's statistics on one worker, and gives them to all."""
     context.begin(CALIBRATING, 1)
-    stats = context.pool.submit(Calibrate()).result().files[STATS_FILE]
+    stats = context.pool.submit(Calibrate(only_to_build)).result().files[STATS_FILE]
     context.pool.share(stats)
     context.tracker.advance()
     return from_bytes(stats.read())

@@ -32,14 +32,19 @@ class Calibrate(Work[WorkResult]):
 
     kind = "calibrate"
     result_type = WorkResult
+    only_to_build: bool = False
+    """Leaves out the backward passes where only a search's prior would use them."""
+
+    def key_parts(self) -> list[Any]:
+        return [True] if self.only_to_build else []
 
     def run(self, evaluator: Evaluator) -> WorkResult:
         workload, model = evaluator.workload, evaluator.original
+        is_needed = any(method.builds_by_importance for method in workload.space.methods)
+        objective = workload.objective if is_needed or not self.only_to_build else None
         batches = evaluator.calibration.chunks(workload.batch_size)
         with torch_threads(workload.job.workers.threads), torch.no_grad():
-            statistics = collect_statistics(
-                model, workload.space.layers, workload.objective, batches
-            )
+            statistics = collect_statistics(model, workload.space.layers, objective, batches)
             statistics = {
                 **statistics,
                 **matrix_statistics(

@@ -126,6 +126,7 @@ class Channels:
     measure = "flops"
     attachments = ()
     # Cached repair cannot see what later layers make up for, and misranks good policies.
+    builds_by_importance = True
     screening_repair: Repair = "quick"
     speed_advice = (
         "Small layers are limited by overhead, and runtimes favour round widths: "

@@ -42,6 +42,7 @@ class Depth:
     measure = "flops"
     attachments = ()
     has_own_start = False
+    builds_by_importance = False
     screening_repair: Repair = "quick"
     speed_advice = "Removing blocks saves nothing in a model's embeddings, stem and head."
 

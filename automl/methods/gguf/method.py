@@ -51,6 +51,7 @@ class TensorTypes:
     measure = "bytes"
     attachments = (GgufWeights,)
     has_own_start = False
+    builds_by_importance = False
     screening_repair: Repair = "cached"
     speed_advice = "Smaller types speed up generation more than prompts. Time both by llama-bench."
 

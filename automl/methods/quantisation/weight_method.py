@@ -126,6 +126,7 @@ class WeightMethod:
     unit = "bits"
     measure = "bytes"
     has_own_start = False
+    builds_by_importance = False
     # Rounding errors are small and nearly independent, so cached repair ranks them well.
     screening_repair: Repair = "cached"
     speed_advice = "Quantised weights alone save storage, and seldom time."

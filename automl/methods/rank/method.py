@@ -41,6 +41,7 @@ class Rank:
     measure = "flops"
     attachments = ()
     has_own_start = False
+    builds_by_importance = True
     screening_repair: Repair = "quick"
     speed_advice = (
         "Two thin layers have twice the overhead of one, so factors pay only where they are much "

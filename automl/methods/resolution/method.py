@@ -51,6 +51,7 @@ class Resolution:
     measure = "flops"
     attachments = ()
     has_own_start = False
+    builds_by_importance = False
     screening_repair: Repair = "cached"
     speed_advice = "Layers on small maps are limited by reading their weights, which stay."
 

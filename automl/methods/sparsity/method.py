@@ -41,6 +41,7 @@ class Sparsity:
     unit = "weights"
     measure = "nonzeros"
     attachments = (SparseWeights,)
+    builds_by_importance = True
     screening_repair: Repair = "cached"
     speed_advice = "Zeros save storage, not time: ordinary runtimes multiply them like any weight."
 
