@@ -12,6 +12,8 @@ from automl.analysis.tracing import Axis, trace
 from automl.config.schema import ExportSettings
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import InputError
+from automl.models.precision import dtypes_of
+from automl.models.upcasting import float32_products
 
 _NAMES = {2: ("sequence",), 4: ("channels", "height", "width")}
 _NAMES |= {3: ("sequence", "length"), 5: ("channels", "depth", "height", "width")}
@@ -85,14 +87,19 @@ def trace_freely(model: nn.Module, example: Batch, settings: ExportSettings) -> 
     A graph follows one path through the code, which may branch on a size.
     """
     any_batch_size = settings.batch_size is None
-    wanted = accepted_sizes(partial(run_model, model), example) if settings.free_axes else {}
+
+    def run(module: nn.Module, inputs: Any) -> Any:
+        with float32_products(dtypes_of(module).usual):
+            return run_model(module, inputs)
+
+    wanted = accepted_sizes(partial(run, model), example) if settings.free_axes else {}
     while wanted:
         try:
             program = trace(model, example, any_batch_size=any_batch_size, free=wanted)
         except InputError:
             break
-        run = partial(run_model, program.module())
-        held = {axis: sizes for axis, sizes in wanted.items() if _takes(run, example, axis, sizes)}
+        traced = partial(run, program.module())
+        held = {axis: each for axis, each in wanted.items() if _takes(traced, example, axis, each)}
         if held == wanted:
             return Traced(program, held)
         wanted = held

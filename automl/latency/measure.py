@@ -31,7 +31,7 @@ _PROBE_SECONDS = 0.008
 _MODEL_SECONDS = 0.2
 _QUIET_WITHIN = 1.15
 _FEWEST_ROUNDS = 3
-_BURST = 3
+_BURST, _BURST_MILLISECONDS = 3, 500
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
@@ -75,9 +75,16 @@ def _rounds(runs: Sequence[Run], seconds: float) -> list[list[float]]:
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds * len(runs)
     while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        # A turn's first call refills the caches that the others emptied.
-        rounds.append([min(_milliseconds(run) for _ in range(_BURST)) for run in runs])
+        rounds.append([_turn(run) for run in runs])
     return rounds
+
+
+def _turn(run: Run) -> float:
+    """A first call refills the caches that the others emptied, which a slow one hardly feels."""
+    times = [_milliseconds(run)]
+    while len(times) < _BURST and sum(times) < _BURST_MILLISECONDS:
+        times.append(_milliseconds(run))
+    return min(times)
 
 
 def quiet_times(rounds: Sequence[Sequence[float]]) -> list[list[float]]:

@@ -1,10 +1,12 @@
-"""A tensor that is held in half precision and computes in float32."""
+"""Tensors that are held in half precision and compute in float32."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
@@ -74,10 +76,29 @@ def widened(tensor: Tensor) -> Tensor:
 
 def multiplies_in_half(weight: Tensor) -> bool:
     """Whether this is an `Upcast` whose device has instructions for its type."""
-    if not isinstance(weight, Upcast):
-        return False
-    is_native = weight.stored.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return weight.is_cuda or is_native
+    return isinstance(weight, Upcast) and (weight.is_cuda or _cpu_multiplies(weight.stored.dtype))
+
+
+def _cpu_multiplies(half: torch.dtype) -> bool:
+    return half == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+
+
+def float32_products(dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """A context for running an ordinary model of this type on a CPU that may lack its instructions.
+
+    Torch's own half-precision products also sum in float32, but take about seven times as long.
+    """
+    return (
+        _Float32Products() if dtype.itemsize == 2 and not _cpu_multiplies(dtype) else nullcontext()
+    )
+
+
+class _Float32Products(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = func.overloadpacket in (aten.mm, aten.addmm, aten.bmm, aten.convolution)
+        if not (is_product and args[0].is_cpu and args[0].dtype in (torch.float16, torch.bfloat16)):
+            return func(*args, **(kwargs or {}))
+        return func(*tree_map_only(Tensor, Tensor.float, args), **(kwargs or {})).to(args[0].dtype)
 
 
 def half_linear(input: Tensor, weight: Upcast, bias: Tensor | None = None) -> Tensor:

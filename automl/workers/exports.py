@@ -15,6 +15,8 @@ from automl.export.format import ExportSource, Runner
 from automl.export.registry import Files, format_named, formats_named, open_files, write_formats
 from automl.models.huggingface import is_language_model
 from automl.models.placing import moved
+from automl.models.precision import dtypes_of
+from automl.models.upcasting import float32_products
 from automl.runs.artifacts import Artifact
 from automl.runs.work_results import Exported, FileScores
 from automl.task.outputs import arranged_like
@@ -72,9 +74,15 @@ class ScoreFile(Work[FileScores]):
         threads = (
             usable_processors() if evaluator.device.type == "cuda" else torch.get_num_threads()
         )
-        runner = open_files(
+        opened = open_files(
             format_named(self.format), self.files, evaluator.weights_device, threads
         )
+        dtype = dtypes_of(evaluator.original).usual
+
+        def runner(inputs: Any) -> Any:
+            with float32_products(dtype):
+                return opened(inputs)
+
         with torch.no_grad():
             template = run_model(
                 evaluator.original, evaluator.place(evaluator.workload.example).inputs

@@ -15,7 +15,7 @@ from automl.models.cloning import share_model
 from automl.models.edits import Factorise, apply_edit
 from automl.models.precision import dtypes_of, in_own_dtypes, make_working, widen
 from automl.models.tensors import weights_fingerprint
-from automl.models.upcasting import Upcast, half_linear
+from automl.models.upcasting import Upcast, float32_products, half_linear
 
 QUICK = {"samples": {"calibration": 64, "reward": 32}, "progress": False}
 
@@ -142,3 +142,11 @@ def test_a_narrower_type_spares_a_language_models_rotary_frequencies():
     torch.testing.assert_close(
         small.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq, rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_float32_products_give_a_half_precision_models_own_outputs(dtype):
+    model, inputs = net().to(dtype), torch.randn(4, 3, 8, 8, dtype=dtype)
+    with torch.no_grad(), float32_products(dtype):
+        outputs = model(inputs)
+    torch.testing.assert_close(outputs, model(inputs), atol=4 * torch.finfo(dtype).eps, rtol=0)

@@ -39,7 +39,7 @@ def test_a_dearer_model_never_gets_more_and_always_gets_a_search(job, tiny):
         counts = [getattr(effort, name) for effort in efforts]
         assert counts == sorted(counts, reverse=True), name
         assert 0 < counts[-1] < counts[0], name
-    assert (efforts[-1].episodes, efforts[-1].screening_repair) == (64, "cached")
+    assert (efforts[-1].episodes, efforts[-1].screening_repair) == (32, "cached")
 
 
 def test_wide_layers_with_few_rows_ask_for_more_calibration(job, tiny):
