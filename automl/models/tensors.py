@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,11 +69,28 @@ def from_bytes(content: bytes) -> dict[str, Tensor]:
     return dict(sorted(safetensors.torch.load(content).items()))
 
 
+def views_of(content: bytes | memoryview) -> dict[str, Tensor]:
+    """As `from_bytes`, for a file of our own and without a copy. The tensors are read-only."""
+    header, start = _header(content)
+    dtypes = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+    with warnings.catch_warnings(action="ignore"):
+        data = torch.frombuffer(content, dtype=torch.uint8)[start:]
+    return {
+        name: data[slice(*entry["data_offsets"])].view(dtypes[entry["dtype"]]).view(entry["shape"])
+        for name, entry in sorted(header.items())
+        if name != "__metadata__"
+    }
+
+
 def metadata_of(content: bytes) -> dict[str, str]:
     """A safetensors file's metadata, which the library reads only from a path."""
-    length = int.from_bytes(content[:_LENGTH_BYTES], "little")
-    header = json.loads(content[_LENGTH_BYTES : _LENGTH_BYTES + length])
-    return dict(header.get("__metadata__") or {})
+    return dict(_header(content)[0].get("__metadata__") or {})
+
+
+def _header(content: bytes | memoryview) -> tuple[dict[str, Any], int]:
+    """A safetensors file's header, and where its tensors start."""
+    end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    return json.loads(bytes(content[_LENGTH_BYTES:end])), end
 
 
 def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:

@@ -19,7 +19,7 @@ from automl.methods.budgeted import BudgetedSpace
 from automl.methods.builder import CalibrationStats, stats_of
 from automl.methods.method import Slot
 from automl.methods.space import Space
-from automl.models.tensors import from_bytes
+from automl.models.tensors import views_of
 from automl.runs.work_results import Scores
 from automl.searching.context import RunContext
 from automl.searching.prior import Curve, probe_levels, scaled_errors
@@ -44,7 +44,7 @@ def calibrate(context: RunContext, *, only_to_build: bool = False) -> Calibratio
     stats = context.pool.submit(Calibrate(only_to_build)).result().files[STATS_FILE]
     context.pool.share(stats)
     context.tracker.advance()
-    return from_bytes(stats.read())
+    return views_of(stats.read())
 
 
 def measure_sensitivity(context: RunContext, stats: CalibrationStats) -> list[Curve]:

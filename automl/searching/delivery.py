@@ -1,11 +1,13 @@
 """The last stage of every run: export, load again, and only now look at the test split."""
 
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 from automl.export.pt2 import Pt2
 from automl.export.registry import Files, format_named
 from automl.latency.speedup import Time
+from automl.models.precision import is_large
 from automl.runs.artifacts import Artifact
 from automl.runs.result import ExportedFile, Latency
 from automl.runs.work_results import Exported, FileScores, Scores
@@ -73,11 +75,11 @@ def deliver(
 def _score_files(context: RunContext, exported: Exported) -> dict[str, FileScores | None]:
     """The scores of each format that was written. One that has no runner has none."""
     written = [name for name in context.job.export.formats if name in exported.paths]
-    scoring = {
-        name: context.pool.submit(ScoreFile(name, exported.files_of(name)))
-        for name in written
-        if format_named(name).why_not_run() is None
-    }
+    scoring: dict[str, Future[FileScores]] = {}
+    for name in (each for each in written if format_named(each).why_not_run() is None):
+        if is_large(context.workload.model):  # A runtime holds several copies of the model.
+            wait(scoring.values())
+        scoring[name] = context.pool.submit(ScoreFile(name, exported.files_of(name)))
     return {name: context.collect(scoring[name]) if name in scoring else None for name in written}
 
 

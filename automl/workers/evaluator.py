@@ -23,7 +23,7 @@ from automl.models.attachments import attachments_of
 from automl.models.cloning import share_model
 from automl.models.offloading import offloading
 from automl.models.placing import moved
-from automl.models.tensors import from_bytes
+from automl.models.tensors import views_of
 from automl.models.torch_state import autocast, release_freed_memory
 from automl.models.upcasting import Upcast
 from automl.runs.artifacts import Artifact
@@ -44,6 +44,7 @@ from automl.workers.prefix_cache import PrefixCache
 from automl.workers.workload import Workload
 
 _ALIGNING_SAMPLES = 256
+_SHARED_BYTES = 2**19
 _FLOPS_WORTH_REUSING = 2e10
 _FEWEST_BATCHES = 16
 """Of all the reward or test samples. Their spread gives the error of a difference in score."""
@@ -344,7 +345,9 @@ class Evaluator:
 
 
 def _stats_on(device: torch.device, stats: Artifact) -> CalibrationStats:
-    return {name: value.to(device) for name, value in from_bytes(stats.read()).items()}
+    """Large tensors stay where they were read, which in a Ray worker is its node's object store."""
+    views = views_of(stats.read()).items()
+    return {name: each.to(device, copy=each.nbytes < _SHARED_BYTES) for name, each in views}
 
 
 def _has_diverged(outputs: Any) -> bool:

@@ -78,7 +78,7 @@ class Worker:
     def adopt(self, stats: tuple[str, int, Any]) -> None:
         """Takes the statistics' digest, size and reference. They stay in the object store."""
         digest, size, stored = stats
-        self._evaluator.adopt(Artifact(digest, size, lambda: ray.get([stored])[0]))
+        self._evaluator.adopt(Artifact(digest, size, lambda: ray.get([stored])[0].data))
 
     def run(self, work: Work[R]) -> R:
         return perform(work, self._evaluator)

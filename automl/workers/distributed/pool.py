@@ -5,6 +5,7 @@ import time
 from concurrent.futures import Future
 from typing import Any, Self, cast
 
+import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -80,7 +81,7 @@ class RayPool:
         return self._queue.submit(work)
 
     def share(self, stats: Artifact) -> None:
-        self._refs.stats = stats.digest, stats.size, ray.put(stats.read())
+        self._refs.stats = stats.digest, stats.size, ray.put(np.frombuffer(stats.read(), np.uint8))
 
     def _reader_for(self, node: str | None) -> Any:
         """A CPU worker beside the data needs no reader's process. A GPU should not idle."""
