@@ -52,7 +52,7 @@ def _search(job: Path, folder: Path, bits: float, steps: int) -> None:
 
 
 def untuned(job: Path, folder: Path) -> None:
-    """The default search with no gradient step."""
+    """The default search with no fine-tuning."""
     _search(job, folder, 3, 0)
 
 

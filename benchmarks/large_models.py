@@ -32,7 +32,7 @@ print(right / len(rows))
 
 
 def text(folder: Path, given: argparse.Namespace) -> None:
-    """60% of the FLOPs with no gradient step. dev.tsv is the test split."""
+    """60% of the FLOPs with no fine-tuning. dev.tsv is the test split."""
     data, run = folder / "sst2", folder / "distilbert"
     data.mkdir()
     shutil.copyfile(given.sst2 / "train.tsv", data / "train.tsv")

@@ -71,7 +71,10 @@ def conclude(
     budget = space.limits(job.budget) if command != "train" else {}
     if job.budget.score_drop is not None and command != "train":
         budget["score_drop"] = job.budget.score_drop
-    columns: dict[str, Any] = {o: _figures(context, each, delivery) for o, each in rivals.items()}
+    columns: dict[str, Any] = {
+        origin: best if each is winner else _figures(context, each, delivery)
+        for origin, each in rivals.items()
+    }
     result = RunResult.model_validate(
         {
             "command": command,
@@ -126,6 +129,12 @@ def _sized_file(context: RunContext, delivery: Delivery) -> ExportedFile | None:
 def _figures(context: RunContext, finalist: Finalist, delivery: Delivery) -> Figures:
     cost, model = context.space.cost(finalist.values), share_model(context.workload.model)
     restore_weights(model, finalist.weights.read())
+    if _sized_file(context, delivery):
+        size = round(cost["bytes"])
+    elif context.job.budget.whole_file and not context.job.delivery_steps:
+        size = finalist.weights.size  # With nothing for training in it, this is the file itself.
+    else:
+        size = _bytes(context.job, model)
     tested, untuned = (delivery.test_scores[each] for each in (finalist.weights, finalist.untuned))
     return Figures(
         score=tested.score,
@@ -135,9 +144,7 @@ def _figures(context: RunContext, finalist: Finalist, delivery: Delivery) -> Fig
         finetune_steps=finalist.steps,
         flops=round(cost["flops"]),
         params=round(cost["params"]),
-        bytes=round(cost["bytes"])
-        if _sized_file(context, delivery)
-        else _bytes(context.job, model),
+        bytes=size,
         bits=cost["bits"] if finalist.policy else context.space.given_bits,
         bitops=round(cost["bitops"]),
         nonzeros=count_nonzeros(model, layers_of(model, context.space.weights)),

@@ -16,7 +16,8 @@ from automl.export.usage import Usage
 from automl.models.cloning import share_model
 from automl.models.huggingface import is_language_model, quiet_transformers
 from automl.models.loading import is_library_source
-from automl.models.precision import in_own_dtypes
+from automl.models.precision import dtypes_of, in_own_dtypes
+from automl.models.upcasting import float32_products
 from automl.runs.model_card import ModelCard
 from automl.runs.result import MODEL_FOLDER, ExportedFile, Generation, Snippet
 from automl.task.task import Task
@@ -71,7 +72,7 @@ def generations(task: Task, compressed: nn.Module) -> tuple[Generation, ...]:
         return ()
     prompts = _QUESTIONS if tokenizer.chat_template else _OPENINGS
     try:
-        with quiet_transformers():
+        with quiet_transformers(), float32_products(dtypes_of(task.model).usual):
             before = _continued(in_own_dtypes(share_model(task.model)), tokenizer, prompts)
             after = _continued(compressed, tokenizer, prompts)
     except Exception as error:  # The run's files matter more than these.

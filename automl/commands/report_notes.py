@@ -86,7 +86,7 @@ def notes_about(
     for method, choices in context.space.by_method(winner.policy):
         yield from method.report_notes(choices)
     if context.job.delivery_steps == 0:
-        yield "Nothing was fine-tuned: no gradient step was taken."
+        yield "Nothing was fine-tuned: the model was only repaired, which uses no labels."
     elif winner.steps == 0 and not winner.diverged and _had_time_to_train(context):
         yield (
             "Fine-tuning made the model worse on the reward samples, so it is delivered without. "

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from automl.data.batch import Batch, run_model
 from automl.export.format import Runner
+from automl.export.pt2 import Pt2
 from automl.export.registry import Files, format_named, open_files
 from automl.latency.measure import Run, quartiles, time_in_turns
 from automl.models.cloning import share_model
 from automl.models.placing import moved
 from automl.models.precision import as_dtype, dtypes_of, in_own_dtypes
 from automl.models.torch_state import torch_threads
+from automl.models.upcasting import float32_products
 from automl.runs.result import Latency
 from automl.runs.work_results import Timings
 from automl.workers.evaluator import Evaluator
@@ -49,7 +52,8 @@ class Time(Work[Timings]):
 
     def run(self, evaluator: Evaluator) -> Timings:
         opened = partial(open_files, format_named(self.format), device=_CPU, threads=1)
-        runners = opened(self.original) if self.original else _eager(evaluator), opened(self.best)
+        before = opened(self.original) if self.original else _eager(evaluator, self.format)
+        runners = before, opened(self.best)
         fixed = evaluator.workload.job.export.batch_size
         samples = Batch(evaluator.calibration.resized(fixed or _BATCH_SIZES[-1]).inputs)
         samples, rows = samples.to(_CPU).map(Tensor.contiguous), list[Latency]()
@@ -77,10 +81,16 @@ class Time(Work[Timings]):
         )
 
 
-def _eager(evaluator: Evaluator) -> Runner:
+def _eager(evaluator: Evaluator, against: str) -> Runner:
+    """Only a .pt2 file shares torch's slow half precision, which would flatter any other."""
     dtype = dtypes_of(evaluator.original).usual
     model = in_own_dtypes(moved(share_model(evaluator.original), _CPU))
-    return lambda inputs: run_model(model, as_dtype(inputs, dtype))
+
+    def run(inputs: Any) -> Any:
+        with nullcontext() if against == Pt2.name else float32_products(dtype):
+            return run_model(model, as_dtype(inputs, dtype))
+
+    return run
 
 
 def _run(runner: Runner, batches: Sequence[Batch]) -> Run:
