@@ -49,15 +49,15 @@ def test_a_format_that_cannot_be_written_is_known_before_the_episodes(shared_ray
         def forward(self, x):
             return super().forward(x if x.sum() > 0 else -x)
 
-    def stop_at_probing(status):
-        if status.stage == "probing":
+    def stop_at_the_episodes(status):
+        if status.stage == "searching":
             raise KeyboardInterrupt
 
     model, data = nn.Sequential(Branching(4, 2)), TensorDataset(torch.randn(99, 4))
     sections = {"compress": ["bits"], "bits": {"first_and_last": "search"}, "budget": {"bits": 4}}
     inputs = gather_inputs(model, data, sections, ["workers.count=1"])
     with pytest.raises(KeyboardInterrupt):
-        run_search(inputs, MemoryStore(), ProgressTracker([stop_at_probing]), None)
+        run_search(inputs, MemoryStore(), ProgressTracker([stop_at_the_episodes]), None)
     pt2, onnx = (each for each in caplog.messages if "cannot be written" in each)
     assert "as pt2" in pt2
     assert "as onnx" in onnx
