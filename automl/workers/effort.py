@@ -26,6 +26,8 @@ _QUICK_REPAIR, _PROBES, _EPISODES = 3e11, 6e12, 1.2e13
 _FINAL_REPAIRS = 4e11
 """For each method: a search has little to gain with one, and a cheap repair misranks several."""
 _FINAL_SCREENING = 5e10
+_MOST_REWARD_FOR_ONE_METHOD = 2048
+"""Its finalists differ so little that a wrong choice among them costs less than more samples."""
 
 _ROWS_PER_COLUMN = 3
 _MOST_FOR_ROWS = 192
@@ -60,10 +62,11 @@ def plan_effort(job: Job, space: Space, share: float = 1.0) -> Effort:
     if job.repair.screening == "auto" and len(space.methods) > 1 and finalist <= _FINAL_SCREENING:
         repair = job.repair.final
     repairs = int(_FINAL_REPAIRS * len(space.methods) / finalist)
+    most_reward = MOST_REWARD if len(space.methods) > 1 else _MOST_REWARD_FOR_ONE_METHOD
     return Effort(
         calibration=calibration,
         screening=screening,
-        reward=_or_auto(samples.reward, count(_REWARD / flops, 2 * fewest, MOST_REWARD)),
+        reward=_or_auto(samples.reward, count(_REWARD / flops, 2 * fewest, most_reward)),
         test=_or_auto(samples.test, max(_whole_batches(share * _TEST / flops), 4 * fewest)),
         screening_repair=repair,
         probes=max(int(_PROBES / episode), 24),

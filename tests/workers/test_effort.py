@@ -28,7 +28,7 @@ def costing(space, flops, **changes):
 
 def test_a_small_model_gets_the_most_of_everything(job, tiny):
     effort = plan_effort(job, tiny)
-    assert (effort.calibration, effort.screening, effort.reward) == (1024, 256, 4096)
+    assert (effort.calibration, effort.screening, effort.reward) == (1024, 256, 2048)
     assert (effort.episodes, effort.shortlist, effort.finalists) == (200, 8, 2)
     assert effort.screening_repair == "quick"
 
