@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from automl.analysis.layers import Layer
 from automl.methods.budgeted import BudgetedSpace
 from automl.methods.builder import CalibrationStats, stats_of
 from automl.methods.method import Slot
@@ -29,6 +30,7 @@ from automl.workers.candidates import STATS_FILE, Calibrate, Screen
 
 _LEAST_ERROR = 1e-12
 _REMOVED_AT_ONCE = 0.2
+_LAST_OVER_FIRST = 16.0
 
 
 class Probe(NamedTuple):
@@ -56,7 +58,24 @@ def measure_sensitivity(context: RunContext, stats: CalibrationStats) -> list[Cu
     ]
     probes = plan_probes(opened.slots, context.workload.effort.probes, errors)
     divergences = _run(context, [_screen(context, opened, probe) for probe in probes])
-    return sensitivity_curves(opened.slots, errors, dict(zip(probes, divergences, strict=False)))
+    measured = dict(zip(probes, divergences, strict=False))
+    curves = sensitivity_curves(opened.slots, errors, measured)
+    if (probe_repair(context.workload), context.job.repair.final) != ("cached", "sequential"):
+        return curves
+    return [c * depth_weight(s, space.layers) for c, s in zip(curves, opened.slots, strict=True)]
+
+
+def depth_weight(slot: Slot, layers: Sequence[Layer]) -> float:
+    """How much of a cut's error the final repair leaves, relative to one halfway through the model.
+
+    Every later layer makes up for a part of it, which a probe with cached repair cannot see. This
+    has been measured for the widths of convolutions only.
+    """
+    own = [index for index, layer in enumerate(layers) if layer.name in slot.layers]
+    if slot.method != "channels" or not own or layers[own[-1]].kind == "linear":
+        return 1.0
+    done = np.cumsum([layer.size * layer.positions for layer in layers])
+    return float(_LAST_OVER_FIRST ** (done[own[-1]] / done[-1] - 0.5))
 
 
 def _errors(space: Space, slot: Slot, members: Sequence[int], stats: CalibrationStats) -> Curve:

@@ -19,6 +19,7 @@ from automl.searching.prior import Curve, prior_policy
 from automl.searching.stages import (
     FINALISTS,
     PLANNING,
+    PROBING,
     TUNING_FINALISTS,
     finalist_steps,
     probe_repair,
@@ -81,7 +82,11 @@ class WithinBudget:
         return fine_tune(self.context, built, steps, TUNING_FINALISTS)
 
     def _within_time(self, entrants: list[tuple[Origin, Levels]]) -> list[tuple[Origin, Levels]]:
-        """Of the first two, the one that screened worse is left out first; then the last ones."""
+        """One of the first two is left out first, and then the last ones.
+
+        A prior whose slots have all been probed stays, as screening may rank it below the uniform
+        policy for errors that the final repair undoes. Otherwise the one that screened better does.
+        """
         context, schedule = self.context, self.context.schedule
         if schedule is None:
             return entrants
@@ -89,6 +94,8 @@ class WithinBudget:
         schedule.report("finalists", count, len(entrants))
         if count >= len(entrants):
             return entrants
+        if 2 * (schedule.decided(PROBING) or 0) >= schedule.estimator.stages[PROBING].pieces:
+            return [entrants[0], *entrants[2:]][:count]
         works = [context.screen(self.budgeted().values(levels)) for _, levels in entrants[:2]]
         prior, uniform = map(worst_if_none, context.rewards(works))
         return [entrants[uniform > prior], *entrants[2:]][:count]

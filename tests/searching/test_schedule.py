@@ -1,8 +1,10 @@
 """The time limit's arithmetic, at stated rates."""
 
 import time
+from dataclasses import replace
 
 import pytest
+from building import evaluator_of
 
 from automl.commands.inputs import Inputs
 from automl.config.reading import read_job
@@ -10,8 +12,10 @@ from automl.methods.registry import make_space
 from automl.runs.artifacts import Artifact
 from automl.runs.state import Clock, Status
 from automl.runs.storage.store import MemoryStore
+from automl.searching.calibration import calibrate, measure_sensitivity
 from automl.searching.context import RunContext
 from automl.searching.estimator import ThroughputEstimator
+from automl.searching.goals import SearchStart, WithinBudget
 from automl.searching.progress import ProgressTracker
 from automl.searching.schedule import Schedule
 from automl.searching.stages import (
@@ -26,6 +30,7 @@ from automl.searching.stages import (
 )
 from automl.searching.step_budget import StepBudget
 from automl.training.recipe import Recipe
+from automl.workers.work import LocalPool
 from automl.workers.workload import make_workload
 
 HOUR = 3600.0
@@ -116,3 +121,15 @@ def test_the_time_left_is_known_at_once_and_falls_during_long_work(workload):
     left = [estimator.seconds_left(status, share * expected) - later for share in (0, 0.5, 1, 2, 9)]
     assert left[:2] == pytest.approx([expected, expected / 2])
     assert left[1] > left[2] > left[3] > left[4] > 0
+
+
+@pytest.mark.parametrize(("limit", "built"), [(None, "prior"), (1, "uniform")])
+def test_screening_takes_the_only_finalists_place_only_from_an_unprobed_prior(
+    tiny_job, limit, built
+):
+    evaluator = evaluator_of(tiny_job)
+    context = replace(scheduled(evaluator.workload, limit), pool=LocalPool(evaluator))
+    goal = WithinBudget(context, {}, measure_sensitivity(context, calibrate(context)))
+    space, context.schedule.limit = goal.budgeted(), 1
+    start = SearchStart(space, prior=(0,) * len(space.slots), uniform=space.highest)
+    assert [each.origin for each in goal.finalists(start, [])] == [built]

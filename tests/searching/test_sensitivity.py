@@ -1,10 +1,20 @@
 import numpy as np
 import pytest
-from building import evaluator_of
+from building import evaluator_of, noise
+from torch import nn
 
 from automl.methods.method import Slot
-from automl.searching.calibration import Probe, plan_probes, sensitivity_curves
+from automl.searching.calibration import (
+    Probe,
+    calibrate,
+    measure_sensitivity,
+    plan_probes,
+    sensitivity_curves,
+)
+from automl.searching.context import RunContext
+from automl.searching.progress import ProgressTracker
 from automl.workers.candidates import Screen
+from automl.workers.work import LocalPool
 
 BITS = np.arange(2, 9)
 SLOTS = [
@@ -60,3 +70,18 @@ def test_a_clearly_poor_candidate_is_scored_on_a_quarter_of_the_samples(tiny_job
     assert whole != quarter
     assert Screen((3, 3, 3), "cached", 64, give_up=quarter.divergence / 2).run(evaluator) == quarter
     assert Screen((3, 3, 3), "cached", 64, give_up=quarter.divergence * 2).run(evaluator) == whole
+
+
+@pytest.mark.parametrize("is_convolution", [True, False])
+def test_cached_probes_of_later_convolutions_weigh_more_before_a_sequential_repair(is_convolution):
+    layers = [nn.Conv2d(8, 8, 1) if is_convolution else nn.Linear(8, 8) for _ in range(4)]
+    model = nn.Sequential(*(each for layer in layers for each in (layer, nn.Tanh())), nn.Flatten())
+
+    def narrowest(final):
+        repair = {"screening": "cached", "final": final}
+        evaluator = evaluator_of(model, noise(8, 2, 8), repair=repair)
+        context = RunContext(evaluator.workload, LocalPool(evaluator), ProgressTracker())
+        return np.array([curve[0] for curve in measure_sensitivity(context, calibrate(context))])
+
+    expected = [0.5, 1, 2] if is_convolution else [1, 1, 1]
+    assert narrowest("sequential") / narrowest("cached") == pytest.approx(expected)
