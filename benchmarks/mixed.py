@@ -233,7 +233,7 @@ def main() -> None:
     options.add_argument("--alone", nargs="*", help="the methods to show alone; by default, all")
     options.add_argument("--search", action="store_true", help="also search the mix in full")
     options.add_argument(
-        "--sizes", nargs="+", type=int, default=[160, 176, 192], help="of the peer"
+        "--sizes", nargs="+", type=int, default=[160, 192, 224], help="of the peer"
     )
     options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="job overrides")
     given = options.parse_args()
