@@ -129,6 +129,8 @@ def _small_torchvision(name: str, side: int) -> nn.Module:
 def _shorten(model: nn.Module) -> None:
     """Leaves two blocks of each stage: the one that changes the shape, and one that keeps it."""
     for stage in list(model.modules()):
+        if type(stage).__name__ == "SequentialAppendList":  # VoVNet concatenates all its outputs.
+            continue
         if isinstance(stage, nn.Sequential | nn.ModuleList) and len(stage) > 2:
             shapes = [[each.shape for each in block.parameters()] for block in stage]
             if shapes[1] and all(each == shapes[1] for each in shapes[2:]):
