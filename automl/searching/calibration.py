@@ -62,10 +62,11 @@ def measure_sensitivity(context: RunContext, stats: CalibrationStats) -> list[Cu
     curves = sensitivity_curves(opened.slots, errors, measured)
     if (probe_repair(context.workload), context.job.repair.final) != ("cached", "sequential"):
         return curves
-    return [c * depth_weight(s, space.layers) for c, s in zip(curves, opened.slots, strict=True)]
+    pairs = zip(curves, opened.slots, strict=True)
+    return [curve * _position_weight(slot, space.layers) for curve, slot in pairs]
 
 
-def depth_weight(slot: Slot, layers: Sequence[Layer]) -> float:
+def _position_weight(slot: Slot, layers: Sequence[Layer]) -> float:
     """How much of a cut's error the final repair leaves, relative to one halfway through the model.
 
     Every later layer makes up for a part of it, which a probe with cached repair cannot see. This

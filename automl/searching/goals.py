@@ -94,6 +94,7 @@ class WithinBudget:
         schedule.report("finalists", count, len(entrants))
         if count >= len(entrants):
             return entrants
+        # Of a slot's two probes, the first is in the first half of them all.
         if 2 * (schedule.decided(PROBING) or 0) >= schedule.estimator.stages[PROBING].pieces:
             return [entrants[0], *entrants[2:]][:count]
         works = [context.screen(self.budgeted().values(levels)) for _, levels in entrants[:2]]
