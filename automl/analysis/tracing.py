@@ -5,16 +5,20 @@ import logging
 import traceback
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.overrides import TorchFunctionMode
 
 from automl.data.batch import Batch, call_arguments, tensors_in
 from automl.errors import InputError
+
+_LONGEST_FORMULA = 250
+"""In characters, for the size of one axis. MobileViT's reach 211, and take a minute to trace."""
 
 
 class Axis(NamedTuple):
@@ -25,6 +29,21 @@ class Axis(NamedTuple):
 
     def is_in(self, tensor: Tensor) -> bool:
         return tensor.shape[self.dim : self.dim + 1] == (self.size,)
+
+
+class _ShortFormulas(TorchFunctionMode):
+    """Stops a trace whose sizes have become long formulas of the free ones.
+
+    Each padding to a multiple, as in Swin, repeats the formula so far inside the next, and after a
+    few torch takes hours to simplify them. A time limit would give each machine another file.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        sizes = result.shape if isinstance(result, Tensor) else ()
+        if any(len(str(size)) > _LONGEST_FORMULA for size in sizes):
+            raise ValueError("its sizes depend on the input's in too many steps.")
+        return result
 
 
 @contextmanager
@@ -55,7 +74,7 @@ def trace(
             own = {axis.dim: Dim.AUTO for axis in free if axis.is_in(tensor)}
             shapes[tensor] = own | ({0: Dim.DYNAMIC} if any_batch_size else {})
     try:
-        with quietly():
+        with quietly(), _ShortFormulas() if free else nullcontext():
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -13,8 +13,10 @@ from torch.utils.data import StackDataset, TensorDataset
 
 from automl.analysis.tracing import quietly
 from automl.api.progress import tracking
+from automl.config.schema import ExportSettings
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.export import onnx_graph
+from automl.export.axes import trace_freely
 from automl.export.format import ExportSource
 from automl.export.registry import format_named
 from automl.latency.measure import open_onnx
@@ -84,6 +86,21 @@ def convolutions(*middle):
 class PadsOddWidths(nn.Module):
     def forward(self, images):
         return nn.functional.pad(images, (0, 1)) if images.shape[3] % 2 else images
+
+
+class PadsToWindows(nn.Module):
+    """Pads and halves the height, as each stage of Swin does."""
+
+    def forward(self, images):
+        return nn.functional.pad(images, (0, 0, 0, (7 - images.shape[2] % 7) % 7))[:, :, ::2]
+
+
+def test_sizes_that_torch_would_take_hours_to_simplify_are_fixed():
+    model = convolutions(*(PadsToWindows() for _ in range(8)))
+    example = Batch(torch.randn(2, 3, 64, 64))
+    traced = trace_freely(model, example, ExportSettings())
+    assert all(axis.dim != 2 for axis in traced.free)
+    assert distance(model, traced.program.module(), torch.randn(3, 3, 64, 64)) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["onnx", "pt2"])
