@@ -150,7 +150,8 @@ def _print_verdict(console: Console, result: RunResult) -> None:
 
 def _print_next_steps(console: Console, result: RunResult) -> None:
     _print_question(console, "What do I do next?")
-    console.print(plain_text(verdict.advice(result)))
+    if result.generations:
+        console.print("Read how the model answers now.")
     for each in result.generations:
         print_title(console, each.prompt)
         texts = {"original": each.original, delivered_name(result): each.best}
@@ -160,6 +161,7 @@ def _print_next_steps(console: Console, result: RunResult) -> None:
             for n, t in texts.items()
         }
         print_pairs(console, ((plain_text(n, "dim"), plain_text(t)) for n, t in shown.items()))
+    console.print(plain_text(verdict.advice(result)))
     for snippet in result.snippets:
         _print_code(console, snippet.title, snippet.code)
     if result.apply_command:
