@@ -22,7 +22,9 @@ from automl.config.sweep import SweepSettings
 from automl.config.task import TaskSettings
 from automl.config.training import FinetuneSettings
 
-Repair = Literal["none", "cached", "quick", "sequential"]
+Repair = Literal["none", "cached", "quick", "light", "sequential"]
+JOINT_REPAIRS = ("light", "sequential")
+"""Those that fit layers jointly. The others favour some methods, so they misrank mixes."""
 ExportFormat = Literal["pt2", "onnx", "hf", "gguf"]
 _Rate = Annotated[float, Field(gt=0, le=1)]
 if TYPE_CHECKING:

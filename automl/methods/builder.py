@@ -17,7 +17,14 @@ from automl.repair.cached import CachedRepair
 from automl.repair.candidate import Candidate, Resized, TrainingHooks
 from automl.repair.constraints import CachedConstraints
 from automl.repair.resized import ResizedRepair
-from automl.repair.sequential import QUICK, THOROUGH, SequentialRepair, quick_samples
+from automl.repair.sequential import (
+    LIGHT,
+    QUICK,
+    THOROUGH,
+    SequentialRepair,
+    light_samples,
+    quick_samples,
+)
 from automl.runs.policy import Policy
 
 CalibrationStats = Mapping[str, Tensor]
@@ -63,7 +70,8 @@ class Builder:
     ) -> None:
         """`reconstruct` is the job's `repair.reconstruct`."""
         longer = THOROUGH._replace(joint_passes=reconstruct, reconstructs=True)
-        self._configs = {"quick": QUICK, "sequential": longer if reconstruct else THOROUGH}
+        final = longer if reconstruct else THOROUGH
+        self._configs = {"quick": QUICK, "light": LIGHT, "sequential": final}
         self._original, self._space = original, space
         stats = load_stats()
         self._method_stats = {method.name: stats_of(stats, method.name) for method in space.methods}
@@ -76,7 +84,8 @@ class Builder:
         self._constraints = CachedConstraints(statistics)
         self._blind_constraints = CachedConstraints({})
         self._few_samples = few = samples.slice(0, quick_samples(space.layers))
-        self._samples = {"cached": few, "quick": few, "sequential": samples}
+        more = samples.slice(0, light_samples(space.layers))
+        self._samples = {"cached": few, "quick": few, "light": more, "sequential": samples}
         self._resized = {
             k: ResizedRepair(original, space.layers, v) for k, v in self._samples.items()
         }

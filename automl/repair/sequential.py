@@ -23,7 +23,7 @@ from automl.repair.walk import LayerWalk
 
 _SMALL_BYTES = 64 * 2**20
 """A model whose layers' outputs are no larger, over all the samples, is not split into blocks."""
-_KEPT_BYTES = 128 * 2**20
+_KEPT_BYTES = 192 * 2**20
 """Targets that are no larger are kept for the next candidate; others are computed anew."""
 _USUAL_BYTES, _MOST_BYTES = 40 * 2**20, 768 * 2**20
 """For a block's largest tensor. It passes the first only to give its layers enough rows."""
@@ -32,9 +32,11 @@ _VARIED_SAMPLES = 48
 
 
 QUICK = RepairConfig(rows_per_column=6, rounds=1, joint_passes=0)
+LIGHT = RepairConfig(rows_per_column=6, rounds=1, joint_passes=1)
 THOROUGH = RepairConfig(rows_per_column=48, rounds=4, joint_passes=4)
 _QUICK_SAMPLES = (32, 64, 128)
 _QUICK_ROWS_PER_COLUMN = 3
+_LIGHT_SAMPLE_FACTOR = 5
 
 
 def quick_samples(layers: Sequence[Layer]) -> int:
@@ -48,6 +50,11 @@ def quick_samples(layers: Sequence[Layer]) -> int:
         if work(fed) >= 0.9 * work(layers):
             break
     return count
+
+
+def light_samples(layers: Sequence[Layer]) -> int:
+    """Enough for a joint fit, which would only learn the quick repair's few samples by heart."""
+    return _LIGHT_SAMPLE_FACTOR * quick_samples(layers)
 
 
 class _Step(NamedTuple):

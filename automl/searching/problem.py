@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from automl.agents.protocol import SearchProblem
+from automl.config.schema import JOINT_REPAIRS
 from automl.envs.protocol import Levels
 from automl.envs.rewards import log_scale
 from automl.envs.surrogate import Surrogate
@@ -14,10 +15,10 @@ from automl.searching.transfer import carried_over, carried_scales
 
 def make_problem(context: RunContext, start: SearchStart) -> SearchProblem:
     """The search before its first episode. It waits for the reward of the policy to beat."""
-    search, saved = context.job.search, context.saved_agent
+    search, saved, final = context.job.search, context.saved_agent, context.job.repair.final
     to_beat = start.prior if search.prior else start.uniform
     is_mixed = len({slot.method for slot in start.space.slots}) > 1
-    is_rough = context.workload.effort.screening_repair != context.job.repair.final
+    is_rough = context.workload.effort.screening_repair not in (*JOINT_REPAIRS, final)
     surrogate = Surrogate(
         start.space,
         to_beat,

@@ -9,8 +9,8 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from automl.analysis.statistics import BLOCK_COLUMNS, rows_wanted
-from automl.config.schema import Repair
-from automl.repair.sequential import quick_samples
+from automl.config.schema import JOINT_REPAIRS, Repair
+from automl.repair.sequential import light_samples, quick_samples
 from automl.workers.candidates import Build, Calibrate, ScoreOnTest, Screen
 from automl.workers.exports import Export, ScoreFile
 from automl.workers.finetune import Finetune
@@ -63,12 +63,9 @@ def finalist_steps(workload: Workload) -> int:
 
 
 def probe_repair(workload: Workload) -> Repair:
-    """The repair that probes get. They are many, so it is never the full one."""
-    return (
-        "quick"
-        if workload.effort.screening_repair == "sequential"
-        else workload.effort.screening_repair
-    )
+    """The repair that probes get. They are many, so it is never one with joint fits."""
+    repair = workload.effort.screening_repair
+    return "quick" if repair in JOINT_REPAIRS else repair
 
 
 class _Costs(NamedTuple):
@@ -97,6 +94,7 @@ class _Costs(NamedTuple):
 
 _CALIBRATING = _Costs(samples=3.0, moments=0.6, factors=2.0, rounding=0)
 _SEQUENTIAL = _Costs(samples=10.0, moments=0.9, factors=0.6, rounding=40_000)
+_LIGHT = _Costs(samples=5.0, moments=0.4, factors=0.2, rounding=10_000)
 _QUICK = _Costs(samples=2.0, moments=0.4, factors=0.2, rounding=10_000)
 _CACHED = _Costs(samples=0.0, moments=0.0, factors=0.15, rounding=500)
 
@@ -110,6 +108,9 @@ def _repairing(workload: Workload, repair: Repair) -> float:
         samples = len(workload.calibration)
         reconstructing = _TRAINING_PASSES * workload.job.repair.reconstruct * samples
         return _SEQUENTIAL.passes(workload, samples) + reconstructing
+    if repair == "light":
+        samples = min(light_samples(workload.space.layers), len(workload.calibration))
+        return _LIGHT.passes(workload, samples, rows_per_column=6)
     if repair == "quick":
         samples = min(quick_samples(workload.space.layers), len(workload.calibration))
         return _QUICK.passes(workload, samples, rows_per_column=6)
@@ -145,7 +146,7 @@ def passes_of(workload: Workload, work: Work[Any]) -> tuple[WorkKind, float] | N
 
 
 def _kind_of(repair: Repair) -> WorkKind:
-    return WorkKind.BUILDING if repair == "sequential" else WorkKind.SCREENING
+    return WorkKind.BUILDING if repair in JOINT_REPAIRS else WorkKind.SCREENING
 
 
 def _training(workload: Workload, steps: int, models: int) -> Stage:

@@ -12,7 +12,7 @@ from automl.analysis.layers import Layer
 from automl.config.schema import MOST_CALIBRATION, MOST_REWARD, Job, Repair
 from automl.config.section import Auto
 from automl.methods.space import Space
-from automl.repair.sequential import quick_samples
+from automl.repair.sequential import light_samples, quick_samples
 from automl.runs.state import Effort
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ _CALIBRATION, _SCREENING, _REWARD, _TEST = 4e11, 6e10, 6e11, 1.5e12
 _QUICK_REPAIR, _PROBES, _EPISODES = 3e11, 6e12, 1.2e13
 _FINAL_REPAIRS = 4e11
 """For each method: a search has little to gain with one, and a cheap repair misranks several."""
-_FINAL_SCREENING = 5e10
+_JOINT_SCREENING = 5e10
 _MOST_REWARD_FOR_ONE_METHOD = 2048
 """Its finalists differ so little that a wrong choice among them costs less than more samples."""
 
@@ -51,16 +51,22 @@ def plan_effort(job: Job, space: Space, share: float = 1.0) -> Effort:
     for_rows = min(_samples_for_rows(space.layers), _MOST_FOR_ROWS)
     calibration = count(max(_CALIBRATION / flops, for_rows, 32), 16, MOST_CALIBRATION)
     calibration = _or_auto(samples.calibration, calibration)
-    screening = _or_auto(samples.screening, count(_SCREENING / flops, fewest, 256))
     quick = REPAIR_PASSES * quick_samples(space.layers) * flops
-    repair = _screening_repair(job, space, affords_quick=quick <= _QUICK_REPAIR)
-    # Cached repair runs no samples, and costs about twice what scoring does.
-    repairing = quick if repair in ("quick", "sequential") else 2 * screening * flops
-    episode = repairing + screening * flops
+    light = REPAIR_PASSES * light_samples(space.layers) * flops
     finalist = REPAIR_PASSES * calibration * flops
+    repair = _screening_repair(job, space, affords_quick=quick <= _QUICK_REPAIR)
     # A cheap repair favours some methods over others, so it misranks policies that mix them.
-    if job.repair.screening == "auto" and len(space.methods) > 1 and finalist <= _FINAL_SCREENING:
-        repair = job.repair.final
+    if job.repair.screening == "auto" and len(space.methods) > 1:
+        if finalist <= _JOINT_SCREENING:
+            repair = job.repair.final
+        elif light <= _JOINT_SCREENING and job.repair.final == "sequential":
+            repair = "light"
+    # Beside a joint fit more samples cost little, and their error would hide what it shows.
+    most_screening = 1024 if repair == "light" else 256
+    screening = _or_auto(samples.screening, count(_SCREENING / flops, fewest, most_screening))
+    # Cached repair runs no samples, and costs about twice what scoring does.
+    probe = (2 * screening * flops if repair in ("none", "cached") else quick) + screening * flops
+    episode = probe + (light if repair == "light" else 0)
     repairs = int(_FINAL_REPAIRS * len(space.methods) / finalist)
     most_reward = MOST_REWARD if len(space.methods) > 1 else _MOST_REWARD_FOR_ONE_METHOD
     return Effort(
@@ -69,7 +75,7 @@ def plan_effort(job: Job, space: Space, share: float = 1.0) -> Effort:
         reward=_or_auto(samples.reward, count(_REWARD / flops, 2 * fewest, most_reward)),
         test=_or_auto(samples.test, max(_whole_batches(share * _TEST / flops), 4 * fewest)),
         screening_repair=repair,
-        probes=max(int(_PROBES / episode), 24),
+        probes=max(int(_PROBES / probe), 24),
         episodes=_or_auto(search.episodes, _within(_whole_batches(_EPISODES / episode), 32, 200)),
         shortlist=_or_auto(search.shortlist, _within(repairs, 1, 8)),
         finalists=_or_auto(search.finalists, _within(repairs, 1, 2)),

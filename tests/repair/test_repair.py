@@ -27,7 +27,7 @@ def test_quick_repair_matches_cached_on_equal_samples_and_is_near_it_on_fewer(
     assert quick < allowed * cached
 
 
-@pytest.mark.parametrize("repair", ["cached", "quick", "sequential"])
+@pytest.mark.parametrize("repair", ["cached", "quick", "light", "sequential"])
 @pytest.mark.parametrize("block_columns", [4608, 36])
 @pytest.mark.parametrize("tail", ["bias", "norm", "neither"])
 @torch.no_grad()

@@ -42,6 +42,24 @@ def test_a_dearer_model_never_gets_more_and_always_gets_a_search(job, tiny):
     assert (efforts[-1].episodes, efforts[-1].screening_repair) == (32, "cached")
 
 
+@pytest.mark.parametrize(
+    ("flops", "final", "repair", "screening"),
+    [
+        (4e6, "sequential", "sequential", 256),
+        (4e7, "sequential", "light", 1024),
+        (4e7, "quick", "quick", 256),
+        (4e8, "sequential", "quick", 144),
+    ],
+)
+def test_a_mix_is_screened_with_joint_fits_where_it_affords_them(
+    tiny_job, flops, final, repair, screening
+):
+    mix = space_of(tiny_job, compress=["channels", "rank"])[0]
+    auto = ["samples.calibration=auto", "samples.screening=auto", f"repair.final={final}"]
+    effort = plan_effort(read_job(tiny_job, auto), costing(mix, flops, positions=1000))
+    assert (effort.screening_repair, effort.screening) == (repair, screening)
+
+
 def test_wide_layers_with_few_rows_ask_for_more_calibration(job, tiny):
     wide = {"weight_shape": (512, 512, 3, 3)}
     few_rows, many_rows = (costing(tiny, 1e11, positions=n, **wide) for n in (144, 4000))
