@@ -108,6 +108,11 @@ def plan_probes(slots: Sequence[Slot], most: int, errors: Sequence[Curve] = ()) 
     return [Probe(tuple(group), tuple(levels[n][0] for n in group)) for group in groups]
 
 
+def first_probes(slots: Sequence[Slot], most: int) -> int:
+    """How many of the planned probes come before any slot's second."""
+    return len({probe.slots for probe in plan_probes(slots, most)})
+
+
 def _removes(slot: Slot) -> bool:
     """Whether the slot's only other value takes its layers out."""
     return slot.values.tolist() == [0, slot.full]

@@ -11,6 +11,7 @@ from automl.errors import AutomlError, BudgetError
 from automl.methods.budgeted import BudgetedSpace, lowest_cost
 from automl.runs.result import Origin
 from automl.searching.balance import balanced_curves
+from automl.searching.calibration import first_probes
 from automl.searching.confirmation import confirmed
 from automl.searching.context import RunContext, worst_if_none
 from automl.searching.error_model import ErrorModel
@@ -94,8 +95,8 @@ class WithinBudget:
         schedule.report("finalists", count, len(entrants))
         if count >= len(entrants):
             return entrants
-        # Of a slot's two probes, the first is in the first half of them all.
-        if 2 * (schedule.decided(PROBING) or 0) >= schedule.estimator.stages[PROBING].pieces:
+        slots, most = BudgetedSpace(context.space, {}).slots, context.workload.effort.probes
+        if (schedule.decided(PROBING) or 0) >= first_probes(slots, most):
             return [entrants[0], *entrants[2:]][:count]
         works = [context.screen(self.budgeted().values(levels)) for _, levels in entrants[:2]]
         prior, uniform = map(worst_if_none, context.rewards(works))

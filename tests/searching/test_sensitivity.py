@@ -7,6 +7,7 @@ from automl.methods.method import Slot
 from automl.searching.calibration import (
     Probe,
     calibrate,
+    first_probes,
     measure_sensitivity,
     plan_probes,
     sensitivity_curves,
@@ -37,6 +38,10 @@ def test_many_slots_are_probed_by_their_part_in_the_blocks():
         Probe((0, 2, 4), (FOUR_BITS,) * 3),
         Probe((1, 3, 5), (FOUR_BITS,) * 3),
     ]
+
+
+def test_every_slot_is_reached_by_half_of_single_probes_but_only_by_all_shared_ones():
+    assert (first_probes(SLOTS, most=12), first_probes(SLOTS, most=11)) == (6, 2)
 
 
 def test_slots_share_a_probes_divergence_as_their_gradients_say():
