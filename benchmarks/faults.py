@@ -37,6 +37,8 @@ STAGE = re.compile(r"([a-z]+(?: [A-Za-z]+)?)(?: \d+/\d+)?(?:  |$)")
 INTERRUPTED = 130
 COMPARED = ("policy.json", "episodes.jsonl", "model/weights.safetensors")
 POLL_SECONDS = 0.01
+STOP_SECONDS = 30
+"""What Kubernetes gives a pod before it kills it."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class Attempt:
         children, stage = self.process.children(recursive=True), self.marks[-1].stage
         began = time.monotonic()
         send(self.process.pid, number)
+        if psutil.wait_procs([self.process], timeout=STOP_SECONDS)[1]:
+            self.process.kill()
         status, seconds = self.process.wait(), time.monotonic() - began
         survivors = end_survivors(children)
         self._listener.join()

@@ -17,7 +17,7 @@ from automl.ray_private import (
     without_api_server,
     without_signal_handlers,
 )
-from automl.signals import uninterrupted
+from automl.signals import deferred_interrupts, uninterrupted
 from automl.workers.distributed.orphan_reaper import end, is_rays, orphan_reaper
 
 QUIET_ENVIRONMENT = {
@@ -48,6 +48,8 @@ def _started(cpus: int, gpus: int) -> Iterator[None]:
     _ensure_token()
     try:
         with (
+            # Ray forks. An interrupt in the hooks of a fork is dropped, and leaves logging locked.
+            deferred_interrupts(),
             environment_variables(QUIET_ENVIRONMENT),
             loopback_address(),
             without_api_server(),
