@@ -45,7 +45,7 @@ def main() -> None:
         [wheel] = folder.glob("*.whl")
         # The wheel brings its own dependencies, which shows that they are all declared.
         rows = [
-            ["wheel", *try_out(str(wheel), folder / "wheel", borrow_libraries=False)],
+            ["wheel", *try_out(f"{wheel}[cpu]", folder / "wheel", borrow_libraries=False)],
             ["git URL", *try_out(url, folder / "git", borrow_libraries=True)],
         ]
     print_table(["installed from", "--help", "demo", "delivered"], rows)
