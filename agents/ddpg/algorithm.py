@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core import COMPONENT_LEARNER_GROUP, DEFAULT_MODULE_ID
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
@@ -97,6 +98,9 @@ class DDPG(InProcessAlgorithm, Algorithm):
         self.env_runner_group = None
         self.callbacks = [callbacks() for callbacks in force_list(config.callbacks_class)]
         self.finish_setup()
+        given = {"algorithm": self, "metrics_logger": self.metrics}
+        functions = config.callbacks_on_algorithm_init
+        make_callback("on_algorithm_init", self.callbacks, functions, kwargs=given)
 
     def training_step(self) -> None:
         [rollout] = self.play([self._env], [float(self.config.explore)])

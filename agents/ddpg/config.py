@@ -1,10 +1,13 @@
 """DDPG's hyper-parameters. Each of RLlib's own settings is either honoured or refused."""
 
+from itertools import product
 from numbers import Real
 from typing import Any, Self
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils import force_list
 
 from automl.ray_private import changed_settings
 
@@ -23,11 +26,16 @@ _COUNTS = {
 _HONOURED = (
     *("env", "env_config", "seed", "explore", "gamma", "grad_clip", "grad_clip_by"),
     *("train_batch_size", "train_batch_size_per_learner", "log_gradients", "log_sys_usage"),
-    *("callbacks_class", "callbacks_on_train_result", "callbacks_on_checkpoint_loaded"),
+    *("callbacks_class", "callbacks_on_algorithm_init"),
+    *("callbacks_on_train_result", "callbacks_on_checkpoint_loaded"),
     *("metrics_num_episodes_for_smoothing", "min_time_s_per_iteration"),
     *("min_sample_timesteps_per_iteration", "num_cpus_for_main_process", "placement_strategy"),
 )
 """Of RLlib's settings."""
+_ENV_RUNNER_HOOKS = (
+    *("on_environment_created", "on_sample_end"),
+    *("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end"),
+)
 _INSTEAD = {
     "lr": "Set actor_lr and critic_lr.",
     "minibatch_size": "Set train_batch_size_per_learner.",
@@ -94,6 +102,9 @@ class DDPGConfig(AlgorithmConfig):
             if name not in (*_RATES, *_COUNTS, *_HONOURED):
                 advice = _INSTEAD.get(name, "Leave it at its default.")
                 raise ValueError(f"DDPG does not use the setting {name}. {advice}")
+        for callbacks, hook in product(force_list(self.callbacks_class), _ENV_RUNNER_HOOKS):
+            if getattr(type(callbacks()), hook) is not getattr(RLlibCallback, hook):
+                raise ValueError(f"DDPG has no env runners to call {hook}. Wrap the environment.")
         for name, least in (_COUNTS | {"train_batch_size_per_learner": 1}).items():
             value = getattr(self, name)
             is_open = value is None and name == "updates_per_episode"

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from ray import tune
+from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from automl.agents.ddpg.algorithm import DDPG, DDPGConfig
 from automl.errors import AutomlError
@@ -109,6 +110,25 @@ def test_the_seed_decides_all_and_global_random_state_is_left_alone(usual):
     np.testing.assert_equal((torch.get_rng_state().numpy(), np.random.get_state()), before)
 
 
+class OnEpisodes(RLlibCallback):
+    def on_episode_end(self, **_):
+        pass
+
+
+def test_the_algorithms_own_callbacks_are_called():
+    calls = []
+
+    class Recorded(RLlibCallback):
+        def on_algorithm_init(self, **_):
+            calls.append("init")
+
+        def on_train_result(self, **_):
+            calls.append("result")
+
+    trained(DDPGConfig().environment(Delayed).callbacks(Recorded).build_algo(), 1)
+    assert calls == ["init", "result"]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -118,6 +138,7 @@ def test_the_seed_decides_all_and_global_random_state_is_left_alone(usual):
         (lambda config: config.evaluation(evaluation_interval=1), "evaluation_interval"),
         (lambda config: config.environment(clip_rewards=True), "clip_rewards"),
         (lambda config: config.update_from_dict({"n_step": 3}), "n_step"),
+        (lambda config: config.callbacks(OnEpisodes), "no env runners to call on_episode_end"),
         (lambda config: config.training(gamma=1.5), "gamma must be"),
         (lambda config: config.training(hidden=0), "hidden must be"),
         (lambda config: config.environment("CartPole-v1"), "bounded Box"),
