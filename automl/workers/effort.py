@@ -28,6 +28,8 @@ _FINAL_REPAIRS = 4e11
 _JOINT_SCREENING = 5e10
 _MOST_REWARD_FOR_ONE_METHOD = 2048
 """Its finalists differ so little that a wrong choice among them costs less than more samples."""
+_FEWEST_TO_CONFIRM = 16
+"""With fewer reward samples, the half that the search leaves unused has too few batches."""
 
 _ROWS_PER_COLUMN = 3
 _MOST_FOR_ROWS = 192
@@ -69,10 +71,11 @@ def plan_effort(job: Job, space: Space, share: float = 1.0) -> Effort:
     episode = probe + (light if repair == "light" else 0)
     repairs = int(_FINAL_REPAIRS * len(space.methods) / finalist)
     most_reward = MOST_REWARD if len(space.methods) > 1 else _MOST_REWARD_FOR_ONE_METHOD
+    least_reward = max(2 * fewest, _FEWEST_TO_CONFIRM)
     return Effort(
         calibration=calibration,
         screening=screening,
-        reward=_or_auto(samples.reward, count(_REWARD / flops, 2 * fewest, most_reward)),
+        reward=_or_auto(samples.reward, count(_REWARD / flops, least_reward, most_reward)),
         test=_or_auto(samples.test, max(_whole_batches(share * _TEST / flops), 4 * fewest)),
         screening_repair=repair,
         probes=max(int(_PROBES / probe), 24),

@@ -33,6 +33,11 @@ def test_a_small_model_gets_the_most_of_everything(job, tiny):
     assert effort.screening_repair == "quick"
 
 
+def test_a_large_language_model_has_reward_samples_left_to_confirm_on(job, tiny):
+    effort = plan_effort(job, costing(tiny, 2e12, positions=512))
+    assert (effort.screening, effort.reward) == (2, 16)
+
+
 def test_a_dearer_model_never_gets_more_and_always_gets_a_search(job, tiny):
     efforts = [plan_effort(job, costing(tiny, 10.0**power)) for power in range(6, 14)]
     for name in ("calibration", "screening", "reward", "test", "shortlist", "finalists"):
