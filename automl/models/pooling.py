@@ -147,11 +147,15 @@ def _as_listed(
             *(location, ", ".join(kinds), _ADVICE),
         )
         return model
+    pooling = _read(need(modules[1], "config.json"))
+    texts = _read(find("sentence_bert_config.json"))
     card = PoolingCard(
-        modes=_modes(_read(need(modules[1], "config.json"))),
+        modes=_modes(pooling),
         dense=tuple(_dense_layer(_read(need(each, "config.json"))) for each in dense),
         normalise=kinds[-1] == "Normalize",
-        longest=_read(find("sentence_bert_config.json")).get("max_seq_length"),
+        longest=texts.get("max_seq_length"),
+        lower_case=bool(texts.get("do_lower_case")),
+        include_prompt=pooling.get("include_prompt", True),
     )
     model = with_pooling(model, card)
     for number, each in enumerate(dense):

@@ -30,6 +30,9 @@ class PoolingCard(Part):
     normalise: bool = False
     longest: PositiveInt | None = None
     """The most tokens that the model was trained on."""
+    lower_case: bool = False
+    include_prompt: bool = True
+    """Two settings by which sentence-transformers prepares a text, kept for the hf format."""
 
 
 class ModelCard(Record):

@@ -153,7 +153,12 @@ def test_t5_is_quantised_by_one_scheme_as_it_cannot_be_loaded_packed(tmp_path):
 def test_a_sentence_transformer_keeps_its_pooling(tmp_path):
     from sentence_transformers import SentenceTransformer
 
-    source = save_embedder(tmp_path / "embedder", ("Pooling", "Dense", "Normalize"))
+    modules = ("Pooling", "Dense", "Normalize")
+    pooling = {"pooling_mode_mean_tokens": True, "include_prompt": False}
+    source = save_embedder(tmp_path / "embedder", modules, **pooling)
+    (source / "sentence_bert_config.json").write_text(
+        '{"max_seq_length": 24, "do_lower_case": true}'
+    )
     (source / "2_Dense").mkdir()
     (source / "2_Dense/config.json").write_text('{"in_features": 32, "out_features": 8}')
     dense = {"linear.weight": torch.randn(8, 32) / 8, "linear.bias": torch.randn(8) / 8}
@@ -169,6 +174,7 @@ def test_a_sentence_transformer_keeps_its_pooling(tmp_path):
     expected = model(**encoded)["sentence_embedding"]
     torch.testing.assert_close(theirs.encode(texts, convert_to_tensor=True), expected)
     assert (expected.shape, theirs.max_seq_length) == ((2, 8), 24)
+    assert (theirs[0].do_lower_case, theirs[1].include_prompt) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -58,11 +58,8 @@ def pooling_files(model: Any) -> dict[str, bytes]:
         return {}
     card, dtypes = pooling.card, dtypes_of(model)
     modes = {key: mode in card.modes for mode, key in MODE_KEYS.items()}
-    files = {
-        "1_Pooling/config.json": _json(
-            {"word_embedding_dimension": model.config.hidden_size, **modes}
-        )
-    }
+    config = {"word_embedding_dimension": model.config.hidden_size, **modes}
+    files = {"1_Pooling/config.json": _json(config | {"include_prompt": card.include_prompt})}
     for number, dense in enumerate(card.dense):
         path, layer = f"{number + 2}_Dense", f"dense.{2 * number}"
         activation = getattr(nn, dense.activation)
@@ -95,7 +92,7 @@ def pooling_files(model: Any) -> dict[str, bytes]:
         }
         for number, kind in enumerate(kinds)
     ]
-    own: dict[str, Any] = {"max_seq_length": card.longest, "do_lower_case": False}
+    own: dict[str, Any] = {"max_seq_length": card.longest, "do_lower_case": card.lower_case}
     if getattr(model, "pooler", True) is None:  # Or it would be made anew, with a warning.
         own["model_args"] = {"add_pooling_layer": False}
     return files | {"modules.json": _json(modules), "sentence_bert_config.json": _json(own)}
