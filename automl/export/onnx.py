@@ -102,7 +102,8 @@ class Onnx(Format):
         if attachments_of(source.model):  # Quantised activations turn a last digit into a level.
             allowed = max(_QUANTISED_ERROR, 3 * _error(run, source.model, example))
         for axis, sizes in lowered.traced.free.items():
-            if _error(run, source.model, with_size(example, axis, sizes[-1])) > allowed:
+            resized = (with_size(example, axis, size) for size in sizes)
+            if any(_error(run, source.model, each) > allowed for each in resized):
                 raise ValueError("The file's outputs differ from the model's.")
 
     def snippet(self, usage: Usage) -> str:
