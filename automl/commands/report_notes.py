@@ -9,15 +9,13 @@ from automl.data.loading import Data
 from automl.export.registry import formats_named
 from automl.methods.auto import describe_picks
 from automl.reporting.headline import fastest_rows
-from automl.reporting.verdict import is_noisy
+from automl.reporting.verdict import CLEARLY_FASTER, is_no_faster, is_noisy
 from automl.runs.result import RunResult
 from automl.searching.context import RunContext
 from automl.searching.delivery import Delivery
 from automl.searching.finalists import Finalist
 from automl.searching.latency_budget import overshoot
 from automl.units import with_unit
-
-_CLEARLY_FASTER = 1.03
 
 
 def warnings_about(
@@ -100,10 +98,7 @@ def _wants_speed(result: RunResult) -> bool:
 
 
 def _no_speed_up(result: RunResult, context: RunContext) -> Iterator[str]:
-    """Said of the fastest file only, and only from timings that can be trusted."""
-    rows = [row for row in fastest_rows(result) if not is_noisy(row)]
-    is_slow = rows and all(row.original_ms < _CLEARLY_FASTER * row.best_ms for row in rows)
-    if is_slow and result.latency_basis is None:
+    if is_no_faster(result) and result.latency_basis is None:
         advice = " ".join(dict.fromkeys(method.speed_advice for method in context.space.methods))
         yield f"The model is not faster than the original here. {advice}"
 
@@ -130,7 +125,7 @@ def odd_width_notes(result: RunResult) -> Iterator[str]:
         return
     slowest = max(fastest_rows(result), key=lambda row: row.best_ms / row.original_ms)
     time, flops = slowest.best_ms / slowest.original_ms, result.best.flops / result.original.flops
-    if (1 + flops) / 2 < time <= 1 / _CLEARLY_FASTER and not is_noisy(slowest):
+    if (1 + flops) / 2 < time <= 1 / CLEARLY_FASTER and not is_noisy(slowest):
         yield (
             f"With {flops:.0%} of the FLOPs, the {slowest.format} file still takes {time:.0%} of "
             "the time. Runtimes favour round widths: for speed, search with budget.latency, or "

@@ -15,10 +15,12 @@ def search_notes(result: RunResult) -> Iterator[str]:
     if search.gain is not None:
         yield _gain_note(search.gain, by_divergence=needs_budget(search.reward))
     if search.episodes and result.best_from != "agent":
-        yield (
-            f"The agent did not beat the {result.best_from} policy on the reward samples, "
-            f"so the {result.best_from} policy is the one delivered."
-        )
+        loss = f"did not beat the {result.best_from} policy, so that is the one delivered."
+        if search.gain is not None and search.gain.share > 0:
+            measure = "divergence" if search.reward == "fidelity" else "score"
+            yield f"But by the {measure} on all reward samples, which decides, the agent {loss}"
+        else:
+            yield f"The agent {loss}"
     if search.stopped_early:
         yield (
             f"The search ended after {search.episodes} episodes, as it had stopped finding better "

@@ -9,31 +9,40 @@ from typing import Literal
 from automl.reporting import formatting as fmt
 from automl.runs.result import Latency, RunResult
 
-Loss = Literal["unknown", "none", "unclear", "small", "large"]
+Loss = Literal["unknown", "none", "unclear", "small", "possibly-large", "large"]
 
 _LARGE_DROPS = {"neighbours kept": 0.3, "agreement": 0.15, "top5 agreement": 0.15, "psnr": 1.0}
 """Those that compare with the original count every change, harmful or not."""
 _LARGE_SHARE_DROP, _LARGE_RELATIVE_LOSS = 0.05, 0.25
 _EXACT_PSNR, _VISIBLE_PSNR = 100, 30
 _FILES_AGREE_WITHIN = 0.01
-_NOISY_SPREAD = 1.15
+_NOISY_SPREAD, CLEARLY_FASTER = 1.15, 1.03
 _SNIPPETS = "To use the model, run the first snippet and then another, in the run's folder."
 _HEADINGS: dict[Loss, str] = {
     "unknown": "Not judged",
     "none": "No loss",
     "unclear": "No measurable change",
     "small": "Some loss",
+    "possibly-large": "Possibly a large loss",
     "large": "Large loss",
 }
 
 
 def loss_of(result: RunResult) -> Loss:
-    metric, before, after = result.metric, result.original.score, result.best.score
+    before, after = result.original.score, result.best.score
     if not (fmt.known(before) and fmt.known(after)):
         return "unknown"
+    loss = _measured_loss(result, before, after)
+    # One batch with a huge loss widens the sampling error beyond the loss itself.
+    if before != after and abs(after - before) <= (result.best.margin or 0):
+        return "possibly-large" if loss == "large" else "unclear"
+    return loss
+
+
+def _measured_loss(result: RunResult, before: float, after: float) -> Loss:
+    """The loss on the test samples, with no regard to their sampling error."""
+    metric = result.metric
     drop = before - after if metric.higher_is_better else after - before
-    if drop and abs(drop) <= (result.best.margin or 0):
-        return "unclear"
     if drop <= 0:
         return "none"
     if drop <= result.budget.get("score_drop", 0):
@@ -79,11 +88,11 @@ def advice(result: RunResult) -> str:
 def _remedy(result: RunResult) -> str:
     if result.command == "train":
         return ""
-    if loss_of(result) == "large":
+    if (loss := loss_of(result)) == "large":
         ways = ["loosen the budget", "raise finetune.steps"]
         ways += ["let automl search choose the policy"] if result.command == "apply" else []
         return f"Try again before you deploy this: {', or '.join(ways)}."
-    if loss_of(result) == "unclear" and _is_imprecise(result):
+    if loss == "possibly-large" or (loss == "unclear" and _is_imprecise(result)):
         return "The test samples are too few to rule out a large loss. Test on more."
     return ""
 
@@ -103,11 +112,11 @@ def warnings_of(result: RunResult) -> list[str]:
 
 
 def _large_loss(result: RunResult) -> Iterator[str]:
-    if loss_of(result) == "large":
+    if verb := {"large": "is", "possibly-large": "may be"}.get(loss_of(result)):
         before, after = (fmt.score(result.metric, m.score) for m in (result.original, result.best))
         yield (
-            f"The model is much worse than the original: {result.metric.name} goes from {before} "
-            f"to {after}."
+            f"The model {verb} much worse than the original: {result.metric.name} goes from "
+            f"{before} to {after}."
         )
 
 
@@ -127,6 +136,12 @@ def _disagreements(result: RunResult) -> Iterator[str]:
 
 def is_noisy(row: Latency) -> bool:
     return row.quartiles is not None and row.quartiles[1] > _NOISY_SPREAD * row.quartiles[0]
+
+
+def is_no_faster(result: RunResult) -> bool:
+    """Whether no file gains at any batch size, with a timing among them that can be trusted."""
+    gains = any(row.original_ms >= CLEARLY_FASTER * row.best_ms for row in result.latency)
+    return not gains and not all(map(is_noisy, result.latency))
 
 
 def _noise(result: RunResult) -> Iterator[str]:

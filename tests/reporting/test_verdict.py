@@ -4,7 +4,14 @@ import pytest
 from report_samples import ACCURACY, ORIGINAL, PERPLEXITY, bare_result, changed
 
 from automl.reporting.terms import terms_in
-from automl.reporting.verdict import advice, change_sentence, loss_of, warnings_of
+from automl.reporting.verdict import (
+    advice,
+    change_sentence,
+    heading,
+    is_no_faster,
+    loss_of,
+    warnings_of,
+)
 from automl.runs.result import ExportedFile, Latency
 
 NEIGHBOURS = changed(ACCURACY, name="neighbours kept")
@@ -48,6 +55,25 @@ def test_a_change_within_a_wide_error_is_not_taken_for_good():
         "On 30 test samples, accuracy falls by 10.00 pt, give or take 12.00 pt of sampling error."
     )
     assert "too few" in advice(result)
+
+
+def test_a_huge_loss_within_its_error_is_warned_of():
+    result = result_of(changed(PERPLEXITY, name="mse"), 1, 45, 93)
+    assert heading(result) == "Possibly a large loss"
+    assert "may be much worse" in " ".join(warnings_of(result))
+
+
+@pytest.mark.parametrize(
+    ("onnx_at_16", "quartiles", "expected"),
+    [(1.6, None, False), (1.0, None, True), (1.0, (0.7, 1.3), False)],
+)
+def test_a_model_is_no_faster_only_if_no_file_is(onnx_at_16, quartiles, expected):
+    factors = {("pt2", 1): 1.0, ("pt2", 16): 1.01, ("onnx", 1): 0.95, ("onnx", 16): onnx_at_16}
+    rows = tuple(
+        Latency(format=name, batch_size=size, original_ms=factor, best_ms=1, quartiles=quartiles)
+        for (name, size), factor in factors.items()
+    )
+    assert is_no_faster(result_of(ACCURACY, 0.9, 0.9, latency=rows)) == expected
 
 
 @pytest.mark.parametrize(
