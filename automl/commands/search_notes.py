@@ -1,12 +1,10 @@
 """What a report says of the search itself: what it gained, and how it ended."""
 
+import math
 from collections.abc import Iterator
 
 from automl.envs.rewards import needs_budget
-from automl.runs.result import Gain, RunResult
-
-_CLEAR = 2.0
-"""Standard errors."""
+from automl.runs.result import CLEAR_ERRORS, Gain, RunResult
 
 
 def search_notes(result: RunResult) -> Iterator[str]:
@@ -21,6 +19,8 @@ def search_notes(result: RunResult) -> Iterator[str]:
             yield f"But by the {measure} on all reward samples, which decides, the agent {loss}"
         else:
             yield f"The agent {loss}"
+    if search.reward == "accuracy" and result.budget.keys().isdisjoint({"latency", "score_drop"}):
+        yield from _passed_over(result)
     if search.stopped_early:
         yield (
             f"The search ended after {search.episodes} episodes, as it had stopped finding better "
@@ -33,6 +33,17 @@ def search_notes(result: RunResult) -> Iterator[str]:
         )
 
 
+def _passed_over(result: RunResult) -> Iterator[str]:
+    finalists = {"prior": result.prior, "uniform": result.uniform, "agent": result.agent}
+    rewards = {n: f.reward for n, f in finalists.items() if f and f.reward is not None}
+    for name in ("prior", "uniform"):
+        if rewards.get(name, -math.inf) > rewards.get(result.best_from, math.inf):
+            yield (
+                f"The {name} policy has a better score on the reward samples, but that may be "
+                "chance, and its divergence is clearly higher."
+            )
+
+
 def _gain_note(gain: Gain, *, by_divergence: bool) -> str:
     words = ("less", "more") if by_divergence else ("more", "less")
     what = f"{words[gain.share < 0]} {'divergence' if by_divergence else 'reward'}"
@@ -41,5 +52,5 @@ def _gain_note(gain: Gain, *, by_divergence: bool) -> str:
         f"(one standard error), on {gain.samples:,} reward samples that the search had "
     )
     note += "not used." if gain.unused else "used, as there are too few to keep any back."
-    is_clear = abs(gain.share) >= _CLEAR * gain.error
+    is_clear = abs(gain.share) >= CLEAR_ERRORS * gain.error
     return note if is_clear else f"{note} That may be chance."

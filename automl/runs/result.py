@@ -10,6 +10,8 @@ REPORT_FILE = "report.html"
 JOB_FILE = "job.yaml"
 MODEL_FOLDER = "model"
 FRONT_FOLDER = "front"
+CLEAR_ERRORS = 2.0
+"""A gain of so many standard errors is taken for more than chance."""
 
 Origin = Literal["agent", "prior", "uniform", "policy", "training"]
 

@@ -42,7 +42,7 @@ class Scores(WorkResult):
     batches: tuple[BatchScores, ...] = Field(default=(), repr=False)
     """For a model that was scored on all the reward samples."""
     left_out: tuple[float, ...] = Field(default=(), repr=False)
-    """On the test split, the score without each batch in turn."""
+    """On the test split and on all the reward samples, the score without each batch in turn."""
 
     @classmethod
     def of(cls, score: float, smooth_score: float, divergence: float, **details: Any) -> Self:
@@ -51,7 +51,7 @@ class Scores(WorkResult):
         return cls(score=score, smooth_score=smooth_score, divergence=divergence, **details)
 
     def margin_from(self, other: "Scores") -> float | None:
-        """Half the 95% interval of the difference between two test scores, by the jackknife."""
+        """Half the 95% interval of the difference between two scores, by the jackknife."""
         if (count := len(self.left_out)) < _FEWEST_BATCHES or count != len(other.left_out):
             return None
         changes = [a - b for a, b in zip(self.left_out, other.left_out, strict=True)]

@@ -1,4 +1,4 @@
-"""Compares the agent's finalists with the prior, on samples that the search has not used.
+"""Compares finalists with each other, so that chance does not choose the one that is delivered.
 
 The best of many episodes owes part of its lead to the samples that chose it. Both models have
 scores for each batch of the reward samples, so their difference is taken in pairs, on the batches
@@ -11,9 +11,9 @@ from itertools import accumulate
 import numpy as np
 
 from automl.envs.rewards import needs_budget
-from automl.runs.result import Gain
+from automl.runs.result import CLEAR_ERRORS, Gain
 from automl.runs.work_results import Scores
-from automl.searching.context import RunContext
+from automl.searching.context import RunContext, worst_if_none
 from automl.searching.finalists import Finalist
 
 _FEWEST_BATCHES = 4
@@ -42,16 +42,30 @@ def gain_over(context: RunContext, own: Finalist, other: Finalist) -> Gain | Non
 
 
 def confirmed(context: RunContext, finalists: Sequence[Finalist]) -> list[Finalist]:
-    """The finalists without those of the agent that are no better than the prior on new samples."""
-    prior = next((each for each in finalists if each.origin == "prior"), None)
-    if prior is None or not context.workload.effort.confirms:
+    """The finalists that may win. One of the agent's must beat the prior on unused samples."""
+    if not context.workload.effort.confirms:
         return list(finalists)
+    prior = next((each for each in finalists if each.origin == "prior"), None)
 
     def stands(finalist: Finalist) -> bool:
-        gain = gain_over(context, finalist, prior) if finalist.origin == "agent" else None
+        gain = gain_over(context, finalist, prior) if prior and finalist.origin == "agent" else None
         return gain is None or gain.share > 0
 
-    return list(filter(stands, finalists))
+    standing = list(filter(stands, finalists))
+    return [own for own in standing if not any(_outranks(context, o, own) for o in standing)]
+
+
+def _outranks(context: RunContext, own: Finalist, other: Finalist) -> bool:
+    """Whether `own` is clearly closer to the original, and `other` does not clearly score better.
+
+    On the same samples a score is far noisier than the divergence, so alone it often picks wrongly.
+    """
+    gain = gain_over(context, own, other) if context.job.search.reward == "accuracy" else None
+    if gain is None or gain.share <= CLEAR_ERRORS * gain.error:
+        return False
+    mine, theirs = (worst_if_none(each.reward(context)) for each in (own, other))
+    margin = own.scores.margin_from(other.scores)
+    return margin is not None and theirs - mine <= margin
 
 
 def _rewards(context: RunContext, finalist: Finalist) -> list[float] | None:

@@ -333,7 +333,7 @@ class Evaluator:
             BatchScores(size, row[0] if is_smooth else None, row[1])
             for size, row in zip(sizes, torch.stack(rows).tolist(), strict=True)
         ]
-        left_out = metric.left_out() if is_test and not broken else []
+        left_out = metric.left_out() if (is_test or by_batch) and not broken else []
         return Scores.of(
             score,
             smooth_score if is_smooth else score,

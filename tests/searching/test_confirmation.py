@@ -32,12 +32,18 @@ def with_divergences(finalist, divergences):
     return replace(finalist, scores=Scores(divergence=np.mean(divergences), batches=batches))
 
 
+def with_scores(finalist, scores):
+    left_out = [np.delete(scores, batch).mean() for batch in range(len(scores))]
+    changes = {"score": np.mean(scores), "left_out": left_out}
+    return replace(finalist, scores=finalist.scores.model_copy(update=changes))
+
+
 def test_a_wider_model_gains_on_the_samples_that_no_rung_used(context, finalists):
     prior, agent = finalists
     gain = gain_over(context, agent, prior)
     assert (gain.unused, gain.samples + context.recheck([4]).samples) == (True, 64)
     assert gain.share > 2 * gain.error > 0
-    assert confirmed(context, finalists) == finalists
+    assert confirmed(context, finalists) == [agent]
 
 
 def test_a_lead_on_the_searched_samples_alone_is_not_confirmed(context, finalists):
@@ -46,6 +52,25 @@ def test_a_lead_on_the_searched_samples_alone_is_not_confirmed(context, finalist
     gain = gain_over(context, agent, prior)
     assert (gain.share, gain.error) == pytest.approx((-0.1, 0.1 / 7**0.5))
     assert confirmed(context, [prior, agent]) == [prior]
+
+
+@pytest.mark.parametrize(
+    ("divergences", "scores", "stands"),
+    [
+        ([1.4, 1.5] * 8, [0.7, 0.92] * 8, False),
+        ([1.4, 1.5] * 8, [0.85, 0.87] * 8, True),
+        ([0.7, 1.4] * 8, [0.7, 0.92] * 8, True),
+        ([1.4, 1.5] * 8, [0.8, 0.82], True),
+    ],
+    ids=["lucky score", "clearly better score", "as close", "no sampling error"],
+)
+def test_a_lucky_score_does_not_outweigh_a_clear_divergence(
+    context, finalists, divergences, scores, stands
+):
+    prior = with_scores(with_divergences(finalists[0], [1.0] * 16), [0.8] * 16)
+    uniform = replace(finalists[1], origin="uniform")
+    uniform = with_scores(with_divergences(uniform, divergences), scores)
+    assert confirmed(context, [prior, uniform]) == [prior, uniform][: 1 + stands]
 
 
 def test_screening_ranks_by_the_soft_divergence(context):
