@@ -102,8 +102,10 @@ class DDPGConfig(AlgorithmConfig):
             if name not in (*_RATES, *_COUNTS, *_HONOURED):
                 advice = _INSTEAD.get(name, "Leave it at its default.")
                 raise ValueError(f"DDPG does not use the setting {name}. {advice}")
-        for callbacks, hook in product(force_list(self.callbacks_class), _ENV_RUNNER_HOOKS):
-            if getattr(type(callbacks()), hook) is not getattr(RLlibCallback, hook):
+        # RLlib also takes a function that makes the callbacks, so only an instance shows the class.
+        classes = [type(make()) for make in force_list(self.callbacks_class)]
+        for callbacks, hook in product(classes, _ENV_RUNNER_HOOKS):
+            if getattr(callbacks, hook) is not getattr(RLlibCallback, hook):
                 raise ValueError(f"DDPG has no env runners to call {hook}. Wrap the environment.")
         for name, least in (_COUNTS | {"train_batch_size_per_learner": 1}).items():
             value = getattr(self, name)

@@ -13,12 +13,12 @@ def search_notes(result: RunResult) -> Iterator[str]:
     if search.gain is not None:
         yield _gain_note(search.gain, by_divergence=needs_budget(search.reward))
     if search.episodes and result.best_from != "agent":
-        loss = f"did not beat the {result.best_from} policy, so that is the one delivered."
+        ending = f"did not beat the {result.best_from} policy, so that is the one delivered."
         if search.gain is not None and search.gain.share > 0:
             measure = "divergence" if search.reward == "fidelity" else "score"
-            yield f"But by the {measure} on all reward samples, which decides, the agent {loss}"
+            yield f"But by the {measure} on all reward samples, which decides, the agent {ending}"
         else:
-            yield f"The agent {loss}"
+            yield f"The agent {ending}"
     if search.reward == "accuracy" and result.budget.keys().isdisjoint({"latency", "score_drop"}):
         yield from _passed_over(result)
     if search.stopped_early:

@@ -52,7 +52,9 @@ def confirmed(context: RunContext, finalists: Sequence[Finalist]) -> list[Finali
         return gain is None or gain.share > 0
 
     standing = list(filter(stands, finalists))
-    return [own for own in standing if not any(_outranks(context, o, own) for o in standing)]
+    return [
+        each for each in standing if not any(_outranks(context, rival, each) for rival in standing)
+    ]
 
 
 def _outranks(context: RunContext, own: Finalist, other: Finalist) -> bool:
