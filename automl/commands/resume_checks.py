@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from automl.config.inputs import IN_MEMORY
 from automl.config.methods import RankSettings
 from automl.config.normalising import plain
 from automl.config.paths import PATH_KEYS
+from automl.config.reading import job_from_mapping
 from automl.config.schema import Job
 from automl.config.structure import ResolutionSettings
 from automl.config.task import CODE_KEYS, SCORES
@@ -22,6 +24,7 @@ from automl.errors import InputError
 from automl.methods.space import Space
 from automl.models.tensors import architecture_fingerprint, to_bytes, weights_fingerprint
 from automl.runs.episodes import SavedAgent
+from automl.runs.migrations import job_for_stopped_run
 from automl.runs.policy import Policy, canonical_text
 from automl.runs.result import JOB_FILE, RESULT_FILE
 from automl.runs.state import IDENTITY_FILE, Identity, Numbers, are_close
@@ -143,24 +146,13 @@ def as_started(job: Job, store: Store) -> Job:
         started_with = identity.settings
     elif (header := read_checkpoint(store)) is not None and header.state.intervals:
         started_with = header.facts
+        own = job_for_stopped_run(job.model_dump(exclude_unset=True), started_with)
+        job = job_from_mapping(own, Path.cwd())
     else:
         return job
     for key in _PLANNED:
         if attrgetter(key)(job) == "auto":
             job = _with_setting(job, key, started_with.get(key, "auto"))
-    # Format 1 lacked the next settings, and worked as they do at these values.
-    if job.model.dtype == "auto":
-        job = _with_setting(job, "model.dtype", started_with.get("model.dtype", "float32"))
-    is_text = job.data.source.lower().endswith(".txt")
-    if is_text and job.data.pack is None and started_with.get("data.pack", False) is False:
-        job = _with_setting(job, "data.pack", False)
-    if identity is not None and "bits.reduce_range" not in started_with:
-        job = _with_setting(job, "bits.reduce_range", False)
-    if job.task.pooling == "auto" and started_with.get("task.pooling", "none") == "none":
-        job = _with_setting(job, "task.pooling", "none")
-    if "model.keep" not in started_with:
-        for key, value in (*((key, False) for key in _OFF_IN_FORMAT_1), ("model.keep", [])):
-            job = _with_setting(job, key, value)
     return job
 
 

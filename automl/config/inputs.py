@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from automl.config.section import Section
 
@@ -11,10 +11,6 @@ LIBRARIES = ("zoo", "torchvision", "timm", "hf")
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 IN_MEMORY = "<in memory>"
 """The source recorded for a model or data passed from Python."""
-_KEYS_BEFORE_PACKING = {
-    *("source", "args", "mean", "std", "size", "resize", "crop", "interpolation", "channels"),
-    *("layout", "classes", "columns", "label", "tokenizer", "length", "seed"),
-}
 
 
 def is_uri(source: str) -> bool:
@@ -73,12 +69,3 @@ class DataSettings(Section):
     length: PositiveInt | None = None
     pack: bool | None = None
     seed: NonNegativeInt = 0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _lines_stay_samples(cls, given: Any) -> Any:
-        """A run's job.yaml has every key. One without `pack` meant a sample on each line."""
-        is_older = isinstance(given, dict) and given.keys() == _KEYS_BEFORE_PACKING
-        if is_older and str(given["source"]).lower().endswith(".txt"):
-            return given | {"pack": False}
-        return given

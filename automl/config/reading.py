@@ -10,7 +10,6 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import RepresenterError
 
-from automl.config import normalising
 from automl.config.grid import flatten_sweep, job_at, tidy_sweep
 from automl.config.messages import describe
 from automl.config.normalising import parse_override, plain, tidy, with_value
@@ -19,6 +18,7 @@ from automl.config.schema import Job
 from automl.config.sweep import axes_of
 from automl.config.yaml_text import parse_yaml
 from automl.errors import InputError
+from automl.runs.migrations import FORMAT, upgraded_job
 from automl.text import read_text
 
 
@@ -42,7 +42,7 @@ def job_from_mapping(mapping: Mapping[str, Any], base: Path, overrides: Sequence
     """Validates a job. Its paths start at `base`, and those in overrides at the working folder."""
     if isinstance(mapping.get("sweep"), Mapping):
         mapping = {**mapping, "sweep": flatten_sweep(mapping["sweep"])}
-    overridden = []
+    mapping, overridden = upgraded_job(mapping), []
     for keys, value in map(parse_override, overrides):
         mapping = with_value(mapping, keys, value)
         overridden.append(".".join(keys))
@@ -96,9 +96,8 @@ def dump_job(job: Job) -> str:
 
 def _check_format(written: Any) -> None:
     """Comes first, as a newer job would otherwise be blamed for its unknown keys."""
-    newest = max(normalising.choices_of(Job.model_fields["format"].annotation))
-    if isinstance(written, int | float) and written > newest:
+    if isinstance(written, int | float) and written > FORMAT:
         raise InputError(
-            f"This job has format {written}, and this version reads up to format {newest}. "
+            f"This job has format {written}, and this version reads up to format {FORMAT}. "
             "Upgrade with: pip install --upgrade automl-compress"
         )

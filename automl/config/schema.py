@@ -138,11 +138,7 @@ class SearchSettings(Section):
     def agent_settings(self) -> dict[str, Any]:
         """What the job sets in the chosen agent's section."""
         section: Section = getattr(self, self.agent, Section())
-        settings = section.model_dump(exclude_none=True)
-        # Jobs that were written before `search.random` existed set its noise here.
-        if self.agent == "random" and self.ddpg.noise is not None:
-            settings.setdefault("noise", self.ddpg.noise)
-        return settings
+        return section.model_dump(exclude_none=True)
 
 
 class ExportSettings(Section):
@@ -159,7 +155,7 @@ class ExportSettings(Section):
 class Job(Section):
     """A job file: the model, its data, how to compress it, and where to run."""
 
-    format: Literal[1] = 1
+    format: Literal[3] = 3
     name: str | None = None
     model: ModelSettings
     data: DataSettings

@@ -26,12 +26,7 @@ from automl.policies.reading import GivenPolicy
 from automl.runs.policy import Choice, Policy, PolicyFile
 
 _NO_MATRICES = {"matrices": False}
-_UNRECORDED: Mapping[str, Mapping[str, Any]] = {
-    "bits": {"reduce_range": False, **_NO_MATRICES},
-    "codebook": _NO_MATRICES,
-    "sparsity": _NO_MATRICES,
-}
-"""What a policy file means that was written before a setting existed."""
+_WITH_MATRICES = ("bits", "codebook", "sparsity")
 
 
 def job_for_policy(job: Job, given: GivenPolicy) -> Job:
@@ -56,7 +51,7 @@ def job_for_policy(job: Job, given: GivenPolicy) -> Job:
     elif not isinstance(given, str):
         methods = [given.method]
         # Other tools list only convolutions and linear layers.
-        plain = _NO_MATRICES if given.method in _UNRECORDED else {}
+        plain = _NO_MATRICES if given.method in _WITH_MATRICES else {}
         sections = {given.method: {**own.get(given.method, {}), **plain, **given.settings(job)}}
     if unknown := {*methods, *sections} - set(get_args(MethodName)):
         raise InputError(
@@ -76,7 +71,7 @@ def _merged(method: str, recorded: Mapping[str, Any], job: Mapping[str, Any]) ->
     """A job's `auto` leaves the choice open, so it gives way to what the policy recorded."""
     given = job.get(method, {})
     own = {key: value for key, value in given.items() if value != "auto" or key not in recorded}
-    return {**_UNRECORDED.get(method, {}), **recorded, **own}
+    return {**recorded, **own}
 
 
 def leaves_out_matrices(given: GivenPolicy, space: Space) -> bool:
@@ -105,7 +100,7 @@ def without_constants(given: RatioList, space: Space, unprotected: Space) -> Rat
 
 def without_matrices(job: Job) -> Job:
     """The job with no slots for embeddings, recurrent weights or attention's projections."""
-    sections = {name: getattr(job, name).model_copy(update=_NO_MATRICES) for name in _UNRECORDED}
+    sections = {n: getattr(job, n).model_copy(update=_NO_MATRICES) for n in _WITH_MATRICES}
     return job.model_copy(update=sections)
 
 

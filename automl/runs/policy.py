@@ -1,8 +1,8 @@
 """policy.json: the choice for every slot, and which model it was made for."""
 
 import json
-from typing import Any
 
+from automl.runs.migrations import PolicySettings
 from automl.runs.record import Part, Record
 from automl.units import share_text
 
@@ -49,7 +49,7 @@ class PolicyFile(Record):
 
     architecture: str
     weights: str
-    settings: dict[str, dict[str, Any]] = {}
+    settings: PolicySettings = {}
     """For each method, the settings that say what its slots' values mean."""
     slots: Policy
 

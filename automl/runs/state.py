@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from automl.config.schema import Repair
+from automl.runs.migrations import StoredSettings
 from automl.runs.record import Part, Record
 
 WORK_FOLDER = "work"
@@ -71,7 +71,7 @@ class Identity(Record):
     outputs: tuple[float, ...]
     """A few of the model's outputs, which show a change of code that the weights do not."""
     slots: tuple[str, ...]
-    settings: dict[str, Any]
+    settings: StoredSettings
     """Those that the result depends on, by `key.path`."""
     effort: Effort | None = None
     """Kept for a resume, as a time limit or a later release may plan another."""

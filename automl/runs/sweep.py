@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from automl.runs.migrations import StoredSettings
 from automl.runs.record import Part, Record
 from automl.runs.state import WORK_FOLDER, Identity
 
@@ -52,7 +53,7 @@ class SweepRecord(Record):
     measure: str
     """The cost on the trade-off curve."""
     in_memory: bool = False
-    settings: dict[str, Any] = {}
+    settings: StoredSettings = {}
     """Those outside the grid that the results depend on, by `key.path`."""
     seconds: float = 0.0
     """Spent on trials, by every process that has worked on the sweep."""

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field
 from automl.config.training import FinetuneSettings
 from automl.errors import InputError
 from automl.runs.artifacts import Artifact
+from automl.runs.migrations import StoredSettings
 from automl.runs.record import Record
 from automl.runs.state import are_close
 from automl.runs.storage.store import MemoryStore, Store
@@ -110,7 +111,7 @@ class CheckpointHeader(Record):
 
     model_config = _STORED_NAMES
 
-    facts: dict[str, Any]
+    facts: StoredSettings
     """Everything that the weights depend on, by the name that a message gives it."""
     state: TrainState = Field(alias="course")
 

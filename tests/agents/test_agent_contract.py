@@ -65,9 +65,9 @@ def test_each_of_ddpgs_keys_changes_what_it_learns(setting):
     assert learnt(**setting) != learnt()
 
 
-def test_random_search_takes_ddpgs_noise_unless_it_has_its_own():
+def test_random_search_takes_only_its_own_noise():
     ddpg = {"noise": 0.2, "tau": 0.1}
-    assert SearchSettings(agent="random", ddpg=ddpg).agent_settings == {"noise": 0.2}
+    assert SearchSettings(agent="random", ddpg=ddpg).agent_settings == {}
     own = SearchSettings(agent="random", ddpg=ddpg, random={"noise": 0.1})
     assert own.agent_settings == {"noise": 0.1}
     assert SearchSettings(agent="cem", ddpg=ddpg).agent_settings == {}

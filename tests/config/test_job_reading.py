@@ -99,7 +99,7 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(
         ("budget: {flops: 50}", "budget.flops: 50"),
         ("channels: {pins: {a.b: 2}}", "channels.pins.a.b must be less than or equal to 1"),
         ("compress: []", "compress: list should have at least 1 item"),
-        ("format: 2\nfuture: 1", "Upgrade"),
+        ("format: 4\nfuture: 1", "Upgrade"),
         ("search:\n\tseed: 1", "not tabs"),
         ("name: !!python/name:os.getcwd", "tag"),
         ("---\nname: b", "second document"),

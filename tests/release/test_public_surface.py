@@ -54,22 +54,6 @@ def test_a_command_takes_the_same_words(name):
     assert not any(each["required"] for each in [*now["arguments"][count:], *added])
 
 
-# A small model still gets the released values of these.
-FOLLOW_THE_MODEL = {
-    *("samples.calibration", "samples.screening", "samples.reward", "samples.test"),
-    *("search.episodes", "search.shortlist", "search.finalists"),
-    *("bits.range", "bits.first_and_last", "codebook.first_and_last"),
-}
-
-
-def test_every_setting_keeps_its_default(root):
-    now = public_surface.default_settings(root)
-    changed = {key for key, value in RELEASED["defaults"].items() if now.get(key, "gone") != value}
-    assert {key: now.get(key) for key in changed} == dict.fromkeys(
-        changed & FOLLOW_THE_MODEL, "auto"
-    )
-
-
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_whole_job_of_the_release_is_accepted(root, name):
     assert automl.inspect(root / "finished" / name / "job.yaml")["unreachable"] is None

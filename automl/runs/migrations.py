@@ -1,0 +1,161 @@
+"""Migrations: what an earlier release stored becomes today's data when it is opened.
+
+Format 1 is that of release 5480846, and format 2 that of 40f7b26. Nothing outside this file knows
+what they lacked. To change a setting, add a line to the last function in `_JOB_STEPS`.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from automl.config.yaml_text import WrittenScalar
+
+FORMAT = 3
+"""Of a job, and of every stored file that has changed since the last release."""
+_STARTED_IN = "started in format"
+_ABSENT = object()
+
+
+class _Settings:
+    """A job's settings by `key.path`: in sections, as in a job file, or flat, as a run records."""
+
+    def __init__(self, content: Mapping[str, Any], *, is_flat: bool) -> None:
+        self.content, self._is_flat = dict(content), is_flat
+
+    def __contains__(self, key: str) -> bool:
+        return self.get(key, _ABSENT) is not _ABSENT
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value: Any = self.content
+        for name in self._path(key):
+            if not isinstance(value, Mapping) or name not in value:
+                return default
+            value = value[name]
+        return value.value if isinstance(value, WrittenScalar) else value
+
+    def set(self, key: str, value: Any) -> None:
+        *sections, name = self._path(key)
+        self._section(sections)[name] = value
+
+    def default(self, key: str, value: Any) -> None:
+        """For a new setting or a changed default: the value that an old job meant by silence."""
+        if key not in self:
+            self.set(key, value)
+
+    def remove(self, *keys: str) -> None:
+        """For settings or whole sections that are gone. A sweep over one is left to be refused."""
+        for key in keys:
+            if self._is_flat:
+                self.content = {
+                    k: v for k, v in self.content.items() if not f"{k}.".startswith(f"{key}.")
+                }
+            elif key in self:
+                *sections, name = self._path(key)
+                del self._section(sections)[name]
+
+    def swept(self, key: str) -> list[Any]:
+        """The values that a sweep gives the key."""
+        sweep = self.get("sweep")
+        values = sweep.get(key) if isinstance(sweep, Mapping) else None
+        return values if isinstance(values, list) else []
+
+    def _path(self, key: str) -> list[str]:
+        return [key] if self._is_flat else key.split(".")
+
+    def _section(self, path: list[str]) -> dict[str, Any]:
+        """A copy in the section's place, as a YAML alias may share the original."""
+        section = self.content
+        for name in path:
+            inner = section.get(name) or {}
+            if not isinstance(inner, Mapping):
+                return {}  # A mistake, which validation reports.
+            section[name] = dict(inner)
+            section = section[name]
+        return section
+
+
+def _job_to_format_2(job: _Settings) -> None:
+    """Format 1 lacked these settings, and worked as they do at these values."""
+    job.default("model.dtype", "float32")
+    job.default("model.keep", [])
+    job.default("task.pooling", "none")
+    for key in (
+        "model.fold",
+        "model.inherit",
+        "budget.whole_file",
+        "bits.reduce_range",
+        "bits.matrices",
+        "codebook.matrices",
+        "sparsity.matrices",
+        "export.free_axes",
+        "export.ort_operators",
+    ):
+        job.default(key, False)
+    if str(job.get("data.source")).lower().endswith(".txt"):
+        job.default("data.pack", False)
+
+
+def _job_to_format_3(job: _Settings) -> None:
+    job.default("compress", ["channels"])
+    is_random = "random" in (job.get("search.agent"), *job.swept("search.agent"))
+    noise = job.get("search.ddpg.noise")
+    if is_random and noise is not None and job.get("search.random.noise") is None:
+        job.set("search.random.noise", noise)
+
+
+_JOB_STEPS = {1: _job_to_format_2, 2: _job_to_format_3}
+"""What takes a job from each format to the next."""
+
+
+def upgraded_job(job: Mapping[str, Any]) -> dict[str, Any]:
+    """A job file's content, with the meaning that it had. One without a `format` is today's."""
+    settings = _Settings(job, is_flat=False)
+    return _upgraded(settings, _format_of(settings))
+
+
+def job_for_stopped_run(job: Mapping[str, Any], started_with: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's job file, read as by the release that started the run which it is to carry on."""
+    version = None if "format" in job else started_with.get(_STARTED_IN)
+    return _upgraded(_Settings(job, is_flat=False), version)
+
+
+def _upgraded_flat(content: dict[str, Any]) -> dict[str, Any]:
+    settings = _Settings(content, is_flat=True)
+    version = _format_of(settings)
+    return content if version is None else _upgraded(settings, version) | {_STARTED_IN: version}
+
+
+StoredSettings = Annotated[dict[str, Any], AfterValidator(_upgraded_flat)]
+"""The settings that a run started with, by `key.path`. They take the same steps as its job."""
+
+
+def _upgraded(job: _Settings, version: int | None) -> dict[str, Any]:
+    if version is None:
+        return job.content
+    for each in range(version, FORMAT):
+        _JOB_STEPS[each](job)
+    return job.content | {"format": FORMAT}
+
+
+def _format_of(job: _Settings) -> int | None:
+    """None unless it is an older one. Both releases wrote `format: 1`, and all their settings."""
+    version = job.get("format")
+    if type(version) is not int or version not in _JOB_STEPS:
+        return None
+    is_whole = "task.peak" in job and "finetune.monitor.channel" in job
+    is_first = is_whole and "model.keep" not in job and "model.fold" not in job
+    return 2 if version == 1 and not is_first else version
+
+
+def _upgraded_policy(settings: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    unrecorded = {
+        "bits": {"reduce_range": False, "matrices": False},
+        "codebook": {"matrices": False},
+        "sparsity": {"matrices": False},
+    }
+    return {method: unrecorded.get(method, {}) | own for method, own in settings.items()}
+
+
+PolicySettings = Annotated[dict[str, dict[str, Any]], AfterValidator(_upgraded_policy)]
+"""Each method's settings in policy.json. One that format 1 did not record was off."""
