@@ -23,7 +23,7 @@ from in_process import Lab, with_search
 from automl.agents.ddpg.algorithm import DDPGConfig
 from automl.config.schema import DdpgSettings
 from automl.envs.protocol import Levels
-from automl.runs.episodes import NETWORKS_FILE, Episode, SavedAgent
+from automl.runs.episodes import AGENT_FILE, Episode, SavedAgent
 from automl.runs.storage.locations import open_store
 from automl.runs.work_results import Scores
 from automl.searching.episodes import run_episodes
@@ -106,7 +106,7 @@ class Bench(Lab):
         start = self.goal(share, self.task_settings.measure).start() if share else self.start
         words = [agent, share, *(f"{key}={search[key]}" for key in sorted(search))]
         run = (after or self.folder / "runs") / "-".join(str(word) for word in words if word)
-        saved = after and SavedAgent.read_networks(after / NETWORKS_FILE, str(after))
+        saved = after and SavedAgent.read(after / AGENT_FILE, str(after))
         context = replace(with_search(self.context, **AGENTS[agent], **search), saved_agent=saved)
         episodes = run_episodes(context, open_store(run), start)
         return episodes, ranked_policies(context, start, episodes)[0], run

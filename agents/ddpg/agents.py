@@ -61,8 +61,8 @@ class _DdpgAgent(Agent):
         shapes = {name: tensor.shape for name, tensor in self.networks().items()}
         if shapes != {name: tensor.shape for name, tensor in networks.items()}:
             raise InputError(
-                "The networks in search.start_from do not fit this release's agent. Give the "
-                "run's agent.json, which starts a search without them."
+                "The networks in search.start_from do not fit this release's agent. Start from "
+                "another run, or choose another search.agent, which takes only its policy."
             )
         tensors = {name: torch.tensor(array) for name, array in networks.items()}
         targets = {f"target_{name}": tensor for name, tensor in tensors.items()}

@@ -33,7 +33,6 @@ from automl.searching.progress import ProgressTracker
 from automl.searching.stages import apply_stages, train_stages
 from automl.searching.transfer import require_same_methods, with_usable_networks
 from automl.task.task import Task
-from automl.text import read_text
 from automl.training.augmentation import check_augmentable
 from automl.training.batches import local_feed, steps_per_epoch
 from automl.training.initialisation import fitting_tensors
@@ -45,8 +44,6 @@ from automl.workers.evaluator import Evaluator
 from automl.workers.work import LocalPool, Pool
 from automl.workers.worker_log import WorkerLog
 from automl.workers.workload import Workload
-
-_MAX_AGENT_BYTES = 16 * 2**20
 
 
 class Prepared(NamedTuple):
@@ -196,10 +193,6 @@ def read_saved_agent(job: Job, space: Space) -> SavedAgent | None:
         raise InputError(
             f"search.start_from: there is no {path}. Give a search's run, or its {AGENT_FILE}."
         )
-    origin = f"search.start_from: {path}"
-    if path.suffix == ".safetensors":
-        saved = SavedAgent.read_networks(path, origin)
-    else:
-        saved = SavedAgent.parse(read_text(path, _MAX_AGENT_BYTES), origin)
+    saved = SavedAgent.read(path, f"search.start_from: {path}")
     require_same_methods(saved, space)
     return with_usable_networks(saved, job.search)

@@ -11,12 +11,12 @@ import safetensors.numpy
 from pydantic import Field
 
 from automl.errors import InputError
+from automl.runs.migrations import OLD_AGENT_FILE, old_agent_text
 from automl.runs.record import Part, Record
 
 EPISODES_JOURNAL = "episodes"
-AGENT_FILE = "agent.json"
-NETWORKS_FILE = "agent.safetensors"
-AGENT_FILES = (NETWORKS_FILE, AGENT_FILE)
+AGENT_FILE = "agent.safetensors"
+AGENT_FILES = (AGENT_FILE, OLD_AGENT_FILE)
 """A search starts from the first of these that a run has."""
 _HEADER = "agent"
 
@@ -55,7 +55,7 @@ class SavedStep(Part):
 class SavedAgent(Record):
     """What an agent has learnt, for `search.start_from`.
 
-    agent.json is this record. agent.safetensors is the networks, with the record in its header.
+    agent.safetensors holds its networks, if it has any, with this record in the header.
     """
 
     agent: str
@@ -74,18 +74,18 @@ class SavedAgent(Record):
             content += safetensors.numpy.save(self.networks)
         return hashlib.sha256(content).hexdigest()
 
-    def dump_networks(self) -> bytes:
+    def dump(self) -> bytes:
         return safetensors.numpy.save(self.networks, {_HEADER: self.model_dump_json()})
 
     @classmethod
-    def read_networks(cls, path: Path, origin: str) -> Self:
-        """Reads an agent.safetensors. Raises InputError, which names its `origin`."""
+    def read(cls, path: Path, origin: str) -> Self:
+        """Raises InputError, which names the file's `origin`."""
+        if (text := old_agent_text(path)) is not None:
+            return cls.parse(text, origin)
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 if _HEADER not in (header := file.metadata() or {}):
-                    raise InputError(
-                        f"{origin} holds no agent. Give a run, or its {NETWORKS_FILE}."
-                    )
+                    raise InputError(f"{origin} holds no agent. Give a run, or its {AGENT_FILE}.")
                 networks = {name: file.get_tensor(name) for name in sorted(file.keys())}
         except (safetensors.SafetensorError, TypeError) as error:
             raise InputError(f"{origin} cannot be read: {error}.") from error

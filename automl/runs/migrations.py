@@ -5,15 +5,18 @@ what they lacked. To change a setting, add a line to the last function in `_JOB_
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
 from automl.config.yaml_text import WrittenScalar
+from automl.text import read_text
 
 FORMAT = 3
 """Of a job, and of every stored file that has changed since the last release."""
 _STARTED_IN = "started in format"
+_MOST_AGENT_BYTES = 16 * 2**20
 _ABSENT = object()
 
 
@@ -159,3 +162,12 @@ def _upgraded_policy(settings: dict[str, dict[str, Any]]) -> dict[str, dict[str,
 
 PolicySettings = Annotated[dict[str, dict[str, Any]], AfterValidator(_upgraded_policy)]
 """Each method's settings in policy.json. One that format 1 did not record was off."""
+
+
+OLD_AGENT_FILE = "agent.json"
+"""Formats 1 and 2 saved an agent as this, and networks only in the file that is now the agent."""
+
+
+def old_agent_text(path: Path) -> str | None:
+    """The record of an agent that was saved as JSON; None for today's kind of file."""
+    return None if path.suffix == ".safetensors" else read_text(path, _MOST_AGENT_BYTES)

@@ -11,7 +11,7 @@ from automl.envs.protocol import Levels
 from automl.errors import InputError
 from automl.methods.budgeted import BudgetedSpace
 from automl.methods.space import Space
-from automl.runs.episodes import AGENT_FILE, NETWORKS_FILE, SavedAgent, SavedStep
+from automl.runs.episodes import AGENT_FILE, SavedAgent, SavedStep
 from automl.runs.storage.store import Store
 from automl.searching.goals import SearchStart
 
@@ -27,7 +27,7 @@ def save_agent(
     networks: Networks,
     episodes: int,
 ) -> None:
-    """Writes agent.json and, for an agent that has networks, agent.safetensors."""
+    """Writes agent.safetensors."""
     surrogate = problem.surrogate
     actions, scales = positions_of(start.space, surrogate.best), surrogate.weights.log_scales
     saved = SavedAgent(
@@ -38,8 +38,6 @@ def save_agent(
         preset=search.preset,
         networks=dict(networks),
     )
-    if networks:
-        store.write(NETWORKS_FILE, saved.dump_networks())
     store.write(AGENT_FILE, saved.dump())
 
 
@@ -73,8 +71,7 @@ def with_usable_networks(saved: SavedAgent, search: SearchSettings) -> SavedAgen
     if first is not None and search.ddpg.hidden not in (None, len(first)):
         raise InputError(
             f"The networks in search.start_from have {len(first)} hidden units, and "
-            f"search.ddpg.hidden is {search.ddpg.hidden}. Remove that setting, or give the run's "
-            f"{AGENT_FILE}, which starts a search without the networks."
+            f"search.ddpg.hidden is {search.ddpg.hidden}. Remove that setting."
         )
     return saved
 

@@ -12,7 +12,7 @@ from automl.commands.prepare import local_context, read_saved_agent
 from automl.config.reading import read_job
 from automl.methods.budgeted import BudgetedSpace, reachable_limits
 from automl.methods.registry import make_space
-from automl.runs.episodes import AGENT_FILES, NETWORKS_FILE
+from automl.runs.episodes import AGENT_FILE
 from automl.runs.storage.locations import open_store
 from automl.runs.storage.store import MemoryStore
 from automl.runs.work_results import Scores
@@ -94,12 +94,11 @@ def test_it_waits_only_when_the_lag_is_reached(context, lag):
 def test_neither_the_workers_speed_nor_a_resume_changes_the_episodes_or_the_agent(context):
     store, events, settings = MemoryStore(), [], {"agent": "ddpg", "episodes": 14}
     whole = search(context, store, **settings)
-    agent = [store.read(name) for name in AGENT_FILES]
+    agent = store.read(AGENT_FILE)
     store.write("episodes.jsonl", b"".join(store.read("episodes.jsonl").splitlines(True)[:9]))
-    for name in AGENT_FILES:
-        store.delete(name)
+    store.delete(AGENT_FILE)
     assert search(slowed(context, events), store, **settings) == whole
-    assert (len(events), [store.read(name) for name in AGENT_FILES]) == (5, agent)
+    assert (len(events), store.read(AGENT_FILE)) == (5, agent)
 
 
 def test_a_journal_that_the_agent_would_not_have_written_is_kept_and_learnt_from(context):
@@ -138,15 +137,14 @@ def test_small_gains_add_up_to_one_that_renews_the_patience():
     assert episodes_since_gain([0.0, 0.004, 0.008, math.nan, 0.012, -1.0]) == 1
 
 
-@pytest.mark.parametrize("file", AGENT_FILES)
-def test_a_saved_agent_gives_a_head_start(context, tmp_path, file):
+def test_a_saved_agent_gives_a_head_start(context, tmp_path):
     # The tiny model's own best policy is hardly better than a cold start, so it cannot show this.
     lopsided, store = replace(context, pool=TargetPool([12, 4, 21])), open_store(tmp_path)
     search(lopsided, store, agent="ddpg", prior=False, episodes=24)
     settings = {"agent": "ddpg", "prior": False, "episodes": 4}
-    job = prepared(context, start_from=str(tmp_path / file), **settings)[0].job
+    job = prepared(context, start_from=str(tmp_path), **settings)[0].job
     saved = read_saved_agent(job, context.space)
-    assert bool(saved.networks) == (file == NETWORKS_FILE)
+    assert saved.networks
     cold, warm = (search(replace(lopsided, saved_agent=s), **settings) for s in (None, saved))
     cold_error, warm_error = (np.mean([e.divergence for e in each]) for each in (cold, warm))
     assert warm_error < 0.5 * cold_error

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,14 +27,20 @@ def run(shared_ray, tiny_job, tmp_path_factory):
     return folder
 
 
+def set_actions(file, actions):
+    saved = SavedAgent.read(Path(file), "it")
+    pairs = zip(saved.steps, actions, strict=True)
+    steps = tuple(step.model_copy(update={"action": action}) for step, action in pairs)
+    Path(file).write_bytes(saved.model_copy(update={"steps": steps}).dump())
+
+
 @pytest.mark.slow
 def test_another_agent_starts_where_the_saved_one_ended(run, tiny_job, tmp_path):
-    saved = json.loads((run / "agent.json").read_text())
-    assert (saved["format"], saved["agent"], saved["episodes"]) == (1, "cem", 16)
+    saved = SavedAgent.read(run / "agent.safetensors", "it")
+    assert (saved.agent, saved.episodes) == ("cem", 16)
+    assert [each.name for each in run.glob("agent.*")] == ["agent.safetensors"]
     # Widths of 12, 4 and 21, which fill the budget in a corner that no search would favour.
-    for step, action in zip(saved["steps"], (1, 0.25, 0.875), strict=True):
-        step["action"] = action
-    (tmp_path / "agent.json").write_text(json.dumps(saved))
+    set_actions(shutil.copy(run / "agent.safetensors", tmp_path), (1, 0.25, 0.875))
     search = COLD | {"episodes": 6, "start_from": str(tmp_path)}
     automl.search(tiny_job, out=tmp_path / "run", search=search, **QUIET)
     lines = (tmp_path / "run" / "episodes.jsonl").read_text().splitlines()
@@ -43,13 +50,11 @@ def test_another_agent_starts_where_the_saved_one_ended(run, tiny_job, tmp_path)
 
 @pytest.mark.slow
 def test_a_resume_notices_another_saved_agent(run, tiny_job, tmp_path):
-    file = shutil.copy(run / "agent.json", tmp_path / "start.json")
+    file = shutil.copy(run / "agent.safetensors", tmp_path / "start.safetensors")
     search = COLD | {"episodes": 2, "start_from": str(file)}
     automl.search(tiny_job, out=tmp_path / "run", search=search, **QUIET)
     (tmp_path / "run" / "result.json").unlink()
-    saved = json.loads(file.read_text())
-    saved["steps"][0]["action"] /= 2
-    file.write_text(json.dumps(saved))
+    set_actions(file, (0.1, 0.2, 0.3))
     with pytest.raises(automl.InputError, match=r"search\.start_from has changed"):
         automl.resume(tmp_path / "run", progress=False)
 
@@ -58,7 +63,7 @@ def test_a_resume_notices_another_saved_agent(run, tiny_job, tmp_path):
 @pytest.mark.parametrize(
     ("file", "sections", "message"),
     [
-        ("model", {}, "there is no .*agent.json"),
+        ("model", {}, "there is no .*agent.safetensors"),
         ("policy.json", {}, "not as expected at agent"),
         ("report.html", {}, "not valid JSON"),
         ("", {"compress": ["channels", "bits"]}, "searched channels, and knows nothing of bits"),
@@ -85,7 +90,9 @@ def test_slots_of_a_deeper_model_take_after_their_like_and_fill_the_budget():
     shallow, deep = start_of(2, 0.5), start_of(3, 0.3)
     unscaled = [0.0] * len(shallow.prior)
     steps = learnt_steps(shallow, [wanted(slot.name) for slot in shallow.space.slots], unscaled)
-    saved = SavedAgent.parse(SavedAgent(agent="ddpg", episodes=1, steps=steps).dump(), "it")
+    saved = SavedAgent.parse(
+        SavedAgent(agent="ddpg", episodes=1, steps=steps).model_dump_json(), "it"
+    )
     levels = carried_over(saved, deep, corrects_prior=False)
     kept = np.array(positions_of(deep.space, levels))
     before = np.array([wanted(slot.name) for slot in deep.space.slots])
@@ -107,8 +114,8 @@ def test_networks_are_read_back_and_used_only_by_their_own_kind_of_agent(tmp_pat
     saved = SavedAgent(
         agent="ddpg", episodes=1, steps=(step,), prior=True, preset="dyna", networks=networks
     )
-    (file := tmp_path / "agent.safetensors").write_bytes(saved.dump_networks())
-    read = SavedAgent.read_networks(file, "it")
+    (file := tmp_path / "agent.safetensors").write_bytes(saved.dump())
+    read = SavedAgent.read(file, "it")
     assert with_usable_networks(read, SearchSettings()).fingerprint() == saved.fingerprint()
     for other in ({"agent": "cem"}, {"ddpg": {"preset": "amc"}}):
         assert with_usable_networks(read, SearchSettings(**other)).networks == {}
@@ -117,10 +124,10 @@ def test_networks_are_read_back_and_used_only_by_their_own_kind_of_agent(tmp_pat
 
     broken = saved.model_copy(update={"networks": {"actor.0.weight": np.full(1, np.nan)}})
     for content, message in (
-        (saved.dump_networks()[:-4], "cannot be read"),
+        (saved.dump()[:-4], "cannot be read"),
         (safetensors.numpy.save(networks), "holds no agent"),
-        (broken.dump_networks(), "not finite"),
+        (broken.dump(), "not finite"),
     ):
         file.write_bytes(content)
         with pytest.raises(automl.InputError, match=message):
-            SavedAgent.read_networks(file, "it")
+            SavedAgent.read(file, "it")
