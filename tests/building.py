@@ -1,5 +1,6 @@
 """The inside of a run, set up in this process."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ def noise(*shape, count=400):
 
 
 def space_of(model, data=None, **sections):
-    inputs = gather_inputs(model, data, sections, ())
+    inputs = replace(gather_inputs(model, data, sections, ()), purpose="measure")
     task = inputs.load()
     return make_space(inputs.job, task), task, inputs.job
 

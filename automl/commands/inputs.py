@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -22,9 +22,10 @@ from automl.models.constants import mark_constants
 from automl.models.conventions import Conventions, conventions_of, stored_conventions
 from automl.models.folding import fold_weights
 from automl.models.huggingface import computed_buffer_dtypes, hf_location, stored_config
-from automl.models.loading import load_model, unwrap, with_weights, without_hub_alias
+from automl.models.loading import load_model, unwrap, with_weights
 from automl.models.pooling import pooled_for_job, pooling_of
 from automl.models.precision import DTYPES, Dtypes, make_working
+from automl.models.pretraining import has_weights, require_weights, with_library_weights
 from automl.runs.model_card import ModelCard
 from automl.task.task import Task, make_task
 
@@ -41,6 +42,8 @@ class Inputs:
     """The job to write down, where the one that runs has had its paths relocated."""
     task_code: Mapping[str, Any] = field(default_factory=dict)
     """A score, loss or divergence passed from Python."""
+    purpose: Literal["score", "train", "measure"] = "score"
+    """Training makes weights, and costs do not depend on them. A score needs them."""
 
     @property
     def in_memory(self) -> bool:
@@ -49,10 +52,7 @@ class Inputs:
     @property
     def has_weights(self) -> bool:
         """False where the model may never have been trained."""
-        settings = self._local.model
-        pretrained = settings.args.get("pretrained") or settings.args.get("weights")
-        pretrained = pretrained or hf_location(settings.source)
-        return bool(self.model is not None or settings.weights or pretrained or self._folder)
+        return bool(self.model is not None or self._folder or has_weights(self._local.model))
 
     def load(self) -> Task:
         """Loads the model and the data, and checks them against each other."""
@@ -75,7 +75,7 @@ class Inputs:
 
     def card(self, task: Task) -> ModelCard:
         """What `automl.load` needs to rebuild this model."""
-        written = without_hub_alias((self.recorded or self.job).model)
+        written = with_library_weights((self.recorded or self.job).model)
         pooling = pooling_of(task.model)
         own: dict[str, Any] = {
             "preprocessing": task.data.preprocessing,
@@ -94,7 +94,7 @@ class Inputs:
     @cached_property
     def _local(self) -> Job:
         job = with_downloads(self.job)
-        return job.model_copy(update={"model": without_hub_alias(job.model)})
+        return job.model_copy(update={"model": with_library_weights(job.model)})
 
     @property
     def _folder(self) -> Path | None:
@@ -121,7 +121,9 @@ class Inputs:
         elif settings.original:
             raise InputError("model.original goes with a run's model folder as model.source.")
         else:
-            return load_model(settings)
+            model = load_model(settings)
+            require_weights(model, settings, may_be_random=self.purpose != "score")
+            return model
         return with_weights(model, settings.weights)
 
     def _conventions(self, model: nn.Module) -> Conventions:

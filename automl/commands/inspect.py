@@ -1,5 +1,6 @@
 """`inspect` and `evaluate`: facts about a job that change nothing."""
 
+from dataclasses import replace
 from typing import Any
 
 from automl.analysis.counting import count_flops, count_params
@@ -25,7 +26,7 @@ from automl.workers.workload import make_workload, plan_workload
 
 def inspect_job(inputs: Inputs) -> dict[str, Any]:
     """The job's slots and costs, as `automl inspect --json` prints them."""
-    job, task, space = prepare(inputs, ProgressTracker())
+    job, task, space = prepare(replace(inputs, purpose="measure"), ProgressTracker())
     data = task.data
     if job.budget.latency is not None and job.latency.table is not None:
         space = timed_space(job, task, space, None, ProgressTracker()).space

@@ -65,7 +65,7 @@ def require_useful_score(workload: Workload) -> None:
         f"and chance gives {shown.format(chance)}, so a search by the score would learn nothing. "
         "The likely causes: the inputs' normalisation or size (data.mean, data.std, data.size); "
         "labels in another order than the model's outputs (data.classes); or missing weights "
-        "(model.weights, or pretrained in model.args). To search anyway, set "
+        "(model.weights). To search anyway, set "
         "search.reward=fidelity or task.allow_chance=true."
     )
 

@@ -1,6 +1,6 @@
 """`profile`, and the latency table of any command whose job has a latency budget."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from automl.commands.inputs import Inputs
@@ -52,7 +52,7 @@ def run_profile(inputs: Inputs, out: Path, bundle: bool, tracker: ProgressTracke
         raise InputError(
             "A kit times ONNX Runtime. For torch, run `automl profile` on the target itself."
         )
-    job, task, space = prepare(inputs, tracker)
+    job, task, space = prepare(replace(inputs, purpose="measure"), tracker)
     space = _rounded(job, space)
     if bundle:
         tracker.begin("exporting")

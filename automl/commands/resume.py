@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -49,7 +50,8 @@ def stored_inputs(
 def reopen(inputs: Inputs, store: Store, tracker: ProgressTracker) -> Finished:
     """A run that has its result, though it may have been killed while it tidied up."""
     close_run(store)
-    model = load_model_folder(local_model_folder(store.location), inputs.load_model(), False)
+    original = replace(inputs, purpose="measure").load_model()
+    model = load_model_folder(local_model_folder(store.location), original, False)
     tracker.finish()
     return Finished(store, model)
 

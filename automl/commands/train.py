@@ -32,6 +32,7 @@ from automl.workers.workload import make_workload
 def run_train(inputs: Inputs, store: Store, tracker: ProgressTracker) -> Finished:
     """Trains the model, or goes on from the checkpoint of a stopped training in the store."""
     started, job_text = time.monotonic(), dump_job(inputs.job)
+    inputs = replace(inputs, purpose="train")
     _require_ours(store)
     if not inputs.job.finetune.steps and not inputs.job.finetune.epochs:
         raise InputError("finetune.steps is 0, so there is nothing to do. Set finetune.steps=1000.")

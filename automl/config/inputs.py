@@ -37,6 +37,8 @@ class ModelSettings(Section):
     source: str
     args: dict[str, Any] = Field(default_factory=dict)
     weights: str | None = None
+    random_weights: bool = False
+    """Whether a library model's weights may be random where the job names none."""
     original: str | None = None
     """For a model folder of a user's own class: what builds it uncompressed, given `args`."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

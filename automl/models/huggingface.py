@@ -1,7 +1,6 @@
 """Models of the transformers library: from safetensors only, and with no code but its own."""
 
 import json
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ from automl.models.torch_state import seeded
 from automl.models.user_code import blamed_on_input
 
 _CONFIG_FILE = "config.json"
+_MISSING = "_automl_missing_weights"
 _GENERATION = "generation_config"
 # Each of these can name code or a pickle to fetch, such as an attention kernel on the hub.
 _UNSAFE_KEYS = ("_implementation", "auto_map", "custom_pipelines", "transformers_weights")
@@ -112,11 +112,14 @@ def _load(location: str, args: Mapping[str, Any], adapter: Adapter | None) -> nn
         )
     if adapter is not None:
         adapter.merge_into(model)
-    if missing := sorted(set(report["missing_keys"]) - set(adapter.tensors if adapter else ())):
-        logging.getLogger(__name__).warning(
-            "%s has no weights for %s, which start at random.", location, ", ".join(missing[:4])
-        )
+    missing = set(report["missing_keys"]) - set(adapter.tensors if adapter else ())
+    setattr(model, _MISSING, sorted(missing))
     return model
+
+
+def missing_weights(model: nn.Module) -> list[str]:
+    """The weights that `load_pretrained` did not find, and which are therefore random."""
+    return list(getattr(model, _MISSING, ()))
 
 
 def stored_config(model: Any) -> dict[str, Any]:

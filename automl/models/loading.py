@@ -48,14 +48,6 @@ def with_weights(model: nn.Module, path: str | None) -> nn.Module:
     return with_dense_tensors(make_compressible(model))
 
 
-def without_hub_alias(settings: ModelSettings) -> ModelSettings:
-    """timm's models on the hub are built by timm, whose config says how to read images."""
-    if not (location := hf_location(settings.source) or "").startswith("timm/"):
-        return settings
-    args = {"pretrained": True, **settings.args}
-    return settings.model_copy(update={"source": location.replace("/", ":", 1), "args": args})
-
-
 def is_library_source(source: str) -> bool:
     """Whether the model can be rebuilt with no user's code, file or download."""
     library, name = split_library(source) or ("", "")
@@ -126,7 +118,10 @@ def _build(source: str, args: Mapping[str, Any]) -> nn.Module:
         with seeded(0):
             model = load_pretrained(location, args)
     elif library_and_name := split_library(source):
-        advice = "Check model.args; without a network, give model.weights and download nothing."
+        advice = (
+            "Check model.args. Where pretrained weights cannot be downloaded, give model.weights, "
+            "or set model.random_weights=true."
+        )
         with seeded(0), blamed_on_input(f"Building {source}", advice):
             model = _from_library(*library_and_name, args)
     elif split_callable(source):

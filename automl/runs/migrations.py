@@ -101,6 +101,9 @@ def _job_to_format_2(job: _Settings) -> None:
 
 def _job_to_format_3(job: _Settings) -> None:
     job.default("compress", ["channels"])
+    job.default("model.random_weights", True)
+    if "finetune.teacher.source" in job:
+        job.default("finetune.teacher.random_weights", True)
     is_random = "random" in (job.get("search.agent"), *job.swept("search.agent"))
     noise = job.get("search.ddpg.noise")
     if is_random and noise is not None and job.get("search.random.noise") is None:

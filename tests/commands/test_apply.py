@@ -38,6 +38,7 @@ def test_loading_runs_no_code_unless_trusted(applied, tiny_job):
 
 def test_a_library_model_is_rebuilt_with_its_depthwise_layers(tmp_path):
     model = {"source": "zoo:mobilenet_v1", "args": {"width": 0.125, "num_classes": 5}}
+    model["random_weights"] = True
     data, budget = noise(3, 32, 32, count=60), {"flops": 0.5}
     result = automl.apply(model, "uniform", data=data, budget=budget, out=tmp_path, **QUIET)
     inputs = torch.randn(2, 3, 32, 32)

@@ -33,7 +33,8 @@ def prepared(model, data=None, **sections):
     ],
 )
 def test_the_methods_follow_the_budget(budget, methods):
-    job, _, space = prepared("zoo:resnet20", noise(3, 32, 32, count=40), budget=budget)
+    model = {"source": "zoo:resnet20", "random_weights": True}
+    job, _, space = prepared(model, noise(3, 32, 32, count=40), budget=budget)
     assert set(job.compress) == {slot.method for slot in space.slots} == methods
     assert all(pick.reason for pick in space.picks)
     widths = [s.values[:-1] for s in space.slots if s.method in ("channels", "rank")]

@@ -63,7 +63,9 @@ def mixed():
 
 @pytest.mark.slow
 def test_amcs_mobilenet_has_exactly_its_widths():
-    mobilenet = Subject({"source": "zoo:mobilenet_v1"}, noise(3, 32, 32, count=24))
+    mobilenet = Subject(
+        {"source": "zoo:mobilenet_v1", "random_weights": True}, noise(3, 32, 32, count=24)
+    )
     values, notes, written = mobilenet.read(AMC_HALF, "amc")
     assert (list(values.values()), notes) == (AMC_HALF[1:], "")
     assert written["amc.txt"] == ",".join(map(str, AMC_HALF)) + "\n"

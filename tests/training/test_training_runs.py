@@ -95,7 +95,7 @@ def test_a_teacher_beside_the_job_is_what_the_model_learns_from(tiny_job, tmp_pa
 @pytest.mark.parametrize(
     ("teacher", "message"),
     [
-        ({"source": "zoo:demo"}, "teacher fails on a batch"),
+        ({"source": "zoo:demo", "random_weights": True}, "teacher fails on a batch"),
         ({"source": "torch.nn:Flatten"}, r"outputs of shape \[192\] and the model \[4\]"),
         ({"source": "zoo:nothing"}, r"finetune\.teacher.*nothing"),
     ],

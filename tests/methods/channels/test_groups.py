@@ -279,8 +279,8 @@ def test_a_planted_wrong_cut_is_caught_even_behind_a_zero_head():
         ({"source": "zoo:resnet20"}, (3, 8, 8)),
         ({"source": "zoo:mobilenet_v1", "args": {"width": 0.25}}, (3, 32, 32)),
         ({"source": "zoo:mobilenet_v2", "args": {"width": 0.25}}, (3, 32, 32)),
-        ({"source": "torchvision:squeezenet1_1"}, (3, 32, 32)),
-        ({"source": "timm:test_efficientnet"}, (3, 32, 32)),
+        ({"source": "torchvision:squeezenet1_1", "random_weights": True}, (3, 32, 32)),
+        ({"source": "timm:test_efficientnet", "random_weights": True}, (3, 32, 32)),
     ],
     ids=lambda value: value["source"] if isinstance(value, dict) else "",
 )

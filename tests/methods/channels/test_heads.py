@@ -131,6 +131,7 @@ def test_a_weights_file_sets_only_sizes_that_the_model_has(sizes, message):
 @pytest.mark.slow
 def test_a_model_with_fewer_heads_loads_in_a_fresh_process(tmp_path):
     source = {"source": "timm:vit_tiny_patch16_224", "args": {**TINY_VIT, "num_classes": 3}}
+    source["random_weights"] = True
     result = automl.apply(
         source,
         "uniform",

@@ -146,7 +146,7 @@ def test_files_take_the_originals_images_and_the_next_job_shrinks_them_further(t
     np.savez(tmp_path / "data.npz", x_train=images().tensors[0].numpy(), x_test=pixels.numpy())
     job = {"data": tmp_path / "data.npz", "compress": ["resolution", "depth"], "progress": False}
     automl.apply(
-        "zoo:demo",
+        {"source": "zoo:demo", "random_weights": True},
         [0.75, 0, 1],
         out=first,
         resolution={"crop": True},
