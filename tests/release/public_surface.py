@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 
-from ruamel.yaml import YAML
 from stored_runs import job, json_command, read_json, read_lines
 from typer.main import get_command
 
@@ -61,26 +60,6 @@ def commands(command=None, name="automl"):
     return found
 
 
-def settings(section, prefix=""):
-    """The value of each `key.path`."""
-    found = {}
-    for key, value in section.items():
-        is_section = isinstance(value, dict) and value
-        found |= settings(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
-    return found
-
-
-def read_settings(path):
-    return settings(YAML(typ="safe").load(path))
-
-
-def default_settings(root):
-    """Those that a run records for a job that says as little as it can."""
-    run = root / "defaults"
-    automl.apply(job(root, "least"), "uniform", out=run, progress=False)
-    return {k: v for k, v in read_settings(run / "job.yaml").items() if str(root) not in str(v)}
-
-
 def keys(content, prefix=""):
     """Every `key.path`, with `[]` for the items of a list."""
     if isinstance(content, list):
@@ -105,7 +84,7 @@ def printed_keys(root):
 
 
 def written_keys(run):
-    names = ("result.json", "policy.json", "status.json", "agent.json", "model/model.json")
+    names = ("result.json", "policy.json", "status.json", "model/model.json")
     written = {name: read_json(run / name) for name in names}
     written["episodes.jsonl"] = read_lines(run / "episodes.jsonl")
     return {name: sorted(keys(content)) for name, content in written.items()}

@@ -10,11 +10,10 @@ from typer.testing import CliRunner
 import automl
 from automl.cli.main import make_app
 
-FIXTURES = Path(__file__).with_name("format1")
+RELEASES = sorted(Path(__file__).parent.glob("format*"))
 PLACEHOLDER = "/FIXTURES"
 """Stands in the stored files for the folder that they are in."""
 TEXT_SUFFIXES = (".json", ".jsonl", ".yaml", ".csv", ".txt")
-FINISHED = ("channels", "bits", "codebook", "sparsity", "mix", "train")
 MIXED_POLICY = "finished/mix/policy.json"
 NO_EXPORT = {"export": {"formats": []}, "progress": False}
 
@@ -35,7 +34,7 @@ def copy_replacing(source, target, old, new):
     return target
 
 
-def unpack(target, source=FIXTURES):
+def unpack(target, source):
     return copy_replacing(source, target, PLACEHOLDER, target.as_posix())
 
 
@@ -73,11 +72,4 @@ def go_on(root, name):
 
 
 def apply_under_latency(root):
-    return automl.apply(job(root, "latency"), "uniform", **NO_EXPORT)
-
-
-def search_from_saved_agent(root):
-    run = root / "from-agent"
-    short = ["search.episodes=4", "search.shortlist=1"]
-    automl.search(job(root, "episodes"), out=run, overrides=short, progress=False)
-    return run
+    return automl.apply(job(root, "latency"), "uniform", compress="channels", **NO_EXPORT)

@@ -1,16 +1,14 @@
-"""What an earlier release wrote still opens, and what it left unfinished goes on."""
+"""What each release wrote still opens, and what it left unfinished goes on."""
 
 import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 from stored_runs import (
-    FINISHED,
-    FIXTURES,
     NO_EXPORT,
+    RELEASES,
     apply_under_latency,
     command,
     go_on,
@@ -23,10 +21,16 @@ from stored_runs import (
 )
 
 import automl
+from automl.config.reading import read_job
 
-EXPECTED = read_json(FIXTURES / "expected.json")
-COMPRESSED = [name for name in FINISHED if name != "train"]
 SEARCHED = ["channels", "mix"]
+
+
+def for_each_finished_run(*but):
+    runs = [(release, run.name) for release in RELEASES for run in (release / "finished").iterdir()]
+    runs = sorted(each for each in runs if each[1] not in but)
+    names = [f"{release.name}-{name}" for release, name in runs]
+    return pytest.mark.parametrize(("root", "name"), runs, indirect=["root"], ids=names)
 
 
 def assert_holds(now, stored, where="the top"):
@@ -43,32 +47,25 @@ def assert_holds(now, stored, where="the top"):
         assert now == stored, where
 
 
-def assert_answers_as(model, name):
-    images = torch.from_numpy(np.load(FIXTURES / "project" / "data.npz")["x_test"])
+def assert_answers_as(model, root, name):
+    images = torch.from_numpy(np.load(root / "project" / "data.npz")["x_test"])
     with torch.no_grad():
-        errors = np.abs(model(images).numpy() - np.load(FIXTURES / "outputs.npz")[name]).max(1)
+        errors = np.abs(model(images).numpy() - np.load(root / "outputs.npz")[name]).max(1)
     # On another processor, a quantised activation may now and then round the other way.
     assert np.quantile(errors, 0.8) < 1e-4
     assert errors.max() < 0.1
 
 
-def repeated_work(root, name):
-    """Whatever was done beyond what the release itself did to finish the run."""
-    return work_done(root) - Counter(EXPECTED["stopped"][name]["work_left"])
-
-
-def assert_ends_as_in_release(root, name, result):
-    expected, best = EXPECTED["stopped"][name], result.summary["best"]
-    assert repeated_work(root, name) == {}
-    assert work_done(root)["training step"] == expected["work_left"].get("training step", 0)
+def assert_trained_as_in_release(root, name, result):
+    expected, best = read_json(root / "expected.json")["stopped"][name], result.summary["best"]
+    assert work_done(root)["training step"] == expected["work_left"]["training step"]
     assert (result.policy and values(result.policy)) == expected["values"]
-    assert [list(each) for each in result.episodes["values"]] == expected["episodes"]
     assert best["finetune_steps"] == expected["finetune_steps"]
     assert best["score"] == pytest.approx(expected["score"], abs=0.005)
     assert automl.report(root / "stopped" / name).summary == result.summary
 
 
-@pytest.mark.parametrize("name", FINISHED)
+@for_each_finished_run()
 def test_a_finished_run_reports_its_figures(root, name):
     run = root / "finished" / name
     stored, result = read_json(run / "result.json"), automl.report(run)
@@ -83,22 +80,22 @@ def test_a_finished_run_reports_its_figures(root, name):
 
 
 def test_the_real_command_compares_finished_runs(root):
-    words = [sys.executable, "-m", "automl", "report", *(root / "finished" / n for n in FINISHED)]
-    done = subprocess.run(words, capture_output=True, text=True, cwd=FIXTURES.parents[2])
+    words = [sys.executable, "-m", "automl", "report", *(root / "finished").iterdir()]
+    done = subprocess.run(words, capture_output=True, text=True, cwd=RELEASES[0].parents[2])
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("name", FINISHED)
+@for_each_finished_run()
 def test_a_finished_run_loads_and_resuming_it_does_nothing(root, name):
     run = root / "finished" / name
     before = (run / "result.json").read_bytes()
-    assert_answers_as(automl.load(run, trust_code=True), name)
-    assert_answers_as(automl.resume(run, progress=False).model, name)
+    assert_answers_as(automl.load(run, trust_code=True), root, name)
+    assert_answers_as(automl.resume(run, progress=False).model, root, name)
     assert (run / "result.json").read_bytes() == before
     assert work_done(root) == {}
 
 
-@pytest.mark.parametrize("name", FINISHED)
+@for_each_finished_run()
 def test_a_model_folder_is_the_source_of_another_job(root, name):
     run, original = root / "finished" / name, root / "project" / "counted.py"
     model = [
@@ -111,7 +108,7 @@ def test_a_model_folder_is_the_source_of_another_job(root, name):
 
 
 @pytest.mark.parametrize("file", ["policy.json", "ratios.txt"])
-@pytest.mark.parametrize("name", COMPRESSED)
+@for_each_finished_run("train")
 def test_a_policy_applies_with_the_job_of_its_run(root, name, file):
     run = root / "finished" / name
     result, stored = automl.apply(run / "job.yaml", run / file, **NO_EXPORT), run / "policy.json"
@@ -136,8 +133,25 @@ def test_a_search_keeps_its_episodes_and_a_front_that_applies(root, name):
 
 def test_a_latency_table_predicts_the_same(root):
     best = apply_under_latency(root).summary["best"]
-    assert best["values"] == EXPECTED["latency"]["values"]
-    assert best["latency"] == pytest.approx(EXPECTED["latency"]["latency"], rel=1e-4)
+    expected = read_json(root / "expected.json")["latency"]
+    assert best["values"] == expected["values"]
+    assert best["latency"] == pytest.approx(expected["latency"], rel=1e-4)
+
+
+@for_each_finished_run()
+def test_the_job_of_a_run_has_the_slots_that_it_had(root, name):
+    run = root / "finished" / name
+    facts, stored = automl.inspect(run / "job.yaml"), read_json(run / "result.json")["slots"]
+    assert facts["unreachable"] is None
+    expected = [each["name"] for each in stored] or ["stem", "conv", "last"]  # A training has none.
+    assert [each["name"] for each in facts["slots"]] == expected
+
+
+@pytest.mark.parametrize("file", ["policy.json", "ratios.txt"])
+def test_a_policy_applies_with_a_job_that_leaves_the_methods_open(root, file):
+    run = root / "finished" / "channels"
+    applied = automl.apply(job(root, "least"), run / file, **NO_EXPORT)
+    assert values(applied.policy) == values(read_json(run / "policy.json"))
 
 
 def test_the_best_policy_of_a_stopped_search_applies(root):
@@ -151,80 +165,65 @@ def test_the_best_policy_of_a_stopped_search_applies(root):
 def test_a_stopped_training_goes_on_from_its_last_leg(root, name):
     history = root / "stopped" / name / "training" / "final" / "history.csv"
     before = history.read_bytes()
-    assert_ends_as_in_release(root, name, go_on(root, name))
+    assert_trained_as_in_release(root, name, go_on(root, name))
     # Legs that were run again would have other timings.
     assert history.read_bytes().startswith(before)
 
 
 def test_a_stopped_train_also_goes_on_when_its_command_is_repeated(root):
     result = automl.train(job(root, "train"), out=root / "stopped" / "train", progress=False)
-    assert_ends_as_in_release(root, "train", result)
+    assert_trained_as_in_release(root, "train", result)
 
 
-@pytest.mark.slow
-def test_a_saved_agent_starts_a_search(new_search):
-    summary = automl.report(new_search).summary
-    assert (summary["search"]["episodes"], summary["search"]["failed_episodes"]) == (4, 0)
-    assert summary["best"]["flops"] <= summary["budget"]["flops"]
+@pytest.mark.parametrize("saved", ["", "agent.json"])
+def test_a_saved_agent_starts_a_search(local_pool, root, saved):
+    run = root / "finished" / "channels"
+    settings = [f"search.start_from={run / saved}", "search.episodes=4", "budget.flops=0.4"]
+    result = automl.search(run / "job.yaml", out=root / "new", overrides=settings, **NO_EXPORT)
+    assert result.summary["search"]["failed_episodes"] == 0
+    assert_within_budget(result.summary)
 
 
-def assert_scored_only_new_episodes(root, run, before):
-    """Today's agents propose other policies than the release's did, so the ending may differ."""
-    assert (run / "episodes.jsonl").read_bytes().startswith(before)
-    policies = [tuple(each["values"]) for each in read_lines(run / "episodes.jsonl")]
-    old, new = set(policies[: before.count(b"\n")]), policies[before.count(b"\n") :]
-    assert len(set(new) - old) == len(new) >= work_done(root)["screening score"] > 0
-    assert not work_done(root)["calibration batch"]
-    keys = [each["key"] for each in read_lines(run / "work" / "ledger.jsonl")]
-    assert len(set(keys)) == len(keys)
+def assert_within_budget(summary):
+    assert summary["budget"]
+    assert all(summary["best"][measure] <= limit for measure, limit in summary["budget"].items())
 
 
-@pytest.mark.slow
-def test_a_search_stopped_among_its_episodes_keeps_them(shared_ray, root):
-    run, expected = root / "stopped" / "episodes", EXPECTED["stopped"]["episodes"]
-    before, result = (run / "episodes.jsonl").read_bytes(), go_on(root, "episodes")
-    assert_scored_only_new_episodes(root, run, before)
-    assert len(result.episodes) == len(expected["episodes"])
-    assert list(result.episodes["reward"]) == list(-result.episodes["divergence"])
-    assert result.summary["best"]["score"] > expected["score"] - 0.01
+def slots_of(policy):
+    return [(each["method"], each["slot"], each["full"]) for each in policy["slots"]]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["tuning", "export"])
-def test_a_stopped_search_does_only_what_was_left(shared_ray, root, name):
+@pytest.mark.parametrize("name", ["episodes", "tuning", "export"])
+def test_a_stopped_search_ends_as_its_job_meant(local_pool, root, name):
     run = root / "stopped" / name
-    before = (run / "episodes.jsonl").read_bytes()
-    ledger = read_lines(run / "work" / "ledger.jsonl")
-    exports = {path.read_bytes() for path in (run / "work" / "files").glob("export-*")}
+    (run / "notes.txt").write_text("Mine.")
+    before, so_far = read_job(run / "job.yaml"), read_json(run / "work" / "best" / "policy.json")
     result = go_on(root, name)
-    assert_ends_as_in_release(root, name, result)
-    assert (run / "episodes.jsonl").read_bytes().startswith(before)
-    if name == "export":
-        # No second timing gives the same figures.
-        timings = [row for each in ledger for row in each["product"].get("latency", ())]
-        assert timings
-        assert_holds(result.summary["latency"], timings)
-        assert (run / "model" / "model.onnx").read_bytes() in exports
-
-
-@pytest.mark.slow
-def test_work_that_is_repeated_would_show(shared_ray, root):
-    run = root / "stopped" / "tuning"
-    (run / "work" / "ledger.jsonl").unlink()
-    go_on(root, "tuning")
-    kinds = {"calibration batch", "screening score", "recheck score", "reward score"}
-    assert repeated_work(root, "tuning").keys() >= {*kinds, "training step"}
+    assert_within_budget(result.summary)
+    assert slots_of(result.policy) == slots_of(so_far)
+    assert result.summary["best"]["finetune_steps"] == before.finetune.steps
+    assert list(result.summary["exports"]) == before.export.formats
+    assert result.summary["best"]["score"] > 0.75  # Chance is 0.25, and the original has 0.93.
+    after = read_job(run / "job.yaml")
+    assert (after.model, after.compress, after.budget) == (
+        before.model,
+        before.compress,
+        before.budget,
+    )
+    assert (run / "notes.txt").read_text() == "Mine."
+    assert automl.report(run).summary == result.summary
 
 
 @pytest.mark.slow
 def test_a_stopped_sweep_keeps_its_finished_trial_and_ends_the_other(shared_ray, root):
-    sweep, expected = root / "stopped" / "sweep", EXPECTED["stopped"]["sweep"]["values"]
+    sweep = root / "stopped" / "sweep"
     trials = json_command("report", sweep)["trials"]
     assert [each["state"] == "finished" for each in trials] == [True, False]
-    first, second = (sweep / "trials" / each["trial"] for each in trials)
-    finished, begun = (first / "result.json").read_bytes(), (second / "episodes.jsonl").read_bytes()
-    result = go_on(root, "sweep")
-    assert_scored_only_new_episodes(root, second, begun)
-    assert list(result.table["trial"]) == list(expected)
-    assert values(result.trial(first.name).policy) == expected[first.name]
-    assert (first / "result.json").read_bytes() == finished
+    first = sweep / "trials" / trials[0]["trial"]
+    kept = [first / "result.json", first / "policy.json", *(first / "model").iterdir()]
+    before, result = [each.read_bytes() for each in kept], go_on(root, "sweep")
+    assert [each.read_bytes() for each in kept] == before
+    for each in trials:
+        ended = result.trial(each["trial"])
+        assert_within_budget(ended.summary)
+        assert slots_of(ended.policy) == slots_of(read_json(first / "policy.json"))

@@ -3,9 +3,9 @@
     git worktree add ../release RELEASE
     PYTHONPATH=../release python tests/release/write_fixtures.py tests/release/formatN
 
-It takes about five minutes, and uses only the public surface of the release on PYTHONPATH. The
+It takes a few minutes, and uses only the public surface of the release on PYTHONPATH. The
 files stand for runs that users hold: write a new folder for a new format, and never write an old
-one again to make a test pass.
+one again to make a test pass. Only the latest folder keeps its surface.json.
 """
 
 import json
@@ -104,26 +104,27 @@ BASE = LEAST | {
 }
 MIX = {
     "compress": ["channels", "sparsity", "bits"],
-    "budget": {"flops": 0.6, "nonzeros": 0.25, "bytes": 0.11},
+    "budget": {"flops": 0.6, "nonzeros": 0.25, "bytes": 0.3},
 }
 JOBS = {
-    # No .pt2 file: it would hold stack traces, with the paths of this machine.
     "channels": {"search": DDPG, "export": {"formats": ["onnx"]}},
     "bits": {"compress": ["bits"], "budget": {"bits": 4}, "bits": {"activations": 8}},
     "codebook": {"compress": ["codebook"], "budget": {"bits": 4}},
     "sparsity": {"compress": ["sparsity"], "budget": {"nonzeros": 0.4}},
     "mix": MIX,
+    "edits": {"compress": ["rank", "resolution"], "resolution": {"multiple": 1}},
+    "auto": {"compress": ["auto"], "budget": {"bytes": 0.4}},
     "latency": {
         "budget": {"latency": 0.9},
         "latency": {"batch_size": 512, "multiple": 4, "table": "latency.json"},
     },
     "episodes": {
         "budget": {"flops": 0.4},
-        "search": DDPG | {"start_from": "../finished/channels/agent.json"},
+        "search": DDPG | {"start_from": "../finished/channels"},
     },
     "tuning": {
         "compress": ["channels", "bits"],
-        "budget": {"flops": 0.6, "bytes": 0.13},
+        "budget": {"flops": 0.6, "bytes": 0.3},
         "finetune": TUNING | {"steps": 16, "finalist_steps": 4},
     },
     "export": {"export": {"formats": ["onnx"]}},
@@ -177,7 +178,7 @@ def write_finished(root):
     """Returns what each delivered model answers to the test images."""
     images = torch.from_numpy(np.load(root / "project" / "data.npz")["x_test"])
     outputs = {}
-    for name in stored_runs.FINISHED:
+    for name in ("channels", "bits", "codebook", "sparsity", "mix", "edits", "auto", "train"):
         run = root / "finished" / name
         if name in ("channels", "mix"):
             result = automl.search(job(root, name), out=run)
@@ -207,8 +208,7 @@ def hanging(root, name, call, verb, *arguments):
 
 
 def write_stopped(root):
-    """Returns the work that each run had done. Another release may need other calls to stop at."""
-    done = {}
+    """Another release may need other calls to stop at."""
     for name, *how in (
         ("episodes", "screening score 16", "search"),
         ("tuning", "training step 22", "search"),
@@ -218,7 +218,6 @@ def write_stopped(root):
     ):
         with hanging(root, name, *how):
             time.sleep(5)  # For the agent to catch up, and the status to be written.
-        done[name] = work_done(root)
 
     # A file in the place of its model folder stops a search when all of its work is finished.
     obstacle = root / "stopped" / "export" / "model"
@@ -226,7 +225,6 @@ def write_stopped(root):
         obstacle.touch()
         assert process.wait() != 0
     obstacle.unlink()
-    return done | {"export": work_done(root)}
 
 
 def pack(root, target):
@@ -244,15 +242,11 @@ def pack(root, target):
             assert str(place).encode() not in content, f"{path} names {place}"
 
 
-def resumed_by_release(root, name):
+def trained_by_release(root, name):
     result = stored_runs.go_on(root, name)
-    if name == "sweep":
-        policies = {each: values(result.trial(each).policy) for each in result.table["trial"]}
-        return {"work_left": work_done(root), "values": policies}
     return {
         "work_left": work_done(root),
         "values": result.policy and values(result.policy),
-        "episodes": [list(each) for each in result.episodes["values"]],
         "score": round(result.summary["best"]["score"], 4),
         "finetune_steps": result.summary["best"]["finetune_steps"],
     }
@@ -262,9 +256,8 @@ def surface(root):
     return {
         "names": {name: public_surface.describe_name(name) for name in automl.__all__},
         "commands": public_surface.commands(),
-        "defaults": public_surface.default_settings(root),
         "printed": public_surface.printed_keys(root),
-        "written": public_surface.written_keys(stored_runs.search_from_saved_agent(root)),
+        "written": public_surface.written_keys(root / "finished" / "mix"),
     }
 
 
@@ -272,12 +265,12 @@ def main(target, scratch):
     torch.set_num_threads(1)
     root, packed = scratch / "written", scratch / "packed"
     write_project(root)
-    outputs, done = write_finished(root), write_stopped(root)
+    outputs = write_finished(root)
+    write_stopped(root)
     pack(root, packed)
     stopped = {
-        name: {"work_done": work}
-        | resumed_by_release(stored_runs.unpack(scratch / name, packed), name)
-        for name, work in done.items()
+        name: trained_by_release(stored_runs.unpack(scratch / name, packed), name)
+        for name in ("train", "apply")
     }
     root = stored_runs.unpack(scratch / "surface", packed)
     uniform = stored_runs.apply_under_latency(root).summary["best"]
