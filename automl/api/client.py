@@ -46,7 +46,7 @@ class Client:
         overrides: Sequence[str] = (),
         check: bool = True,
     ) -> str:
-        """Checks a search or a sweep, and sends it with its files. Warnings go to stderr.
+        """Checks a search or a sweep, and sends it with its files, which it lists on stderr.
 
         Args:
             job: A job file, a dict of its sections, or the URI of a run to carry on.
@@ -65,7 +65,7 @@ class Client:
         """
         overrides = [overrides] if isinstance(overrides, str) else overrides
         submission = Submission.of(job, overrides, None if out is None else os.fspath(out))
-        return submission.send(lambda: self._connection, check, _warn)
+        return submission.send(lambda: self._connection, check, _warn, _show)
 
     def jobs(self) -> list[JobStatus]:
         """Lists the cluster's searches and sweeps.
@@ -207,6 +207,10 @@ class Client:
 
     def _job(self, job_id: str) -> RemoteJob:
         return RemoteJob(self._connection, job_id)
+
+
+def _show(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def _warn(text: str) -> None:

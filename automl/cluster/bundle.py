@@ -5,7 +5,7 @@ Ray unpacks it on each node as the job's `working_dir`.
 
 import re
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
@@ -38,26 +38,29 @@ def make_manifest(job: Job, uploads: UploadManifest, out: str | None) -> JobMani
     )
 
 
-def write_bundle(
-    target: Path, manifest: JobManifest, uploads: UploadManifest, warn: Callable[[str], None]
-) -> None:
-    """Writes the archive. Raises InputError if the files that must go exceed the upload limit."""
+def write_bundle(target: Path, manifest: JobManifest, uploads: UploadManifest) -> None:
+    """Writes the archive. Raises InputError if it exceeds the upload limit."""
     with zipfile.ZipFile(target, "w") as archive:
         bundle = _Bundle(archive, target)
         archive.writestr(zipfile.ZipInfo(MANIFEST_FILE), manifest.dump())
         archive.writestr(zipfile.ZipInfo(f"{manifest.working_folder}/"), b"")
         bundle.add_package()
-        bundle.add(sorted(uploads.code.modules), "the job's code")
-        for path, key in uploads.named.items():
-            bundle.add(files_under(path), f"{key} ({path})")
-        for path in sorted(uploads.code.mentioned):
-            if bundle.has_room_for(path):
-                bundle.add(files_under(path), str(path))
-            else:
-                warn(
-                    f"The code mentions {path}, which is too large to send. If the job needs it, "
-                    "read it from a URI or a path on the cluster."
-                )
+        for path, reason in uploads.sent().items():
+            bundle.add(files_under(path), f"{reason} ({path})")
+
+
+def describe_bundle(uploads: UploadManifest) -> str:
+    """A line for each of the user's files and folders that is sent, with its size and reason."""
+    lines = ["Sending these, which anyone who may submit to the cluster can read:"]
+    for path, reason in uploads.sent().items():
+        sizes = [each.stat().st_size for each in files_under(path)]
+        count = f"{len(sizes):,} files, " if path.is_dir() else ""
+        lines.append(f"  {shown(path)} ({count}{sum(sizes):,} bytes; {reason})")
+    return "\n".join(lines)
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 class _Bundle:
@@ -79,15 +82,6 @@ class _Bundle:
     def add(self, paths: Iterable[Path], what: str) -> None:
         for path in paths:
             self._write(place_in_bundle(path), path, what)
-
-    def has_room_for(self, path: Path) -> bool:
-        room = self._room() - _CHUNK_BYTES
-        for file in files_under(path):
-            if (name := place_in_bundle(file)) not in self._names:
-                room -= file.stat().st_size + 2 * (len(name) + _INDEX_BYTES_PER_FILE)
-            if room < 0:
-                return False
-        return True
 
     def _write(self, name: str, path: Path, what: str) -> None:
         if name in self._names:

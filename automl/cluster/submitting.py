@@ -9,11 +9,12 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from automl.cluster.bundle import START_FILE, make_manifest, write_bundle
+from automl.cluster.bundle import START_FILE, describe_bundle, make_manifest, shown, write_bundle
 from automl.cluster.connection import Connection
 from automl.cluster.manifest import KIND_KEY, NAME_KEY, OUT_KEY
 from automl.cluster.uploads import UploadManifest, gather_uploads, with_absolute_files
 from automl.cluster.variables import variables_of
+from automl.cluster.watching import watching_reads
 from automl.commands.remote_inputs import read_job_at
 from automl.config.inputs import IN_MEMORY, is_uri
 from automl.config.reading import job_from_mapping, read_job
@@ -115,12 +116,19 @@ class Submission:
         return cls(with_absolute_files(job, base), base, out, variables_of(job))
 
     def send(
-        self, connect: Callable[[], Connection], check: bool, warn: Callable[[str], None]
+        self,
+        connect: Callable[[], Connection],
+        check: bool,
+        warn: Callable[[str], None],
+        show: Callable[[str], None] | None = None,
     ) -> str:
-        """Returns the job's id. It connects only once the job has passed its checks."""
+        """Returns the job's id. It connects only once the job has passed its checks.
+
+        `show`, or else `warn`, is first given the list of what is sent.
+        """
         with TemporaryDirectory(prefix="automl-") as folder:
             bundle = Path(folder) / "job.zip"
-            self._pack(bundle, check, warn)
+            (show or warn)(describe_bundle(self.pack(bundle, check, warn)))
             connection = connect()
             connection.require_same_ray()
             job_id = connection.submit_job(
@@ -133,17 +141,25 @@ class Submission:
             warn(warning)
         return str(job_id)
 
-    def _pack(self, bundle: Path, check: bool, warn: Callable[[str], None]) -> None:
+    def pack(self, bundle: Path, check: bool, warn: Callable[[str], None]) -> UploadManifest:
+        """Writes the bundle, and returns what is in it."""
         uploads = gather_uploads(self.job, self.base)
         for warning in sorted(uploads.warnings):
             warn(warning)
         if check:
             try:
-                check_job(self.job, uploads, self.variables, warn)
+                with watching_reads() as reads:
+                    check_job(self.job, uploads, self.variables, warn)
             except AutomlError as error:
                 raise type(error)(without_values(str(error), self.variables)) from None
-        uploads.code.add_loaded([self.base, *uploads.code_folders])
-        write_bundle(bundle, make_manifest(self.job, uploads, self.out), uploads, warn)
+            uploads.code.add_reads(reads, [*uploads.code_folders, self.base])
+        if withheld := uploads.withheld():
+            warn(
+                f"The job's code names {', '.join(map(shown, withheld))}, which it was not seen "
+                "to read. That is not sent: list in cluster.files whatever it needs."
+            )
+        write_bundle(bundle, make_manifest(self.job, uploads, self.out), uploads)
+        return uploads
 
     def _runtime_env(self, bundle: Path) -> dict[str, Any]:
         wanted = {"working_dir": str(bundle), "env_vars": _OWN_VARIABLES | self.variables}

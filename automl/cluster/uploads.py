@@ -3,12 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from automl.cluster.user_files import CodeFiles, named_by
+from automl.cluster.user_files import CodeFiles, files_under, named_by
 from automl.config.grid import job_at
 from automl.config.inputs import is_uri, split_callable, split_library
 from automl.config.paths import (
@@ -41,6 +41,27 @@ class UploadManifest:
     elsewhere: set[str] = field(default_factory=set)
     """The settings whose files only the cluster will open."""
     warnings: set[str] = field(default_factory=set)
+    on_cluster: Sequence[str] = ()
+    """`cluster.paths`, under which nothing is sent."""
+
+    def sent(self) -> dict[Path, str]:
+        """Each file or folder that goes, with the reason."""
+        read = [each for each in sorted(self.code.read) if not self._stays(each)]
+        code = dict.fromkeys(sorted(self.code.modules), "the job's code")
+        return code | dict.fromkeys(read, "read by the job") | self.named
+
+    def withheld(self) -> list[Path]:
+        """What the code mentions and does not go, whole or in part."""
+        sent = self.sent()
+
+        def is_missing(file: Path) -> bool:
+            return sent.keys().isdisjoint([file, *file.parents])
+
+        mentioned = [each for each in sorted(self.code.mentioned) if not self._stays(each)]
+        return [p for p in mentioned if is_missing(p) and any(map(is_missing, files_under(p)))]
+
+    def _stays(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self.on_cluster))
 
 
 def with_absolute_files(job: Job, base: Path) -> Job:
@@ -60,7 +81,7 @@ def with_absolute_files(job: Job, base: Path) -> Job:
 
 def gather_uploads(job: Job, base: Path) -> UploadManifest:
     """Finds the files that the job, and each point of its sweep, refers to."""
-    uploads = UploadManifest()
+    uploads = UploadManifest(on_cluster=job.cluster.paths)
     swept = [
         job_at(job, {key: value})
         for key, values in axes_of(job.sweep).items()
@@ -71,9 +92,6 @@ def gather_uploads(job: Job, base: Path) -> UploadManifest:
         _add_inputs(uploads, each, base)
     for file in job.cluster.files:
         uploads.named[Path(file)], uploads.moved[file] = "cluster.files", Path(file)
-    uploads.code.mentioned = {
-        each for each in uploads.code.mentioned if not _is_on_cluster(each, job)
-    }
     return uploads
 
 

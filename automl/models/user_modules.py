@@ -99,20 +99,27 @@ def _set_aside(module: ModuleType) -> None:
     sys.modules[alias] = module
 
 
-def _set_aside_outdated(finder: FolderFinder) -> None:
-    """Makes way for this folder's modules where another job's, or an edited file's, are loaded."""
-    loaded = [
+def _under_own_names() -> list[tuple[ModuleType, ModuleSpec]]:
+    return [
         (module, module.__spec__)
         for module in user_modules()
         if module.__spec__ and module.__spec__.name == module.__name__
     ]
-    for _, spec in loaded:
+
+
+def set_aside_user_modules() -> None:
+    """Has each of the user's modules run again when it is next imported."""
+    for module, _ in _under_own_names():
+        _set_aside(module)
+
+
+def _set_aside_outdated(finder: FolderFinder) -> None:
+    """Makes way for this folder's modules where another job's, or an edited file's, are loaded."""
+    for _, spec in _under_own_names():
         rival = None if "." in spec.name else finder.find_spec(spec.name)
         edited = isinstance(spec.loader, UserLoader) and spec.loader.is_edited()
         if edited or (rival and _location(rival) != _location(spec)):
-            # They import each other, so none can be kept.
-            for module, _ in loaded:
-                _set_aside(module)
+            set_aside_user_modules()  # They import each other, so none can be kept.
             return
 
 

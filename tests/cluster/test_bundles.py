@@ -16,7 +16,6 @@ from automl.cluster.bundle import START_FILE, UPLOAD_LIMIT, make_manifest, write
 from automl.cluster.driver import recorded_job, relocated
 from automl.cluster.manifest import place_in_bundle
 from automl.cluster.submitting import Submission
-from automl.cluster.uploads import gather_uploads
 from automl.config.reading import dump_job, read_job
 
 SECRET = "s3cr3t-0f-the-submitter"
@@ -29,11 +28,12 @@ def project(tiny_job, tmp_path, monkeypatch):
     return folder
 
 
-def unpacked(project, *overrides, warn=pytest.fail, name="bundle", **changes):
+def unpacked(project, *overrides, warn=print, check=False, name="bundle", **changes):
     submission = Submission.of(project / "job.yaml", overrides, None)
-    uploads = gather_uploads(submission.job, submission.base)
+    uploads = submission.pack(project.with_name("job.zip"), check, warn)
     manifest = make_manifest(submission.job, uploads, None).model_copy(update=changes)
-    write_bundle(project.with_name("job.zip"), manifest, uploads, warn)
+    if changes:
+        write_bundle(project.with_name("job.zip"), manifest, uploads)
     with zipfile.ZipFile(project.with_name("job.zip")) as archive:
         archive.extractall(project.with_name(name))
     return project.with_name(name), manifest
@@ -52,7 +52,9 @@ def submit_nowhere(job, *overrides, out=None):
 
 
 def test_a_bundle_holds_what_the_job_needs_and_nothing_else(project):
-    bundle, manifest = unpacked(project, f"cluster.env.TOKEN={SECRET}")
+    bundle, manifest = unpacked(
+        project, f"cluster.env.TOKEN={SECRET}", check=True, warn=pytest.fail
+    )
     code = {"nets.py", "parts/tiny.py", "late.py", "notes.cfg"}
     assert sent_files(bundle, project) == code | {"weights.safetensors", "data.npz"}
     assert (bundle / "automl/agents/registry.py").is_file()
@@ -92,10 +94,75 @@ def test_extra_files_arguments_and_swept_paths_travel_and_are_found(project):
         assert (there / path).is_relative_to(bundle)
 
 
-def test_a_module_in_the_working_folder_travels_with_its_package(project):
-    (project / "parts" / "more.py").write_text("")
-    bundle, _ = unpacked(project, "model.source=parts.tiny:TinyNet")
-    assert {"parts/tiny.py", "parts/more.py"} <= sent_files(bundle, project)
+def write(project, files):
+    for name, text in files.items():
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(text)
+
+
+def test_of_a_package_only_what_importing_it_needs_goes(project):
+    package = {"pack/__init__.py": "from . import a", "pack/a.py": "from .sub.b import *"}
+    package |= {"pack/sub/b.py": "import pack.c", "pack/c.py": "", "pack/net.py": ""}
+    write(project, package | {"pack/settings.py": SECRET})
+    bundle, _ = unpacked(project, "model.source=pack.net:Net")
+    assert sent_files(bundle, project) == {*package, "weights.safetensors", "data.npz"}
+
+
+CARELESS = """
+import importlib, os
+from pathlib import Path
+from parts.tiny import TinyNet
+
+KEY_FILE = "credentials.json"
+WORDS = Path("configs", "words.txt").read_text()
+
+def build():
+    importlib.import_module("plug" + "in")
+    os.listdir("photos")
+    open("out.log", "w").close()
+    return TinyNet()
+
+def upload():
+    import passwords
+    return open(KEY_FILE), open("keys/deploy.pem")
+
+if __name__ == "__main__":
+    import local_settings
+"""
+
+
+def test_what_the_code_only_names_stays_and_what_goes_is_shown(project, capsys):
+    read = dict.fromkeys(["configs/words.txt", "photos/a.png", "photos/b.jpg", "plugin.py"], "")
+    named = ["credentials.json", "keys/deploy.pem", "passwords.py", "local_settings.py", "out.log"]
+    write(project, read | dict.fromkeys([*named, "configs/aws.json"], SECRET))
+    write(project, {"careless.py": CARELESS})
+    expected = {*read, "careless.py", "parts/tiny.py", "weights.safetensors", "data.npz"}
+    for name in ("first", "with its modules already imported"):
+        warnings = []
+        bundle, _ = unpacked(
+            project, "model.source=careless.py:build", check=True, warn=warnings.append, name=name
+        )
+        assert sent_files(bundle, project) == expected
+        assert all(each in warnings[0] for each in [*named, "configs", "cluster.files"])
+
+    def connect():
+        raise automl.InputError("No cluster.")
+
+    submission = Submission.of("job.yaml", ["model.source=careless.py:build"], None)
+    with pytest.raises(automl.InputError, match="No cluster"):
+        submission.send(connect, True, warnings.append, print)
+    listing = capsys.readouterr().out
+    assert "  photos (2 files, 0 bytes; read by the job)" in listing
+    assert "bytes; data.source)" in listing
+    assert len(listing.splitlines()) == len(expected)  # A heading, and one line for both photos.
+
+
+def test_without_the_check_only_what_is_certain_or_listed_goes(project):
+    warnings = []
+    bundle, _ = unpacked(project, "cluster.files=[late.py]", warn=warnings.append)
+    sent = {"nets.py", "parts/tiny.py", "late.py", "weights.safetensors", "data.npz"}
+    assert sent_files(bundle, project) == sent
+    assert "names notes.cfg, which" in warnings[0]
 
 
 def test_what_the_cluster_has_is_not_sent(project):
@@ -110,12 +177,7 @@ def test_what_the_cluster_has_is_not_sent(project):
 
 @pytest.mark.slow
 def test_past_the_upload_limit_the_message_names_the_input_and_the_way_out(project):
-    (project / "notes.cfg").write_bytes(os.urandom(UPLOAD_LIMIT))
-    warnings = []
-    bundle, _ = unpacked(project, warn=warnings.append)
-    assert "notes.cfg" not in sent_files(bundle, project)
-    assert "notes.cfg, which is too large" in warnings[0]
-    (project / "notes.cfg").replace(project / "data.npz")
+    (project / "data.npz").write_bytes(os.urandom(UPLOAD_LIMIT))
     with pytest.raises(automl.InputError, match=r"data\.source .* 100 MiB.* URI.* cluster\.paths"):
         unpacked(project)
 

@@ -17,6 +17,7 @@ from automl.config.reading import read_job
 pytestmark = pytest.mark.slow
 
 SECRET = "s3cr3t-0f-the-submitter"
+UNCHECKED = ("cluster.files=[late.py, notes.cfg]", "--no-check")
 LONG_SEARCH = ("search.episodes=40", "search.prior=false", "workers.count=1")
 
 
@@ -39,10 +40,11 @@ def json_of(*arguments):
 
 def apply_as_the_report_says(run, project):
     result = json.loads((run / "result.json").read_text())
-    assert result["apply_command"] in html.unescape((run / "report.html").read_text())
-    command = shlex.split(result["apply_command"])
-    with chdir(project):
-        applied = json_of(*command[1:], "export.formats=[]")
+    command = "automl apply job.yaml policy.json --out applied"
+    assert command in html.unescape((run / "report.html").read_text())
+    assert str(project) not in html.unescape((run / "report.html").read_text())
+    with chdir(run):
+        applied = json_of(*shlex.split(command)[1:], "export.formats=[]")
     assert applied["best"]["flops"] == result["best"]["flops"] <= result["budget"]["flops"]
     assert applied["best"]["score"] == pytest.approx(result["best"]["score"], abs=0.03)
 
@@ -69,7 +71,7 @@ def test_a_search_is_followed_stopped_resumed_and_fetched(cluster, tiny_job, tmp
     kept = (cluster.on_head(stopped["location"]) / "episodes.jsonl").read_text()
     assert 0 < len(kept.splitlines()) < 40
 
-    resumed = cluster.json(*submit[:-1], "--wait", "--no-check", **here)
+    resumed = cluster.json(*submit[:-1], "--wait", *UNCHECKED, **here)
     assert (resumed["state"], resumed["stage"], resumed["episodes"]) == ("succeeded", "done", 40)
     run = tmp_path / "run"
     fetched = cluster.automl("jobs", "fetch", resumed["id"], "--out", run)
@@ -137,7 +139,7 @@ def test_the_command_of_a_kuberay_job_reads_and_writes_storage(cluster, tiny_job
 
 def test_wait_ends_as_the_job_did(cluster, tiny_job, tmp_path):
     project = make_project(tiny_job, tmp_path)
-    arguments = ("job.yaml", "budget.flops=0.0001", "--no-check", "--wait", "--json")
+    arguments = ("job.yaml", "budget.flops=0.0001", *UNCHECKED, "--wait", "--json")
     done = cluster.automl("submit", *arguments, cwd=project)
     ending = json.loads(done.stdout)
     assert (done.returncode, ending["state"], ending["exit_status"]) == (3, "failed", 3), ending
@@ -176,7 +178,7 @@ def test_a_search_outlives_the_gpu_node_that_scored_it(cluster, tiny_job, tmp_pa
     gpu = ("--num-cpus=1", "--num-gpus=1")
     spying = {"WITNESS": "/mnt", "SUBMITTERS_FILE": str(project / "nets.py")}
     # No node has a GPU yet, as in a group that is scaled to zero.
-    submit = ("submit", "job.yaml", *LONG_SEARCH, "export.formats=[]", "--no-check")
+    submit = ("submit", "job.yaml", *LONG_SEARCH, "export.formats=[]", *UNCHECKED)
     job_id = cluster.json(*submit, cwd=project)["id"]
     node = cluster.add_node(*gpu, HOLD="1", **spying)
 
