@@ -14,6 +14,7 @@ from rich.console import Console
 from automl.errors import InputError, did_you_mean
 from automl.reporting.terminal import print_result
 from automl.runs.folder import read_episodes, read_policy, read_result
+from automl.runs.model_card import SOURCE_FILE
 from automl.runs.result import MODEL_FOLDER, REPORT_FILE
 from automl.runs.storage.locations import open_store
 from automl.runs.storage.store import MemoryStore, Store
@@ -214,8 +215,9 @@ class SweepResult(_StoredResult):
 
         with tempfile.TemporaryDirectory(prefix="automl-") as folder:
             copy = open_store(folder)
-            for name in store.names(MODEL_FOLDER):
-                copy.write(name, store.read(name) or b"")
+            for name in (*store.names(MODEL_FOLDER), SOURCE_FILE):
+                if (content := store.read(name)) is not None:
+                    copy.write(name, content)
             return load_model_folder(Path(folder), self._original, self._trust_code)
 
     def _print(self, console: Console) -> None:

@@ -25,7 +25,7 @@ from automl.policies.writing import front_files, policy_files
 from automl.reporting.html import render_report
 from automl.reporting.verdict import warnings_of
 from automl.runs.episodes import Episode
-from automl.runs.model_card import CARD_FILE, WEIGHTS_FILE
+from automl.runs.model_card import WEIGHTS_FILE
 from automl.runs.policy import POLICY_FILE
 from automl.runs.result import (
     MODEL_FOLDER,
@@ -38,6 +38,7 @@ from automl.runs.result import (
     RunResult,
     SlotSummary,
 )
+from automl.runs.sharing import card_files, shared_files
 from automl.runs.storage.store import Store
 from automl.searching.context import RunContext
 from automl.searching.delivery import Delivery, deliver
@@ -204,12 +205,9 @@ class Run:
             "seconds": round(time.monotonic() - self.started, 1),
         }
         result = result.model_copy(update=remarks)
-        files = {
-            **self.task.data.preprocessing_files,
-            WEIGHTS_FILE: weights,
-            CARD_FILE: card.dump(),
-        }
+        files = {**shared_files(self.task.data.preprocessing_files), WEIGHTS_FILE: weights}
         files = {f"{MODEL_FOLDER}/{name}": content for name, content in files.items()}
+        files |= card_files(card)
         if winner.policy:
             prints = architecture_fingerprint(self.task.model), weights_fingerprint(self.task.model)
             files |= policy_files(context.space, winner.policy, *prints)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from automl.config.inputs import is_uri
@@ -17,10 +18,11 @@ from automl.config.reading import job_from_mapping
 from automl.config.schema import Job
 from automl.config.yaml_text import parse_yaml
 from automl.errors import InputError
-from automl.runs.model_card import CARD_FILE
+from automl.runs.model_card import CARD_FILE, SOURCE_FILE
 from automl.runs.policy import POLICY_FILE
 from automl.runs.result import MODEL_FOLDER
 from automl.runs.storage.locations import download, local_path, open_store
+from automl.runs.storage.store import StorageError
 from automl.runs.storage.uris import split_uri
 from automl.text import read_text
 
@@ -54,8 +56,17 @@ def local_model_folder(location: str) -> Path:
     store = open_store(location)
     for folder in (store, store.child(MODEL_FOLDER)):
         if folder.exists(CARD_FILE):
-            return download(folder.location)
+            return _with_source(download(folder.location), folder.location)
     raise InputError(f"{location} has no {CARD_FILE}. Give a finished run or its model folder.")
+
+
+def _with_source(copy: Path, uri: str) -> Path:
+    """Puts the run's record of the model's code beside the copy of its model folder."""
+    run, name = split_uri(uri)
+    with suppress(StorageError):  # The model folder may be all that this reader is allowed.
+        if name == MODEL_FOLDER and (content := open_store(run).read(SOURCE_FILE)):
+            open_store(copy.parent).write(SOURCE_FILE, content)
+    return copy
 
 
 def local_policy(uri: str) -> Path:

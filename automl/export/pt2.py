@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.export.passes import move_to_device_pass
+from torch.fx import GraphModule
 
 from automl.analysis.tracing import quietly
 from automl.data.batch import Batch, run_model
@@ -22,6 +23,9 @@ class Pt2(Format):
 
     def write(self, source: ExportSource, folder: Path) -> None:
         program = source.in_own_dtypes().program
+        for module in program.graph_module.modules():
+            for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+                node.meta.pop("stack_trace", None)  # It has the model's paths and lines of source.
         with quietly(), (folder / self.path).open("wb") as file:
             torch.export.save(program, file)
 

@@ -23,16 +23,23 @@ from automl.reporting.tables import (
 )
 from automl.reporting.terms import terms_in
 from automl.runs.episodes import Episode
-from automl.runs.result import RunResult
+from automl.runs.folder import apply_command
+from automl.runs.policy import POLICY_FILE
+from automl.runs.result import FRONT_FOLDER, JOB_FILE, RunResult
+from automl.runs.sharing import shared_text
 
 
 def render_page(package: str, template: str, **values: Any) -> str:
-    """Renders a template of a package. It may use this package's macros and style sheet."""
+    """Renders a template of a package. It may use this package's macros and style sheet.
+
+    Pages are passed on, so every text loses its paths.
+    """
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.PackageLoader(package), jinja2.PackageLoader("automl.reporting")]
         ),
         autoescape=True,
+        finalize=lambda value: shared_text(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -40,6 +47,17 @@ def render_page(package: str, template: str, **values: Any) -> str:
     )
     environment.globals.update(fmt=formatting, colours=COLOURS)
     return environment.get_template(template).render(values)
+
+
+def _from_its_folder(result: RunResult) -> RunResult:
+    """The result with commands to run in the run's folder, which do not say where that is."""
+    files = {"apply_command": POLICY_FILE, "front_command": f"{FRONT_FOLDER}/NAME.txt"}
+    commands = {
+        key: apply_command(JOB_FILE, file)
+        for key, file in files.items()
+        if (getattr(result, key) or "").startswith("automl apply")
+    }
+    return result.model_copy(update=commands)
 
 
 def render_report(result: RunResult, episodes: Sequence[Episode]) -> str:
@@ -50,7 +68,7 @@ def render_report(result: RunResult, episodes: Sequence[Episode]) -> str:
         render_page,
         "automl.reporting",
         "report.html.jinja",
-        result=result,
+        result=_from_its_folder(result),
         origin=origin_sentence(result),
         highlights=highlights(result),
         score=score_highlight(result),

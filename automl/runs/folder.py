@@ -4,6 +4,7 @@ import shlex
 
 from automl.errors import InputError
 from automl.runs.episodes import AGENT_FILES, EPISODES_JOURNAL, Episode
+from automl.runs.model_card import SOURCE_FILE
 from automl.runs.policy import DIALECTS_FOLDER, POLICY_FILE, RATIOS_FILE, PolicyFile
 from automl.runs.result import (
     FRONT_FOLDER,
@@ -39,6 +40,7 @@ _OUR_NAMES = (
     REPORT_FILE,
     STATUS_FILE,
     MODEL_FOLDER,
+    SOURCE_FILE,
     WORK_FOLDER,
 )
 

@@ -1,12 +1,15 @@
 """model/model.json: what is needed to load a model folder."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
+from automl.runs.migrations import FORMAT
 from automl.runs.record import Part, Record
 
 CARD_FILE = "model.json"
+SOURCE_FILE = "source.json"
+"""Beside the model folder: its card with the paths and arguments that are not for sharing."""
 WEIGHTS_FILE = "weights.safetensors"
 
 
@@ -38,9 +41,14 @@ class PoolingCard(Part):
 class ModelCard(Record):
     """Says how to rebuild a compressed model's architecture, and how to prepare its inputs."""
 
+    NEWEST_FORMAT: ClassVar[int] = FORMAT
+
+    format: int = FORMAT
     source: str
     """Builds the uncompressed architecture, which the weights file then edits and resizes."""
     args: dict[str, Any]
+    withheld: tuple[str, ...] = ()
+    """The arguments that were left out, whole or in part, as they may be private."""
     preprocessing: dict[str, Any]
     transformers: dict[str, Any] | None = None
     """The config of such a model, so that it is rebuilt without its source."""

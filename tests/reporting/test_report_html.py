@@ -4,7 +4,6 @@ from html.parser import HTMLParser
 import matplotlib
 import pytest
 from report_samples import (
-    COMMAND,
     PERPLEXITY,
     bare_result,
     changed,
@@ -61,7 +60,7 @@ def page():
         "Some loss. On 10,000 test samples, accuracy falls by 1.26 pt",
         "prior The policy suggested by",
         "10,000 test",
-        COMMAND,
+        "automl apply job.yaml policy.json --out applied",
     ],
 )
 def test_the_page_shows(page, expected):
