@@ -91,7 +91,7 @@ def workspace(keep: Path | None) -> Iterator[Path]:
 
 
 def cifar_job(data: Path, model: str, folder: Path) -> Path:
-    """A job with no budget and every setting at its default."""
+    """A job that prunes channels, with no budget and every other setting at its default."""
     images = data if (data / "train").is_dir() else folder / "images"
     if not images.exists():
         with tarfile.open(data / "images.tar.xz") as archive:
@@ -103,6 +103,7 @@ def cifar_job(data: Path, model: str, folder: Path) -> Path:
             "mean": [0.485, 0.456, 0.406],
             "std": [0.229, 0.224, 0.225],
         },
+        "compress": ["channels"],
     }
     path = folder / f"{model}.yaml"
     path.write_text(json.dumps(job))

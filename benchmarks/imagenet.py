@@ -10,6 +10,7 @@ import automl
 
 JOB = {
     "model": {"source": "timm:resnet18.a1_in1k", "args": {"pretrained": True}},
+    "compress": ["channels"],
     "budget": {"flops": 0.5},
 }
 HEADINGS = [

@@ -39,6 +39,7 @@ def text(folder: Path, given: argparse.Namespace) -> None:
     shutil.copyfile(given.sst2 / "dev.tsv", data / "test.tsv")
     job = {
         "model": {"source": DISTILBERT},
+        "compress": ["channels"],
         "data": {"source": "sst2"},
         "budget": {"flops": 0.6},
         "samples": {"calibration": 512, "screening": 96, "reward": 256},
@@ -83,6 +84,7 @@ def resnet50(folder: Path, given: argparse.Namespace) -> None:
     """Half the FLOPs by `apply uniform`, on unlabelled images and on ten times as many."""
     job = {
         "model": {"source": "timm:resnet50.a1_in1k", "args": {"pretrained": True}},
+        "compress": ["channels"],
         "data": {"source": "images"},
         "budget": {"flops": 0.5},
         "samples": {"calibration": 32, "reward": 16, "test": 16},

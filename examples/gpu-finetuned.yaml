@@ -9,6 +9,7 @@ data:
   resize: 235
   mean: [0.485, 0.456, 0.406]
   std: [0.229, 0.224, 0.225]
+compress: channels
 channels:
   multiple: 8  # Tensor cores want multiples of 8.
 budget:

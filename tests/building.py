@@ -20,6 +20,8 @@ def noise(*shape, count=400):
 
 
 def space_of(model, data=None, **sections):
+    if data is not None:  # A job file says what it compresses.
+        sections.setdefault("compress", ["channels"])
     inputs = replace(gather_inputs(model, data, sections, ()), purpose="measure")
     task = inputs.load()
     return make_space(inputs.job, task), task, inputs.job

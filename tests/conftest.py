@@ -63,6 +63,7 @@ def tiny_job(tmp_path_factory):
     save_file(trained.model.state_dict(), folder / "weights.safetensors")
     job["model"]["weights"] = "weights.safetensors"
     job |= {
+        "compress": ["channels"],
         "budget": {"flops": 0.4},
         "samples": {"calibration": 256, "screening": 64},
         "search": {"agent": "random", "episodes": 12, "shortlist": 3, "finalists": 1, "lag": 4},

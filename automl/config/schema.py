@@ -160,7 +160,7 @@ class Job(Section):
     model: ModelSettings
     data: DataSettings
     task: TaskSettings = TaskSettings()
-    compress: Annotated[list[Literal[MethodName, Auto]], Field(min_length=1)] = ["channels"]
+    compress: Annotated[list[Literal[MethodName, Auto]], Field(min_length=1)] = ["auto"]
     channels: ChannelSettings = ChannelSettings()
     depth: DepthSettings = DepthSettings()
     resolution: ResolutionSettings = ResolutionSettings()

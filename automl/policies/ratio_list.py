@@ -22,7 +22,7 @@ from automl.text import MAX_BYTES, folded, has_more_words, is_summary
 FORMAT = 1
 MAX_VALUES = 10_000
 _TOO_LONG = f"it has more than {MAX_VALUES:,} values. Is it the right file?"
-_HEADING = re.compile(r'"?#\s*(format|method|slots)\s*:\s*', re.IGNORECASE)
+_HEADING = re.compile(r'"?#\s*(format|compress|method|slots)\s*:\s*', re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|DIV/0!|VALUE!|REF!|NUM!|NAME\?)")
 # A spreadsheet may start a cell after any separator in a name, and would run it as a formula.
 # An apostrophe keeps it text.
@@ -60,11 +60,16 @@ class RatioList:
     values: list[float]
     names: list[str] | None = None
     method: str | None = None
+    is_auto: bool = False
+    """Whether `compress: auto` picked the methods, and with them some of their settings."""
 
 
-def format_ratio_list(method: str, names: Sequence[str], values: Sequence[str]) -> str:
+def format_ratio_list(
+    method: str, names: Sequence[str], values: Sequence[str], *, is_auto: bool = False
+) -> str:
+    head = f"# format: {FORMAT}\n" + "# compress: auto\n" * is_auto
     slots = ",".join(map(_quoted, names))
-    return f"# format: {FORMAT}\n# method: {method}\n# slots: {slots}\n{','.join(values)}\n"
+    return f"{head}# method: {method}\n# slots: {slots}\n{','.join(values)}\n"
 
 
 def _quoted(name: str) -> str:
@@ -99,7 +104,8 @@ def parse_ratio_list(text: str) -> RatioList:
         check_commas(rows[-1])
     if repeated := [name for name, count in Counter(names or ()).items() if count > 1]:
         raise InputError(f"it names {repeated[0]!r} twice. Give each slot one value.")
-    return RatioList(values, names, _heading_value(headings.get("method", "")).lower() or None)
+    method, compress = (_heading_value(headings.get(k, "")).lower() for k in ("method", "compress"))
+    return RatioList(values, names, method or None, is_auto=compress == "auto")
 
 
 def _check_size(text: str) -> None:

@@ -37,9 +37,10 @@ def job_for_policy(job: Job, given: GivenPolicy) -> Job:
     """
     own = job.model_dump(exclude_unset=True)
     methods, sections = list[str](), {}
-    if "auto" in job.compress:
-        if isinstance(given, RatioList):
+    if "auto" in job.compress and isinstance(given, RatioList):
+        if given.is_auto or not given.method or "compress" in own:
             return job  # Ratios carry no settings, so `auto` must decide them again.
+    elif "auto" in job.compress and "compress" in own:
         # A stored job spells out its defaults, which `auto` was free to change.
         own |= {name: {} for name in own.keys() & get_args(MethodName)}
         own |= job.model_dump(include=set(get_args(MethodName)), exclude_defaults=True)

@@ -36,4 +36,5 @@ def _ratios(space: Space, policy: Policy) -> list[str]:
 
 def _ratio_list(space: Space, policy: Policy) -> bytes:
     methods = "+".join(method.name for method in space.methods)
-    return format_ratio_list(methods, space.labels, _ratios(space, policy)).encode()
+    ratios = _ratios(space, policy)
+    return format_ratio_list(methods, space.labels, ratios, is_auto=bool(space.picks)).encode()

@@ -10,6 +10,7 @@ task:
   score: scoring.py:MeanAP
   higher_is_better: true
   is_share: true
+compress: channels
 budget:
   flops: 0.5
 search:

@@ -8,6 +8,7 @@ data:
 task:
   score: psnr
   loss: torch.nn:L1Loss
+compress: channels
 budget:
   flops: 0.5
 search:

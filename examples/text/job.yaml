@@ -6,6 +6,7 @@ model:
   source: hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 data:
   source: reviews.csv  # Its labels are matched with the names in the model's config.
+compress: channels
 budget:
   flops: 0.6
 export:

@@ -145,12 +145,10 @@ def test_what_was_a_table_stays_one(tmp_path, plain):
     assert load(tmp_path, plain).fingerprint == expected
 
 
-def test_a_stored_job_from_before_packing_keeps_a_sample_on_each_line(tmp_path, plain):
-    settings = DataSettings(source=str(write_lines(tmp_path / "a.txt", WORDS[:140])))
-    stored = DataSettings.model_validate(settings.model_dump(exclude={"pack"}))
-    lines = all_words(load_data(stored, SampleSettings(), plain))
+def test_without_packing_each_line_is_a_sample(tmp_path, plain):
+    settings = DataSettings(source=str(write_lines(tmp_path / "a.txt", WORDS[:140])), pack=False)
+    lines = all_words(load_data(settings, SampleSettings(), plain))
     assert sorted(lines) == sorted(WORDS[n : n + 7] for n in range(0, 140, 7))
-    assert DataSettings.model_validate(settings.model_dump()) == settings
 
 
 def test_json_lines_give_a_classifier_what_a_table_does(tmp_path, plain):

@@ -94,6 +94,7 @@ def save_decoder(folder, family="Llama", tokenizer=None, dtype=torch.float32, **
     job = {
         "model": {"source": str(folder / "model")},
         "data": {"source": str(folder / "text.txt"), "length": 32},
+        "compress": ["channels"],
         "samples": SAMPLES,
         "repair": {"final": "cached"},
     }

@@ -84,3 +84,12 @@ def test_a_search_says_what_it_picked_and_its_files_apply_with_its_job(tiny_job,
         again = automl.apply(tmp_path / "job.yaml", tmp_path / name, progress=False)
         assert again.summary["best"]["values"] == result.summary["best"]["values"]
         assert edits_of(again.model) == edits_of(result.model)
+
+
+def test_it_is_the_default_and_its_ratio_list_applies_with_the_same_job(tmp_path):
+    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 32), nn.Linear(32, 4))
+    job = {"data": noise(32), "budget": {"bitops": 0.02}, "export": {"formats": []}}
+    first = automl.apply(model, "uniform", out=tmp_path, progress=False, **job)
+    assert any(each["slot"].endswith(":input") for each in first.policy["slots"])
+    again = automl.apply(model, tmp_path / "ratios.txt", progress=False, **job)
+    assert again.policy == first.policy

@@ -22,6 +22,12 @@ def test_a_job_of_the_first_release_has_nothing_that_came_later_turned_on():
     assert job.search.agent_settings == {"noise": 0.4}
 
 
+def test_a_text_file_of_the_first_release_keeps_a_sample_on_each_line(tmp_path):
+    text = (FIRST_RUN / "job.yaml").read_text().replace("data.npz", "lines.txt")
+    (tmp_path / "job.yaml").write_text(text)
+    assert read_job(tmp_path / "job.yaml").data.pack is False
+
+
 def test_a_job_is_migrated_once_and_before_its_overrides(tmp_path):
     job = read_job(FIRST_RUN / "job.yaml", ["model.fold=true", "search.random.noise=null"])
     assert (job.format, job.model.fold, job.search.agent_settings) == (FORMAT, True, {})
@@ -44,7 +50,7 @@ def test_a_short_job_with_an_old_format_means_what_it_did_in_the_last_release(ve
 
 def test_a_job_without_a_format_is_todays():
     job = job_of(search={"agent": "random", "ddpg": {"noise": 0.3}})
-    assert job.search.agent_settings == {}
+    assert (job.compress, job.search.agent_settings) == (["auto"], {})
     assert dump_job(job).startswith(f"format: {FORMAT}\n")
 
 

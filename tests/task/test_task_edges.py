@@ -67,6 +67,7 @@ def test_a_broken_test_image_stops_a_run_at_its_start(tmp_path, command):
         getattr(automl, command)(
             classifier(),
             *policy,
+            compress="channels",
             data=str(tmp_path / "data"),
             out=tmp_path / "run",
             budget={"flops": 0.6},

@@ -166,7 +166,8 @@ def test_mistakes_in_a_task_are_named(task, join, message):
 
 def test_without_labels_the_originals_outputs_are_the_target():
     model = nn.Sequential(nn.Conv2d(1, 8, 1), nn.ReLU(), nn.Conv2d(8, 1, 1))
-    result = automl.apply(model, [0.125], data=noise(1, 5, 5), task={"score": "psnr"}, **QUIET)
+    settings = {"compress": "channels", "task": {"score": "psnr"}}
+    result = automl.apply(model, [0.125], data=noise(1, 5, 5), **settings, **QUIET)
     assert result.summary["best"]["score"] < result.summary["original"]["score"] == 100
 
 
