@@ -313,6 +313,7 @@ def inspect(
     Returns:
         What `automl inspect --json` prints: `slots`, `metric`, `measure`, `samples`, and the costs
         `original`, `lowest` and `budget`. If the budget cannot be met, `unreachable` says why.
+        `sample` is one decoded sample with its label, and `unused` names data that is not read.
         `auto` has sentences on what `compress: auto` picked and left out.
         `effort` has a search's episodes and samples, and `estimate` its `seconds` and `bytes` here.
 

@@ -197,6 +197,7 @@ class Run:
             "warnings": (
                 *warnings_of(result),
                 *filter(None, [self.task.randomness_warning]),
+                *self.task.data.notes,
                 *warnings_about(result, context, winner, delivery),
             ),
             "notes": (*result.notes, *notes_about(result, context, winner, self.task.data)),

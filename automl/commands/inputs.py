@@ -65,12 +65,21 @@ class Inputs:
             data = data_from_objects(self.data, job.data, job.samples, model)
         else:
             conventions = None if split_callable(job.data.source) else self._conventions(model)
-            conventions = conventions and replace(conventions, score=job.task.score)
+            is_training = self.purpose == "train"
+            is_random = job.model.random_weights and not self.has_weights
+            conventions = conventions and replace(
+                conventions,
+                score=job.task.score,
+                may_guess=is_training or job.task.allow_chance or is_random,
+                is_untrained=is_training and not self.has_weights,
+            )
             data = load_data(job.data, job.samples, conventions, model)
         data = with_decoder_inputs(data, model)
         if data.label_problem and job.search.reward == "fidelity" and job.budget.score_drop is None:
-            logging.getLogger(__name__).warning("Labels are not used. %s", data.label_problem)
-            data = replace(data, label_problem=None)
+            logging.getLogger(__name__).warning(
+                note := f"Labels are not used. {data.label_problem}"
+            )
+            data = replace(data, label_problem=None, notes=(*data.notes, note))
         return make_task(model, data, job.task, self.task_code)
 
     def card(self, task: Task) -> ModelCard:

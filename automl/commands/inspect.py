@@ -10,6 +10,7 @@ from automl.commands.inputs import Inputs
 from automl.commands.preflight import warn_of_randomness
 from automl.commands.prepare import local_context, prepare, read_saved_agent
 from automl.commands.profile import timed_space
+from automl.data.preview import first_sample
 from automl.errors import BudgetError
 from automl.export.weights_file import file_bytes
 from automl.methods.auto import describe_picks
@@ -51,6 +52,8 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
         "unreachable": unreachable,
         "slots": [_describe(space, index, slot) for index, slot in enumerate(space.slots)],
         "samples": {"train": len(data.train), "reward": len(data.reward), "test": len(data.test)},
+        "sample": first_sample(data),
+        "unused": list(data.notes),
         "effort": {
             **workload.effort.model_dump(include={"screening_repair", "episodes", "finalists"}),
             "samples": workload.sample_counts,

@@ -68,6 +68,6 @@ class DataSettings(Section):
     columns: list[str] | None = Field(None, min_length=1, max_length=2)
     label: str | PositiveInt | Literal[False] | None = None
     tokenizer: str | None = None
-    length: PositiveInt | None = None
+    length: PositiveInt | Literal["most"] | None = None
     pack: bool | None = None
     seed: NonNegativeInt = 0

@@ -25,12 +25,13 @@ _NPZ_ROLES = {
 _IDX_NAME = re.compile(r"(?:[^.]*[-_])?([a-z0-9]+)[-_](images|labels)[-.]idx\d-\w+(?:\.gz)?", re.I)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CIFAR_NAME = re.compile(r"(data_batch_\d+|test_batch|train|test)(\.bin)?")
+CIFAR_NAME_FILES = ("batches.meta.txt", "fine_label_names.txt", "batches.meta", "meta")
 _CIFAR_SHAPE = (3, 32, 32)
 _CIFAR_BYTES = 3 * 32 * 32
 
 
-def read_npz(path: Path) -> ArrayParts:
-    """The inputs and labels of each split. Large arrays stay on disk."""
+def read_npz(path: Path) -> tuple[ArrayParts, list[str]]:
+    """Each split's inputs and labels, and the other arrays' names. Large arrays stay on disk."""
     arrays: dict[tuple[str, str], Rows] = {}
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
@@ -58,7 +59,8 @@ def read_npz(path: Path) -> ArrayParts:
             f"{path} holds {', '.join(keys) or 'nothing'}. Name its arrays x_train and y_train, "
             "and if you have them x_val, y_val, x_test and y_test."
         )
-    return {part: (arrays["x", part], arrays.get(("y", part))) for _, part in arrays}
+    parts = {part: (arrays["x", part], arrays.get(("y", part))) for _, part in arrays}
+    return parts, [key for key in keys if not _meaning(key)]
 
 
 def _meaning(key: str) -> tuple[str, str] | None:

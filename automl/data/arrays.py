@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from automl.config.inputs import DataSettings
 from automl.data.batch import Batch
-from automl.data.columns import numbered_by, unmatched_classes
+from automl.data.columns import numbered_by
 from automl.data.pixels import ImageTransform
-from automl.data.splits import DataSource, Samples, spread_rows
+from automl.data.splits import ClassNames, DataSource, Samples, spread_rows
 from automl.data.spool import StoredArray
 from automl.errors import InputError
 from automl.models.conventions import Conventions
@@ -24,6 +24,7 @@ Rows = Array | StoredArray
 ArrayParts = Mapping[str, tuple[Rows, Rows | None]]
 _CHANNEL_COUNTS = (1, 3, 4)
 _IMAGE_SCORES, _CLASS_SCORES = ("psnr", "mse"), ("miou", "top1", "top5")
+_HIGHEST_NORMALISED = 16
 _ROWS_PROBED = 256
 _CHUNK_VALUES = 2**22
 
@@ -93,9 +94,19 @@ def open_arrays(
         raise InputError(f"{where} has no labels for {bare}. Give them for every split or none.")
     fields = {part: _input_field(inputs, settings) for part, (inputs, _) in arrays.items()}
     first = next(iter(fields.values()))
-    targets, classes = _targets(labelled, first, settings.classes or classes, model, where)
+    given = settings.classes or classes
+    targets, classes = _targets(labelled, first, given, model, where)
+    unnumbered = None
+    if classes and classes is not given and classes is not model.classes:
+        unnumbered = ClassNames(classes, next(iter(targets.values())).rows[:])
     probe = first.read(_probed(first.rows))
     if probe.ndim == 4:
+        is_open = model.pixels.get("mean") and not (model.from_job or settings.mean or settings.std)
+        if is_open and probe.min() >= 0 and probe.max() > _HIGHEST_NORMALISED:
+            raise InputError(
+                f"The images in {where} have values from 0 to {probe.max():.4g}, which are neither "
+                "bytes nor normalised. Scale them to 0 to 1, or set data.mean and data.std."
+            )
         # Values outside 0 to 1 have been normalised already.
         settings = model.filled(settings, normalise=bool(probe.min() >= 0 and probe.max() <= 1))
     elif model.from_job and "size" not in model.pixels:
@@ -107,7 +118,9 @@ def open_arrays(
     shapes = {part: tuple(each.batch([0]).inputs.shape[1:]) for part, each in parts.items()}
     if len(set(shapes.values())) > 1:
         raise InputError(f"The splits of {where} differ in shape: {shapes}. Make them agree.")
-    return DataSource(parts, pixels.describe(next(iter(shapes.values())), classes))
+    preprocessing = pixels.describe(next(iter(shapes.values())), classes)
+    origin = f"the array of labels in {where}"
+    return DataSource(parts, preprocessing, label_origin=origin, class_names=unnumbered)
 
 
 def _rows_per_chunk(rows: Rows) -> int:
@@ -196,8 +209,6 @@ def _targets(
     if any(each.dtype.kind in "US" for each in flat.values()):
         names = {part: each[:].astype(str).ravel().tolist() for part, each in flat.items()}
         present = set().union(*names.values())
-        if not classes and (problem := unmatched_classes(model.classes, present)):
-            raise InputError(problem)
         models = model.classes if numbered_by(model.classes, present) else None
         classes = classes or models or sorted(present)
         if (number := numbered_by(classes, present)) is None:

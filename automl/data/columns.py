@@ -18,6 +18,12 @@ _INPUTS = (
     *(("comment",), ("message",), ("body",), ("document",)),
 )
 _PAIRS = (("anchor", "positive"), ("query", "passage"), ("query", "answer"), ("question", "answer"))
+_QUERIES = tuple(
+    (query, passage)
+    for query in ("query", "question", "anchor")
+    for passage in ("passage", "document", "doc", "context", "text", "positive", "answer")
+)
+"""A reranker's pairs. An answer may also be a label, such as yes or no."""
 _LABELS = ("label", "labels", "target", "class", "finelabel", "sentiment", "category", "y")
 _ROW_NUMBERS = ("", "id", "idx", "index", "unnamed0", "indexlevel0")
 _NO_VALUE = ("na", "nan", "null", "none", "inf")
@@ -28,6 +34,9 @@ _PUNCTUATION = re.compile(
     r"(?<=[^\W\d])-(?=[^\W\d])|(?<!\d)[.,]|[.,](?!\d)|"
     r"""[\s_;:!?"'`*()\[\]\u00ad\u200b-\u2026\u3002]"""
 )
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,2}|(?<!\S)\W*[^\W\d_]\S*")
+"""Two letters count as one in scripts without spaces."""
+_TEXT_WORDS = 3
 _RARE, _MOST_COMPARED = 10, 300
 _TEXT_SHARE = 0.25
 """A column shorter than this share of the longest holds labels or scores."""
@@ -39,6 +48,7 @@ class Columns:
 
     inputs: tuple[int, ...]
     label: int | None
+    unused: tuple[int, ...]
 
 
 def _key(name: object) -> str:
@@ -54,7 +64,8 @@ def find_header(
     first = next(row for row, (_, cells) in enumerate(head) if len(cells) > 1 or not is_wide)
     given = [each for each in (*(settings.columns or ()), settings.label) if isinstance(each, str)]
     known = {*map(_key, given), *(name for names in _INPUTS for name in names), *_LABELS}
-    known |= {name for names in _PAIRS for name in names} if apart else set()
+    pairs = _PAIRS if apart else (each for each in _QUERIES if each[1] != "positive")
+    known |= {name for names in pairs for name in names}
     for row, (_, cells) in enumerate(head[: first + _TITLE_ROWS][first:], first):
         count = sum(_key(cell) in known for cell in cells)
         # Further down, one such word may be a sample.
@@ -69,7 +80,22 @@ def find_header(
             return cells, first + 1
         if values and all(map(is_number, values)) and not is_number(cell):
             return cells, first + 1
+    # Single words above a column of sentences, none of which recurs as a label would.
+    are_words = all(len(_WORD.findall(cell)) == 1 for cell in cells) and len(below) > 1
+    if is_wide and are_words and not any(set(cells) & set(each) for each in below):
+        columns = zip(*(each for each in below if len(each) == len(cells)), strict=True)
+        if sum(map(holds_texts, columns)) > 1:
+            return cells, first + 1
     return None, first
+
+
+def holds_texts(cells: Sequence[object]) -> bool:
+    """Whether a column holds free text, and not labels, scores or ids."""
+    texts = [cell[:200] for cell in cells if isinstance(cell, str) and cell]
+    words = sum(len(_WORD.findall(text)) for text in texts) / max(len(texts), 1)
+    # A class may have a name of several words too, but it recurs.
+    is_varied = 2 * len(set(texts)) > len(texts)
+    return words >= (_TEXT_WORDS if is_varied else 2 * _TEXT_WORDS)
 
 
 def _recurs(cells: list[str], below: Sequence[NumberedRow], known: set[str]) -> bool:
@@ -107,19 +133,20 @@ def is_number(cell: str) -> bool:
 
 def choose_columns(
     names: Sequence[str] | None,
-    lengths: Sequence[float],
+    cells: Sequence[Sequence[object]],
     settings: DataSettings,
     where: str,
     *,
     labelled: bool,
     apart: bool = False,
 ) -> Columns:
-    """Chooses the input and label columns: by the job's settings, by usual names, or by length.
+    """Chooses the input and label columns: by the job's settings, by usual names, or by content.
 
-    `lengths` are those of each column's cells; the longest column is taken for the text. With
+    `cells` are the first ones of each column. Two columns of free text are a pair. With
     `apart`, for an embedding model, each text column gives its own samples and there is no label.
     """
     keys = [_key(name) for name in names or ()]
+    lengths = [sum(len(str(cell)) for cell in each if cell is not None) for each in cells]
     listed = ", ".join(names) if names else f"{len(lengths)} without names"
 
     def find(written: str | int, setting: str) -> int:
@@ -130,29 +157,32 @@ def choose_columns(
         hint = did_you_mean(str(written), names or ())
         raise InputError(f"data.{setting}: {where} has no column {written!r} ({listed}).{hint}")
 
-    labelled = labelled and not apart and settings.label is not False
+    takes_pairs = labelled and not apart
+    labelled = takes_pairs and settings.label is not False
     label = find(settings.label, "label") if labelled and settings.label else None
     if label is None:
         label = next((keys.index(name) for name in _LABELS if name in keys), None)
     numbering = {column for column, key in enumerate(keys) if key in _ROW_NUMBERS}
     free = [column for column in range(len(lengths)) if column not in (label, *numbering)]
-    usual = (*_PAIRS, *_INPUTS) if apart else _INPUTS
-    known = next((each for each in usual if set(each) <= set(keys)), None)
+    texts = [column for column in free if holds_texts(cells[column])]
+    known = _usual_inputs(keys, texts, apart)
     if settings.columns:
         inputs = tuple(find(each, "columns") for each in settings.columns)
-    elif known:
-        inputs = tuple(map(keys.index, known))
-    elif apart and free:
-        longest = max(lengths[column] for column in free)
-        inputs = tuple(column for column in free if lengths[column] >= _TEXT_SHARE * longest)
-    elif len(free) == 1 or (len(free) == 2 and label is None):
-        inputs = (max(free, key=lengths.__getitem__),)
+    elif guessed := known or _likely_inputs(free, texts, lengths, label, apart):
+        inputs = guessed
     else:
         raise InputError(
             f"It is not clear which column of {where} is the input ({listed}). "
             "Set data.columns and data.label to their names, or their numbers from 1."
         )
     others = [column for column in free if column not in inputs]
+    is_text = _key(names[inputs[0]]) not in ("image", "img") if names else True
+    if takes_pairs and is_text and not settings.columns and (lost := set(others) & set(texts)):
+        raise InputError(
+            f"Column {min(lost) + 1} of {where} holds text too ({listed}), and would be left out. "
+            "Set data.columns to the input's column, or to two for a pair of texts."
+        )
+    others = [column for column in others if column not in texts]
     if labelled and label is None and others:
         if len(others) > 1:
             raise InputError(
@@ -160,7 +190,32 @@ def choose_columns(
                 "Set data.label to its name or its number from 1, or to false if there is none."
             )
         label = others[0]
-    return Columns(inputs, label if labelled else None)
+    unused = tuple(column for column in free if column not in (*inputs, label))
+    return Columns(inputs, label if labelled else None, unused)
+
+
+def _usual_inputs(keys: Sequence[str], texts: Sequence[int], apart: bool) -> tuple[int, ...]:
+    is_answer_a_label = not apart and "answer" in keys and keys.index("answer") not in texts
+    usable = set(keys) - ({"answer"} if is_answer_a_label else set())
+    usual = (*(_PAIRS if apart else _QUERIES), *_INPUTS)
+    return tuple(map(keys.index, next((each for each in usual if set(each) <= usable), ())))
+
+
+def _likely_inputs(
+    free: Sequence[int],
+    texts: Sequence[int],
+    lengths: Sequence[int],
+    label: int | None,
+    apart: bool,
+) -> tuple[int, ...]:
+    if apart and free:
+        longest = max(lengths[column] for column in free)
+        return tuple(column for column in free if lengths[column] >= _TEXT_SHARE * longest)
+    if len(texts) == 2:
+        return tuple(texts)
+    if len(free) == 1 or (len(free) == 2 and label is None):
+        return (max(free, key=lengths.__getitem__),)
+    return ()
 
 
 def numbered_by(classes: Sequence[str] | None, written: Collection[str]) -> dict[str, int] | None:
@@ -170,22 +225,6 @@ def numbered_by(classes: Sequence[str] | None, written: Collection[str]) -> dict
         if all(spelling(each) in places for each in written):
             return {each: places[spelling(each)] for each in written}
     return None
-
-
-def unmatched_classes(models: Sequence[str] | None, written: Collection[str]) -> str | None:
-    """Why the data's labels cannot be matched with the model's classes, or None if they can.
-
-    Labels that are not the model's names are numbered in sorted order, which can be right only if
-    there are as many as the model has classes.
-    """
-    if not models or len(models) == len(written) or numbered_by(models, written):
-        return None
-    odd = min(each for each in written if not numbered_by(models, [each]))
-    return (
-        f"The data has {len(written)} classes and the model {len(models)}, and {odd!r} is not "
-        f"among the model's ({', '.join(models[:3])}, ...), so the labels cannot be numbered. Use "
-        "the model's names, or list a name for each of its outputs, in order, in data.classes."
-    )
 
 
 def label_values(

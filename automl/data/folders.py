@@ -4,89 +4,50 @@ With `data.label: filename`, an image's class is in its own name.
 """
 
 import hashlib
-import logging
 import os
 import re
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
-from PIL.ImageFile import ImageFile as PillowFile
 
 from automl.config.inputs import DataSettings
+from automl.data.annotations import annotation_of
 from automl.data.batch import Batch
-from automl.data.columns import numbered_by, unmatched_classes
-from automl.data.pixels import ImageTransform, is_grey
-from automl.data.splits import DataSource, Samples, parts_among, spread_rows
+from automl.data.columns import numbered_by
+from automl.data.image_files import decoded, fitted_pixels, require_readable
+from automl.data.layouts import (
+    Part,
+    class_level,
+    files_under,
+    is_stray,
+    masks_among,
+    split_up,
+    unused_files,
+)
+from automl.data.numbering import are_self_numbering
+from automl.data.pixels import ImageTransform
+from automl.data.splits import ClassNames, DataSource, Samples, spread_rows
 from automl.errors import InputError
 from automl.models.conventions import Conventions
 from automl.text import folded
 
 EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
-    *(".tif", ".tiff", ".ppm", ".pgm"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga"),
 )
-MIXED_SIZE = (224, 224)
-"""What images are scaled to where no one size prevails."""
+_UNREADABLE = (".heic", ".heif", ".jxl", ".dcm", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 _FILES_PROBED = 32
 _FILES_HASHED = 64
 _FILES_MEASURED = 20_000
-_JPEG_END = b"\xff\xd9"
 _WORDNET_ID = re.compile(r"(?<![^\W_])n\d{8}(?!\d)")
 _CLASS_AND_NUMBER = re.compile(r"(.*?[^\d\s._(-]|.*?\d(?=[._-]))[\s._-]*\(?\d+\)?( \(\d+\))?")
-ImageFile = Path | tuple[IO[bytes], str]
-"""A path, or a file's content and where it came from."""
-
-
-@contextmanager
-def _opened(file: ImageFile) -> Iterator[PillowFile]:
-    content, name = (file, file) if isinstance(file, Path) else file
-    try:
-        with Image.open(content) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
-        raise InputError(
-            f"The image {name} cannot be read ({cause}). Replace or remove it."
-        ) from error
-
-
-def decoded(pixels: ImageTransform, files: Sequence[ImageFile]) -> torch.Tensor:
-    """The image files as one normalised batch."""
-    images = []
-    for file in files:
-        with _opened(file) as image:
-            images.append(pixels.decode(image))
-    return pixels.normalise(torch.stack(images).float().div_(255))
-
-
-def require_readable(pixels: ImageTransform, files: Sequence[ImageFile]) -> None:
-    """Raises InputError for a broken image. Only files that do not look whole are decoded."""
-    for file in files:
-        if not _looks_whole(file):
-            decoded(pixels, [file])
-
-
-def _looks_whole(file: ImageFile) -> bool:
-    with suppress(InputError), _opened(file) as image:
-        if image.format == "PNG":
-            image.verify()
-            return True
-        if image.format == "JPEG" and image.fp is not None:
-            image.fp.seek(-len(_JPEG_END), os.SEEK_END)
-            return image.fp.read() == _JPEG_END
-    return False
-
-
-def _class_folder(name: str) -> str | None:
-    return name.partition("/")[0] if "/" in name else None
+_ClassOf = Callable[[str], str | None]
 
 
 def _class_in_name(name: str) -> str | None:
@@ -106,7 +67,7 @@ class ImageFiles:
     packed_names: bytes
     labels: dict[str, int] | None
     pixels: ImageTransform
-    class_of: Callable[[str], str | None] = _class_folder
+    class_of: _ClassOf
 
     @cached_property
     def names(self) -> list[str]:
@@ -128,6 +89,9 @@ class ImageFiles:
         require_readable(self.pixels, [self.folder / name for name in names])
         return Batch((), self._target(names))
 
+    def origin(self, index: int) -> str:
+        return str(self.folder / self.names[index])
+
     def _target(self, names: Sequence[str]) -> torch.Tensor | None:
         if self.labels is None:
             return None
@@ -145,64 +109,124 @@ class ImageFiles:
         return digest.hexdigest()
 
 
-def is_stray(name: str) -> bool:
-    """Whether a file or folder is hidden, or was left by an operating system or a tool."""
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+def has_images(folder: Path) -> bool:
+    return any(name.lower().endswith(EXTENSIONS + _UNREADABLE) for name in files_under(folder))
 
 
 def open_image_folder(root: Path, settings: DataSettings, model: Conventions) -> DataSource:
-    subfolders = [entry.name for entry in os.scandir(root) if entry.is_dir()]
-    folders = {part: root / name for part, name in parts_among(subfolders, str(root)).items()}
-    listed = {folder: sorted(images_under(folder)) for folder in folders.values() or [root]}
-    folders = {part: each for part, each in (folders or {"train": root}).items() if listed[each]}
-    if not folders:
+    files = sorted(files_under(root))
+    images = _images_among(root, files)
+    masks, known = masks_among(images), settings.classes or model.classes
+    images = [name for name in images if name not in masks]
+    found = split_up(root, images, known)
+    by_name = str(settings.label).lower() == "filename"
+    class_of: dict[str, _ClassOf] = {
+        part: _class_in_name if by_name else class_level(each.names, known)
+        for part, each in found.items()
+    }
+    labelled = {} if settings.label is False else _labelled(found, class_of, known, by_name)
+    if not labelled and settings.label is not False:
+        others = set(files) - set(images)
+        if annotation := min(masks, default=None) or annotation_of(root, images, others):
+            raise InputError(
+                f"{root / annotation} labels the images, and boxes, masks and lists of labels are "
+                "not read from files. Set data.label=false to compare with the original's outputs "
+                "instead, put the images in a folder for each class, or give a Dataset."
+            )
+    found = labelled or found
+    first = next(iter(found.values()))
+    labels, classes, unnumbered, origin = (
+        None,
+        None,
+        None,
+        "its file name" if by_name else "its folder",
+    )
+    if labelled:
+        written = {
+            part: [class_of[part](n) or "" for n in each.names] for part, each in found.items()
+        }
+        empty = [] if by_name else _empty_classes(first, written[next(iter(found))])
+        labels, classes = _classes(found, written, settings.classes, model.classes)
+        if classes is known:
+            origin += ", numbered by " + (
+                "data.classes" if settings.classes else "the model's names"
+            )
+        else:
+            codes = np.array([labels[name] for name in next(iter(written.values()))])
+            unnumbered = ClassNames(classes, codes, [each for each in empty if each not in labels])
+    probes = [
+        first.folder / first.names[row] for row in spread_rows(len(first.names), _FILES_PROBED)
+    ]
+    pixels, shape = fitted_pixels(ImageTransform.of(model.filled(settings)), probes)
+    parts: dict[str, Samples] = {
+        part: ImageFiles(each.folder, _packed(each.names), labels, pixels, class_of[part])
+        for part, each in found.items()
+    }
+    prefixes = {
+        part: "".join(f"{name}/" for name in each.folder.relative_to(root).parts)
+        for part, each in found.items()
+    }
+    used = {prefixes[part] + name for part, each in found.items() for name in each.names}
+    return DataSource(
+        parts,
+        pixels.describe(shape, classes),
+        label_origin=origin,
+        class_names=unnumbered,
+        notes=unused_files(root, set(files) - used),
+    )
+
+
+def _packed(names: Sequence[str]) -> bytes:
+    return zlib.compress(os.fsencode("\0".join(names)), 1)
+
+
+def _images_among(root: Path, files: Sequence[str]) -> list[str]:
+    images = [name for name in files if name.lower().endswith(EXTENSIONS)]
+    if unreadable := [name for name in files if name.lower().endswith(_UNREADABLE)]:
+        stems = {name.rpartition(".")[0] for name in images}  # Cameras save both forms.
+        if lost := [name for name in unreadable if name.rpartition(".")[0] not in stems]:
+            raise InputError(
+                f"{len(lost):,} image(s), such as {root / lost[0]}, are in a format that cannot "
+                "be read. Convert them to JPEG or PNG, or remove them."
+            )
+    if not images:
         raise InputError(
             f"{root} holds no images, tables, text, .npz, CIFAR or IDX files. "
             "Lay images out as train/CLASS/image.jpg and test/CLASS/image.jpg."
         )
-    by_name = str(settings.label).lower() == "filename"
-    class_of = _class_in_name if by_name else _class_folder
-    # Beside class folders, a loose image is a stray, such as a preview.
-    labelled = {each: list(filter(class_of, names)) for each, names in listed.items()}
-    if by_name:
-        _require_classes_in_names(listed, labelled, settings.classes or model.classes)
-    labels, classes, problem = None, None, None
-    if any(labelled.values()) and settings.label is not False:
-        for part, folder in list(folders.items()):
-            if not labelled[folder]:
-                missing = "classes in its file names" if by_name else "class folders"
-                logging.getLogger(__name__).warning("%s has no %s: not used.", folder, missing)
-                del folders[part]
-        listed = labelled
-        used = {each: {class_of(name) or "" for name in listed[each]} for each in folders.values()}
-        labels, classes = _classes(used, settings.classes, model.classes)
-        if not settings.classes and (problem := unmatched_classes(model.classes, labels)):
-            labels, classes = None, model.classes
-            problem += " To do without labels, set data.label=false."
-    first = next(iter(folders.values()))
-    probes = [first / listed[first][row] for row in spread_rows(len(listed[first]), _FILES_PROBED)]
-    pixels, shape = fitted_pixels(ImageTransform.of(model.filled(settings)), probes)
-    parts: dict[str, Samples] = {
-        part: ImageFiles(
-            each, zlib.compress(os.fsencode("\0".join(listed[each])), 1), labels, pixels, class_of
-        )
-        for part, each in folders.items()
+    return images
+
+
+def _labelled(
+    found: Mapping[str, Part],
+    class_of: Mapping[str, _ClassOf],
+    known: list[str] | None,
+    by_name: bool,
+) -> dict[str, Part]:
+    """The images that have a class. Beside class folders, a loose image is a preview."""
+    kept = {
+        p: Part(each.folder, list(filter(class_of[p], each.names))) for p, each in found.items()
     }
-    return DataSource(parts, pixels.describe(shape, classes), label_problem=problem)
+    if by_name:
+        listed = ({each.folder: each.names for each in parts.values()} for parts in (found, kept))
+        _require_classes_in_names(next(listed), next(listed), known)
+        return {part: each for part, each in kept.items() if each.names}
+    classes = {part: {class_of[part](n) or "" for n in each.names} for part, each in kept.items()}
+    several = set().union(*(each for each in classes.values() if len(each) > 1))
+    # A folder on its own, such as `photos` or `test/unknown`, is a class only if it is known.
+    return {
+        part: kept[part]
+        for part, each in classes.items()
+        if each and (each <= several or numbered_by(known, each))
+    }
 
 
-def images_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The relative path of every image below the folder."""
-    real = folder.resolve()
-    if real in above:  # A link back to a parent.
-        return
-    for entry in list(os.scandir(folder)):
-        if is_stray(entry.name):
-            continue
-        if entry.is_dir():
-            yield from images_under(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
-        elif entry.name.lower().endswith(EXTENSIONS):
-            yield prefix + entry.name
+def _empty_classes(part: Part, classes: Sequence[str]) -> list[str]:
+    """The folders beside the class folders that hold no image. A training may have counted them."""
+    path = part.names[0].split("/")
+    parent, present = part.folder.joinpath(*path[: path.index(classes[0])]), set(classes)
+    names = (entry.name for entry in os.scandir(parent) if entry.is_dir())
+    return sorted(name for name in names if name not in present and not is_stray(name))
 
 
 def _require_classes_in_names(
@@ -230,35 +254,24 @@ def _require_classes_in_names(
 
 
 def _classes(
-    found: dict[Path, set[str]], ordered: list[str] | None, models: list[str] | None
+    parts: Mapping[str, Part],
+    written: Mapping[str, Sequence[str]],
+    ordered: list[str] | None,
+    models: list[str] | None,
 ) -> tuple[dict[str, int], list[str]]:
-    if not ordered and models and (labels := numbered_by(models, set().union(*found.values()))):
+    every = sorted(set().union(*written.values()))
+    if not ordered and models and (labels := numbered_by(models, every)):
         return labels, models
-    classes = ordered or sorted(next(iter(found.values())))
+    first = next(iter(written))
+    classes = ordered or (every if are_self_numbering(every) else sorted(set(written[first])))
     if len(set(classes)) < len(classes):
         raise InputError("data.classes names a class twice. List each once, in label order.")
-    for folder, names in found.items():
-        if unknown := sorted(names - set(classes)):
-            reference = "data.classes" if ordered else next(iter(found))
+    for part, names in written.items():
+        if unknown := sorted(set(names) - set(classes)):
+            reference = "data.classes" if ordered else parts[first].folder
             raise InputError(
-                f"{folder} has classes that {reference} lacks: {', '.join(unknown[:5])}. "
-                "Rename them, or list every class in label order in data.classes."
+                f"{parts[part].folder} has classes that {reference} lacks: "
+                f"{', '.join(unknown[:5])}. Rename them, or list every class in label order in "
+                "data.classes."
             )
     return {name: label for label, name in enumerate(classes)}, classes
-
-
-def fitted_pixels(
-    pixels: ImageTransform, probes: Sequence[ImageFile]
-) -> tuple[ImageTransform, tuple[int, ...]]:
-    """Takes the size and channels that the job leaves open from a few images."""
-    sizes: Counter[tuple[int, int]] = Counter()
-    grey = len(pixels.mean or ()) != 3
-    for file in probes:
-        with _opened(file) as image:
-            sizes[ImageOps.exif_transpose(image).size] += 1
-            grey = grey and is_grey(image)
-    (width, height), count = sizes.most_common(1)[0]
-    size = pixels.size or ((height, width) if 2 * count > len(probes) else MIXED_SIZE)
-    channels = pixels.channels or (1 if grey else 3)
-    pixels.normalise(torch.zeros(1, channels))
-    return replace(pixels, size=size, channels=channels), (channels, *size)

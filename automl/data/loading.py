@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from torch import nn
 from automl.config.inputs import IN_MEMORY, DataSettings, is_uri, split_callable
 from automl.config.schema import SampleSettings
 from automl.data.array_files import (
+    CIFAR_NAME_FILES,
     is_cifar_file,
     is_idx_file,
     read_cifar_folder,
@@ -19,12 +22,14 @@ from automl.data.array_files import (
     read_npz,
 )
 from automl.data.arrays import open_arrays
-from automl.data.folders import EXTENSIONS, images_under, is_stray, open_image_folder
+from automl.data.folders import EXTENSIONS, has_images, open_image_folder
+from automl.data.layouts import files_under, is_stray, unused_files
+from automl.data.numbering import numbered_for
 from automl.data.objects import open_objects
-from automl.data.splits import PARTS, DataSource, Split, Subset, Unlabelled, part_named
+from automl.data.splits import PARTS, DataSource, Split, Subset, Unlabelled, part_named, unused_note
 from automl.data.tables import TABLE_EXTENSIONS, TEXT_EXTENSIONS, open_tables, tables_in, texts_in
 from automl.errors import InputError, did_you_mean
-from automl.models.conventions import Conventions
+from automl.models.conventions import Conventions, use_padding
 from automl.models.user_code import call_user_code
 
 _FORMS = (
@@ -45,14 +50,19 @@ def open_files(settings: DataSettings, model: Conventions) -> DataSource:
         if not path.exists():
             hint = did_you_mean(path.name, (each.name for each in path.parent.glob("*")))
             raise InputError(f"There is no data at {path}.{hint} Set data.source to {_FORMS}.")
-        return (_open_folder if path.is_dir() else _open_file)(path, settings, model)
+        source = (_open_folder if path.is_dir() else _open_file)(path, settings, model)
     except OSError as error:
         raise InputError(f"The data at {path} cannot be read ({error}). Check it.") from error
+    # The notes go into the report, which is shared.
+    above = f"{path.parent}{os.sep}"
+    return replace(source, notes=[note.replace(above, "") for note in source.notes])
 
 
 def _open_file(path: Path, settings: DataSettings, model: Conventions) -> DataSource:
     if path.suffix.lower() == ".npz":
-        return open_arrays(read_npz(path), str(path), settings, model)
+        arrays, unused = read_npz(path)
+        source = open_arrays(arrays, str(path), settings, model)
+        return replace(source, notes=unused_note(f"Arrays in {path}", unused))
     if path.suffix.lower() in (*TABLE_EXTENSIONS, *TEXT_EXTENSIONS):
         return open_tables({"train": [path]}, settings, model)
     if is_idx_file(path.name) or is_cifar_file(path.name):
@@ -63,7 +73,12 @@ def _open_file(path: Path, settings: DataSettings, model: Conventions) -> DataSo
 
 
 def _open_folder(root: Path, settings: DataSettings, model: Conventions) -> DataSource:
-    folder, visited, images = root, [], root
+    def noting_the_rest(source: DataSource, *read: Iterable[Path]) -> DataSource:
+        used = {path.relative_to(root).as_posix() for paths in read for path in paths}
+        rest = unused_files(root, set(files_under(root)) - used)
+        return replace(source, notes=[*source.notes, *rest])
+
+    folder, visited = root, []
     # Archives and torchvision's downloads wrap the data in folders of their own.
     for _ in range(_MAX_WRAPPERS):
         visited.append(folder)
@@ -71,30 +86,33 @@ def _open_folder(root: Path, settings: DataSettings, model: Conventions) -> Data
         files = [entry.name for entry in entries if entry.is_file()]
         inner = [entry.name for entry in entries if entry.is_dir()]
         if any(map(is_idx_file, files)):
-            return open_arrays(read_idx_folder(folder), str(folder), settings, model)
+            source = open_arrays(read_idx_folder(folder), str(folder), settings, model)
+            return noting_the_rest(source, (folder / name for name in files if is_idx_file(name)))
         if any(map(is_cifar_file, files)):
             arrays, classes = read_cifar_folder(folder)
-            return open_arrays(arrays, str(folder), settings, model, classes)
+            source = open_arrays(arrays, str(folder), settings, model, classes)
+            own = (name for name in files if is_cifar_file(name) or name in CIFAR_NAME_FILES)
+            return noting_the_rest(source, (folder / name for name in own))
         archives = [name for name in files if name.lower().endswith(".npz")]
         # A table beside images or arrays only describes them.
-        if not archives and not any(images_under(folder)) and (tables := tables_in(folder)):
-            return open_tables(tables, settings, model)
+        if not archives and not has_images(folder) and (tables := tables_in(folder)):
+            return noting_the_rest(open_tables(tables, settings, model), *tables.values())
         if len(inner) > 1 or any(map(part_named, inner)):
-            images = folder
             break
         if any(name.lower().endswith(EXTENSIONS) for name in files):
             break
         if len(archives) == 1:
-            return _open_file(folder / archives[0], settings, model)
+            path = folder / archives[0]
+            return noting_the_rest(_open_file(path, settings, model), [path])
         if archives:
             raise InputError(f"{folder} holds several .npz files. Set data.source to one of them.")
         if not inner:
             break
         folder = folder / inner[0]
     # Text files come last, as they also lie beside every other kind of data.
-    if not any(images_under(images)) and (texts := texts_in(visited[::-1])):
-        return open_tables(texts, settings, model)
-    return open_image_folder(images, settings, model)
+    if not has_images(root) and (texts := texts_in(visited[::-1])):
+        return noting_the_rest(open_tables(texts, settings, model), *texts.values())
+    return open_image_folder(root, settings, model)
 
 
 @dataclass(frozen=True)
@@ -111,6 +129,9 @@ class Data:
     preprocessing_files: dict[str, bytes]
     fingerprint: str
     label_problem: str | None = None
+    label_origin: str = ""
+    notes: tuple[str, ...] = ()
+    tokenizer: Any = None
 
     def without_labels(self) -> "Data":
         names = ("train", "calibration", "reward", "test")
@@ -124,7 +145,10 @@ def load_data(
     conventions: Conventions | None = None,
     model: nn.Module | None = None,
 ) -> Data:
-    """Loads `data.source`. Files, but not a callable's data, get the model's preprocessing."""
+    """Loads `data.source`. Files, but not a callable's data, get the model's preprocessing.
+
+    A `model` decides how classes are numbered, and is told which token pads the texts.
+    """
     if settings.source == IN_MEMORY:
         raise InputError("This job's data was passed from Python. Set data.source to its files.")
     if split_callable(settings.source):
@@ -134,7 +158,15 @@ def load_data(
         raise InputError(
             "data.args are for a file.py:callable, and the source is not. Remove them."
         )
-    return _divide(open_files(settings, conventions or Conventions()), settings.seed, samples)
+    conventions = conventions or Conventions()
+    source = open_files(settings, conventions)
+    for note in source.notes:
+        logging.getLogger(__name__).warning(note)
+    if model is not None:
+        if source.tokenizer is not None:
+            use_padding(model, source.tokenizer.pad_token_id)
+        source = numbered_for(model, source, conventions)
+    return _divide(source, settings.seed, samples)
 
 
 def data_from_objects(
@@ -179,6 +211,9 @@ def _divide(source: DataSource, seed: int, samples: SampleSettings) -> Data:
         preprocessing_files=source.files,
         fingerprint=hashlib.sha256(described.encode()).hexdigest(),
         label_problem=source.label_problem,
+        label_origin=source.label_origin,
+        notes=tuple(source.notes),
+        tokenizer=source.tokenizer,
     )
 
 

@@ -1,6 +1,7 @@
 """Bringing images to the model's size, channels and range."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,29 @@ from automl.config.inputs import DataSettings
 from automl.errors import InputError
 
 _LUMA = (0.299, 0.587, 0.114)
+_WHITES = {"F": (1, 255, 65535), "I": (255, 65535), "I;16": (255, 65535)}
+"""By Pillow's mode, the values that may stand for white."""
+_FULL_16_BITS = ("I;16", 65535)
+_DARKEST = 1 / 16
+"""Images that stay under this share of white, as 12 bits do in 16, have some other range."""
 
 
 def is_grey(image: Image.Image) -> bool:
     return image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+
+
+def deep_mode(image: Image.Image) -> str | None:
+    """The kind of an image with more than 8 bits a pixel, whose file does not say its range."""
+    return image.mode[:4] if image.mode[:4] in _WHITES else None
+
+
+def white_of(mode: str, highest: float) -> int:
+    """What stands for white in images of this mode with this highest value, or ValueError."""
+    for white in _WHITES[mode]:
+        if highest == 0 or _DARKEST * white <= highest <= white:
+            return white
+    ranges = " or ".join(f"0 to {white}" for white in _WHITES[mode])
+    raise ValueError(f"its values reach {highest:g}, so their range is not {ranges}")
 
 
 @dataclass(frozen=True)
@@ -30,6 +50,8 @@ class ImageTransform:
     channels: int | None
     crop: bool = True
     interpolation: str = "bilinear"
+    whites: Mapping[str, int] = field(default_factory=dict)
+    """For each `deep_mode` in the data, the value that stands for white."""
 
     @classmethod
     def of(cls, settings: DataSettings) -> "ImageTransform":
@@ -45,6 +67,7 @@ class ImageTransform:
     def describe(self, shape: tuple[int, ...], classes: list[str] | None) -> dict[str, Any]:
         """The preprocessing as model.json records it. `shape` is that of one finished sample."""
         is_image = len(shape) == 3
+        unusual = [white for mode, white in self.whites.items() if (mode, white) != _FULL_16_BITS]
         return {
             "mean": self.mean,
             "std": self.std,
@@ -54,14 +77,15 @@ class ImageTransform:
             "interpolation": self.interpolation,
             "channels": shape[0] if is_image else None,
             "classes": classes,
+            **({"white": max(unusual)} if unusual else {}),
         }
 
     def decode(self, image: Image.Image) -> Tensor:
         """An upright image of the right size, as bytes with channels first."""
         image = ImageOps.exif_transpose(image)
         channels = self.channels or (1 if is_grey(image) else 3)
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit values, not scale them.
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) // 257).astype(np.uint8))
+        if mode := deep_mode(image):  # Pillow would clip the values, not scale them.
+            image = self._in_bytes(np.asarray(image), mode)
         elif image.mode == "P":
             image = image.convert("RGBA")
         image = image.convert("L" if channels == 1 else "RGB")
@@ -95,6 +119,14 @@ class ImageTransform:
                 )
             inputs = apply(inputs, torch.tensor(values).view(-1, *[1] * (inputs.ndim - 2)))
         return inputs.contiguous()
+
+    def _in_bytes(self, values: np.ndarray, mode: str) -> Image.Image:
+        lowest, highest = float(values.min()), float(values.max())
+        white = self.whites.get(mode) or (65535 if mode == "I;16" else white_of(mode, highest))
+        if not 0 <= lowest <= highest <= white:
+            raise ValueError(f"its values are {lowest:g} to {highest:g}, and not 0 to {white}")
+        scaled = values // 257 if white == 65535 else np.rint(values * (255 / white))
+        return Image.fromarray(scaled.astype(np.uint8))
 
     def _scaled(self, height: int, width: int) -> tuple[int, int]:
         if self.size is None:

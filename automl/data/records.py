@@ -10,16 +10,23 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from automl.config.inputs import DataSettings
+from automl.data.annotations import is_tagged_words, sentences_in
 from automl.data.chats import chat_fields, chat_text
-from automl.data.columns import choose_columns, find_header, is_labelled_table, is_number
+from automl.data.columns import Columns, choose_columns, find_header, is_labelled_table, is_number
 from automl.data.delimited import DelimitedFile
+from automl.data.splits import unused_note
 from automl.data.spool import Spool
 from automl.data.text_files import JSON_LINES, json_objects, text_pieces
 from automl.errors import InputError
 from automl.text import is_summary
 
+TAGGED = (".conll", ".conllu", ".iob", ".bio")
 _PARQUET_ROWS = 256
+_PARQUET_ROWS_PROBED = 32
 _JSON_ROWS_PROBED = 200
 _Rows = Iterator[tuple[str, list[bytes], str | None]]
 """Each row's place in its file, its input cells and its label."""
@@ -44,7 +51,8 @@ class Records:
         self.paths, self.width, self.checksum = paths, 1, 0
         self.has_images = self.has_chats = False
         self._apart = apart
-        self.is_prose = not labelled and _is_prose(paths[0], settings)
+        is_tagged = _is_tagged(paths[0], settings)
+        self.is_prose = not labelled and not is_tagged and _is_prose(paths[0], settings)
         """Whether the files are running text, of which the rows are pieces."""
         self.continuations: set[int] = set()
         """The rows that go on with the text of the row before."""
@@ -53,12 +61,17 @@ class Records:
         self.codes = array("i")
         self.classes: list[str] | None = None
         """What the files say that their label numbers mean."""
+        self.label_column: str | None = None
+        self.unused_columns: set[str] = set()
+        self._skipped: list[str] = []
         self._spool, self._ends = Spool(), array("q", [0])
         for path in paths:
             if (suffix := path.suffix.lower()) == ".parquet":
                 rows = self._parquet_rows(path, settings, labelled)
             elif suffix in JSON_LINES:
                 rows = self._json_rows(path, settings, labelled, tokenizer)
+            elif is_tagged:
+                rows = (("", [each.encode()], None) for each in sentences_in(path))
             elif self.is_prose:
                 rows = self._prose_rows(path)
             else:
@@ -81,12 +94,22 @@ class Records:
     def where(self) -> str:
         return str(self.paths[0]) if len(self.paths) == 1 else f"{self.paths[0]} and its shards"
 
+    @property
+    def notes(self) -> list[str]:
+        return unused_note("Rows without text, or comments,", self._skipped)
+
+    def sizes(self) -> NDArray[np.integer]:
+        """The bytes of each row."""
+        return np.diff(np.array(self._ends)[:: self.width])
+
     def column(self, rows: Sequence[int], number: int = 0) -> Iterator[bytes]:
         cells = (row * self.width + number for row in rows)
         return self._spool.read((self._ends[cell], self._ends[cell + 1]) for cell in cells)
 
     def _add(self, cells: list[bytes], label: str | None, where: str) -> None:
         if not any(cell.strip() for cell in cells):
+            if not (self.is_prose or self._apart):
+                self._skipped.append(where)
             return
         if label == "":
             raise InputError(f"{where} has no label. Fill it in, or remove the row.")
@@ -97,6 +120,13 @@ class Records:
             self._spool.append(cell)
             self._ends.append(self._spool.size)
             self.checksum = zlib.crc32(cell, self.checksum)
+
+    def _chosen(self, columns: Columns, names: Sequence[str] | None) -> None:
+        def name(column: int) -> str:
+            return repr(names[column]) if names else str(column + 1)
+
+        self.label_column = None if columns.label is None else name(columns.label)
+        self.unused_columns.update(map(name, columns.unused))
 
     def _prose_rows(self, path: Path) -> _Rows:
         first = len(self)
@@ -112,7 +142,10 @@ class Records:
         if not (head := list(islice(rows, _JSON_ROWS_PROBED))):
             return
         probed = [row for _, row in head]
-        inputs, label, is_chat = _json_fields(probed, settings, str(path), labelled, self._apart)
+        names, columns, is_chat = _json_fields(probed, settings, str(path), labelled, self._apart)
+        self._chosen(columns, names)
+        inputs = [names[column] for column in columns.inputs]
+        label = None if columns.label is None else names[columns.label]
         width = 1 if is_chat or self._apart else len(inputs)
         if len(self) and (is_chat, width) != (self.has_chats, self.width):
             raise InputError(f"{path} has other fields than {self.paths[0]}. Make them alike.")
@@ -149,14 +182,18 @@ class Records:
                 "%s: the lines before line %d are taken for a title.", path, head[skipped][0]
             )
         width = len(names) if names else sorted(map(len, body))[len(body) // 2]
-        lengths = [sum(len(c[n]) for c in body if n < len(c)) for n in range(width)]
+        probed = [[cells[n] for cells in body if n < len(cells)] for n in range(width)]
         columns = choose_columns(
-            names, lengths, settings, str(path), labelled=labelled, apart=self._apart
+            names, probed, settings, str(path), labelled=labelled, apart=self._apart
         )
+        self._chosen(columns, names)
         total = None
         for number, (line, cells) in enumerate(table.rows()):
             # Files that were joined repeat their header.
-            if number < skipped or cells == names or (len(cells) < width and cells[0][:1] == "#"):
+            if number < skipped or cells == names:
+                continue
+            if len(cells) < width and cells[0][:1] == "#":
+                self._skipped.append(f"{path}, line {line}")
                 continue
             if len(cells) > width:
                 raise InputError(
@@ -179,10 +216,11 @@ class Records:
             with parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
                 names, number = file.schema_arrow.names, 0
                 first = next(file.iter_batches(_PARQUET_ROWS), None)
-                lengths = [each.nbytes for each in first.columns] if first else [0] * len(names)
+                probed = [_probed(each) for each in first.columns] if first else [[]] * len(names)
                 columns = choose_columns(
-                    names, lengths, settings, str(path), labelled=labelled, apart=self._apart
+                    names, probed, settings, str(path), labelled=labelled, apart=self._apart
                 )
+                self._chosen(columns, names)
                 inputs = [names[column] for column in columns.inputs]
                 label = None if columns.label is None else names[columns.label]
                 self.classes = _class_names(file.schema_arrow.metadata, label)
@@ -209,6 +247,26 @@ class Records:
         )
 
 
+def _probed(column: Any) -> list[Any]:
+    """A few of a Parquet column's values, which may each be a photo."""
+    return list(column.slice(0, _PARQUET_ROWS_PROBED).to_pylist())
+
+
+def _is_tagged(path: Path, settings: DataSettings) -> bool:
+    """Whether the file is in CoNLL's form, which is read only without its tags."""
+    suffix = path.suffix.lower()
+    may_be = suffix in (".txt", ".tsv", ".tab") and not settings.pack
+    if suffix not in TAGGED and not (may_be and is_tagged_words(path)):
+        return False
+    if settings.label is not False:
+        raise InputError(
+            f"{path} has a tag for each word, as CoNLL files do, and such tags are not scored. Set "
+            "data.label=false to read its sentences and compare with the original's outputs, or "
+            "give a Dataset with a label for each token."
+        )
+    return True
+
+
 def _is_prose(path: Path, settings: DataSettings) -> bool:
     if path.suffix.lower() != ".txt" or settings.columns:
         return False
@@ -222,17 +280,18 @@ def _is_prose(path: Path, settings: DataSettings) -> bool:
 
 def _json_fields(
     head: Sequence[dict[str, Any]], settings: DataSettings, where: str, labelled: bool, apart: bool
-) -> tuple[list[str], str | None, bool]:
-    """The inputs' fields, the label's, and whether the inputs are a conversation."""
+) -> tuple[list[str], Columns, bool]:
+    """The fields, what each is used for, and whether the inputs are a conversation."""
     names = list(dict.fromkeys(name for row in head for name in row))
     chat = None if settings.columns or apart else chat_fields(names)
-    lengths = [sum(len(str(row.get(name, ""))) for row in head) for name in names]
+    cells = [[row.get(name) for row in head] for name in names]
     chosen = settings.model_copy(update={"columns": chat}) if chat else settings
-    columns = choose_columns(names, lengths, chosen, where, labelled=labelled, apart=apart)
-    inputs = [names[column] for column in columns.inputs]
-    first = head[0].get(inputs[0])
+    columns = choose_columns(names, cells, chosen, where, labelled=labelled, apart=apart)
+    first = head[0].get(names[columns.inputs[0]])
     is_chat = chat is not None or (isinstance(first, list) and dict in map(type, first))
-    return inputs, None if columns.label is None else names[columns.label], is_chat
+    if is_chat:  # The template reads a row's tools.
+        columns = replace(columns, unused=tuple(c for c in columns.unused if names[c] != "tools"))
+    return names, columns, is_chat
 
 
 def _json_text(value: Any, name: str, where: str) -> str:

@@ -1,6 +1,5 @@
 """Text packed for a language model: one stream of tokens, cut into sequences without padding."""
 
-import logging
 import math
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -34,10 +33,8 @@ class TokenStream:
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         between = [] if records.has_chats else [*end, *self.start]  # A template writes its own.
         step = math.ceil(records.nbytes / MAX_TEXT_BYTES)
-        if step > 1:
-            logging.getLogger(__name__).warning(
-                "%s is large: one part in %d is used, from all over it.", self.where, step
-            )
+        sampled = f"{self.where} is large: one part in {step} is used, from all over it."
+        self.notes = [sampled] if step > 1 else []
         for texts in _groups(records, range(0, len(records), step)):
             encoded = tokenizer(list(texts.values()), add_special_tokens=False, verbose=False)
             for row, ids in zip(texts, encoded["input_ids"], strict=True):
@@ -59,6 +56,7 @@ class PackedSamples:
     start: list[int]
     arguments: tuple[str, ...]
     checksum: int
+    where: str
 
     @classmethod
     def of(cls, stream: TokenStream, text: TextTransform) -> "PackedSamples":
@@ -71,7 +69,7 @@ class PackedSamples:
                 f"{text.length}. Give more text, or lower data.length."
             )
         tokens = StoredArray(stream.spool, (len(stream) // width, width), _TOKEN)
-        return cls(tokens, stream.start, text.arguments, stream.checksum)
+        return cls(tokens, stream.start, text.arguments, stream.checksum, stream.where)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -83,6 +81,9 @@ class PackedSamples:
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         taken = {key: each for key, each in inputs.items() if key in (self.arguments or inputs)}
         return Batch(taken, ids.clone())
+
+    def origin(self, index: int) -> str:
+        return f"sequence {index + 1} of {self.where}"
 
     def fingerprint(self) -> str:
         return f"packed {len(self)} {self.checksum}"

@@ -1,5 +1,6 @@
 """Splits: their names, and samples in a fixed random order that are decoded a batch at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from automl.data.batch import Batch
 from automl.errors import InputError
 
 PARTS = ("train", "val", "test")
+_NAMED = 4
 _SYNONYMS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev"),
@@ -60,6 +62,22 @@ def skim(split: Split, indices: Sequence[int]) -> Batch:
     return getattr(split, "skim", split.batch)(indices)
 
 
+def origin(split: Split, index: int) -> str:
+    """Where a sample is stored, in words."""
+    return split.origin(index) if hasattr(split, "origin") else f"sample {index}"
+
+
+@dataclass(frozen=True, eq=False)
+class ClassNames:
+    """Classes that the data names and nothing numbers. Its labels are places in `names`."""
+
+    names: list[str]
+    codes: NDArray[np.integer]
+    """The labels of the source's first split."""
+    empty: Sequence[str] = ()
+    """Further names, of folders that hold no sample."""
+
+
 @dataclass(frozen=True)
 class DataSource:
     """An opened data source: those of train, val and test that it has, and their preprocessing."""
@@ -70,6 +88,11 @@ class DataSource:
     """What else the preprocessing needs: a tokenizer's files."""
     label_problem: str | None = None
     """Why the labels that the source has were left out."""
+    label_origin: str = "the samples' targets"
+    class_names: ClassNames | None = None
+    notes: Sequence[str] = ()
+    """What of the data is not used, or not used whole."""
+    tokenizer: Any = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,25 +116,49 @@ class Subset:
     def skim(self, indices: Sequence[int]) -> Batch:
         return skim(self.samples, self.rows[np.asarray(indices)].tolist())
 
+    def origin(self, index: int) -> str:
+        return origin(self.samples, int(self.rows[index]))
+
     def cut(self, count: int) -> tuple["Subset", "Subset"]:
         """The first `count` samples, and the rest."""
         return Subset(self.samples, self.rows[:count]), Subset(self.samples, self.rows[count:])
 
 
 @dataclass(frozen=True, eq=False)
-class Unlabelled:
-    """A split without its labels."""
+class Wrapped(ABC):
+    """A split whose labels are changed as they are read."""
 
     samples: Split
+
+    @abstractmethod
+    def changed(self, batch: Batch) -> Batch: ...
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
-        return Batch(self.samples.batch(indices, seed).inputs)
+        return self.changed(self.samples.batch(indices, seed))
 
     def skim(self, indices: Sequence[int]) -> Batch:
-        return Batch(skim(self.samples, indices).inputs)
+        return self.changed(skim(self.samples, indices))
+
+    def origin(self, index: int) -> str:
+        return origin(self.samples, index)
+
+
+class Unlabelled(Wrapped):
+    """A split without its labels."""
+
+    def changed(self, batch: Batch) -> Batch:
+        return Batch(batch.inputs)
+
+
+def unused_note(kind: str, names: Iterable[str]) -> list[str]:
+    """A note that names the files, arrays or columns which are not read, if there are any."""
+    if not (found := sorted(names)):
+        return []
+    more = f" and {len(found) - _NAMED:,} more" if len(found) > _NAMED else ""
+    return [f"{kind} that are not used: {', '.join(found[:_NAMED])}{more}."]
 
 
 def spread_rows(length: int, count: int) -> list[int]:

@@ -7,6 +7,7 @@ import tempfile
 import weakref
 import zipfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,8 @@ class Spool:
         self.size += len(piece)
         if len(self._held) > MEMORY_BYTES:
             if self._path is None:
-                handle, name = tempfile.mkstemp(prefix="automl-data-")
+                with _needing_room():
+                    handle, name = tempfile.mkstemp(prefix="automl-data-")
                 os.close(handle)
                 self._path = Path(name)
                 weakref.finalize(self, _remove, self._path, os.getpid())
@@ -55,14 +57,8 @@ class Spool:
         """Writes what is still in memory to the file, if there is one. Call it before reading."""
         if self._path is None:
             return
-        try:
-            with self._path.open("ab") as file:
-                file.write(self._held)
-        except OSError as error:
-            raise InputError(
-                f"The data cannot be unpacked into {self._path.parent} ({error.strerror}). "
-                "Set TMPDIR to a folder with room for it."
-            ) from error
+        with _needing_room(), self._path.open("ab") as file:
+            file.write(self._held)
         self._held = bytearray()
 
     def read(self, spans: Iterable[tuple[Any, Any]]) -> Iterator[bytes]:
@@ -73,6 +69,17 @@ class Spool:
             for start, stop in spans:
                 file.seek(self._start + int(start))
                 yield file.read(int(stop - start))
+
+
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"The data cannot be unpacked into {tempfile.tempdir} ({error.strerror}). "
+            "Set TMPDIR to a folder with room for it."
+        ) from error
 
 
 def _remove(path: Path, owner: int) -> None:

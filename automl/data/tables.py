@@ -1,14 +1,14 @@
 """Text or images in CSV, TSV and Parquet files, and text in JSON Lines and plain files."""
 
 import io
-import logging
 import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,20 +17,28 @@ from automl.config.inputs import DataSettings
 from automl.data.arrays import Array
 from automl.data.batch import Batch
 from automl.data.columns import label_values, numbered_by, warn_of_misspelt_labels
-from automl.data.folders import decoded, fitted_pixels, is_stray, require_readable
+from automl.data.image_files import decoded, fitted_pixels, require_readable
+from automl.data.layouts import is_about_the_data, is_stray
 from automl.data.pixels import ImageTransform
-from automl.data.records import Records
+from automl.data.records import TAGGED, Records
 from automl.data.sequences import PackedSamples, TokenStream, usual_length
-from automl.data.splits import PARTS, DataSource, Samples, part_named, spread_rows
+from automl.data.splits import (
+    PARTS,
+    ClassNames,
+    DataSource,
+    Samples,
+    part_named,
+    spread_rows,
+    unused_note,
+)
 from automl.data.text_files import JSON_LINES
 from automl.data.tokens import TextTransform, load_tokenizer
 from automl.errors import InputError
 from automl.models.conventions import Conventions
 
 TABLE_EXTENSIONS = (".csv", ".tsv", ".tab", ".parquet")
-TEXT_EXTENSIONS = (*JSON_LINES, ".txt")
+TEXT_EXTENSIONS = (*JSON_LINES, ".txt", *TAGGED)
 _IMAGES_PROBED = 32
-_NO_DATA = ("readme", "license", "licence", "notice", "copying")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +68,9 @@ class TableSamples:
             return Batch(())
         return Batch((), torch.from_numpy(self.targets[np.asarray(indices)]))
 
+    def origin(self, index: int) -> str:
+        return f"sample {index + 1} of {self.records.where}"
+
     def fingerprint(self) -> str:
         labels = 0 if self.targets is None else zlib.crc32(self.targets.tobytes())
         return f"{len(self)} {self.records.checksum} {labels}"
@@ -88,12 +99,7 @@ def texts_in(folders: Sequence[Path]) -> dict[str, list[Path]]:
     fallback: list[Path] = []
     for folder in folders:
         found = _files_by_split(folder, TEXT_EXTENSIONS)
-        unnamed = [each for each in found.pop("", ()) if each.stem.lower() not in _NO_DATA]
-        if found and unnamed:
-            more = f" and {len(unnamed) - 1} more" if unnamed[1:] else ""
-            logging.getLogger(__name__).warning(
-                "Not used, as other files are named for train, val or test: %s%s.", unnamed[0], more
-            )
+        unnamed = [each for each in found.pop("", ()) if not is_about_the_data(each.name)]
         if found:
             return {part: _of_one_kind(found[part]) for part in PARTS if part in found}
         fallback = fallback or unnamed
@@ -137,27 +143,62 @@ def open_tables(
     for records in tables.values():
         if len(records) == 0:
             raise InputError(f"{records.paths[0]} holds no samples. Fill it or remove it.")
-    tables = _with_known_labels(tables)
+    # Benchmarks publish a test split whose labels are missing or all -1.
+    known = {part: each for part, each in tables.items() if each.labels.keys() - {"-1"}}
+    bare = [each.where for part, each in tables.items() if known and part not in known]
+    tables = known or tables
     targets, classes = _targets(tables, settings, model)
     first = next(iter(tables.values()))
-    parts: dict[str, Samples] = {}
     if first.has_images:
         probes = _images(first, spread_rows(len(first), _IMAGES_PROBED))
         pixels, shape = fitted_pixels(ImageTransform.of(model.filled(settings)), probes)
-        parts |= {p: TableSamples(each, targets.get(p), pixels) for p, each in tables.items()}
-        return DataSource(parts, pixels.describe(shape, classes))
+        source = DataSource(
+            {part: TableSamples(each, targets.get(part), pixels) for part, each in tables.items()},
+            pixels.describe(shape, classes),
+        )
+    else:
+        source = _open_texts(tables, targets, classes, tokenizer(), settings, model)
+    columns = set().union(*(each.unused_columns for each in tables.values()))
+    notes = [
+        *unused_note("Files without labels", bare),
+        *unused_note(f"Columns of {first.where}", () if settings.columns else columns),
+        *(note for each in tables.values() for note in each.notes),
+        *source.notes,
+    ]
+    origin = f"column {first.label_column}" if targets else "the text's own next tokens"
+    unnumbered = None
+    if targets and classes and not (settings.classes or model.classes or first.classes):
+        unnumbered = ClassNames(classes, next(iter(targets.values())))
+    return replace(source, notes=notes, label_origin=origin, class_names=unnumbered)
+
+
+def _open_texts(
+    tables: Mapping[str, Records],
+    targets: Mapping[str, Array],
+    classes: list[str] | None,
+    tokenizer: Any,
+    settings: DataSettings,
+    model: Conventions,
+) -> DataSource:
     if settings.mean or settings.std or settings.size:
         raise InputError("data.mean, data.std and data.size are for images, and this is text.")
     streams = {
-        part: TokenStream(records, tokenizer())
+        part: TokenStream(records, tokenizer)
         for part, records in tables.items()
-        if not labelled and _is_packed(records, settings)
+        if model.predicts_next_token and _is_packed(records, settings)
     }
+    padded = {part: records for part, records in tables.items() if part not in streams}
     usual = usual_length(streams.values()) if streams else None
-    text = TextTransform.fitted(tokenizer(), first, settings, model, usual)
-    parts |= {p: TableSamples(each, targets.get(p), text) for p, each in tables.items()}
-    parts |= {part: PackedSamples.of(stream, text) for part, stream in streams.items()}
-    return DataSource(parts, {"length": text.length, "classes": classes}, text.files())
+    text, notes = TextTransform.fitted(tokenizer, list(padded.values()), settings, model, usual)
+    parts: dict[str, Samples] = {
+        part: PackedSamples.of(streams[part], text)
+        if part in streams
+        else TableSamples(records, targets.get(part), text)
+        for part, records in tables.items()
+    }
+    notes += [note for stream in streams.values() for note in stream.notes]
+    preprocessing = {"length": text.length, "classes": classes}
+    return DataSource(parts, preprocessing, text.files(), notes=notes, tokenizer=tokenizer)
 
 
 def _is_packed(records: Records, settings: DataSettings) -> bool:
@@ -170,14 +211,6 @@ def _is_packed(records: Records, settings: DataSettings) -> bool:
 def _images(records: Records, rows: Sequence[int]) -> list[tuple[io.BytesIO, str]]:
     cells = zip(rows, records.column(rows), strict=True)
     return [(io.BytesIO(cell), f"in row {row + 1} of {records.where}") for row, cell in cells]
-
-
-def _with_known_labels(tables: dict[str, Records]) -> dict[str, Records]:
-    """Benchmarks publish a test split whose labels are missing or all -1."""
-    known = {part: each for part, each in tables.items() if each.labels.keys() - {"-1"}}
-    for part in tables.keys() - known.keys() if known else ():
-        logging.getLogger(__name__).warning("%s has no labels: not used.", tables[part].paths[0])
-    return known or tables
 
 
 def _targets(

@@ -22,6 +22,11 @@ def text_pieces(path: Path) -> Iterator[str]:
             line += piece.count("\n")
 
 
+def text_lines(path: Path) -> Iterator[str]:
+    with _opened(path) as file:
+        yield from (_without_marks(line, path, number) for number, line in enumerate(file, 1))
+
+
 def json_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """The number and the object of each line that is not empty."""
     advice = 'Each line must be one whole JSON object, such as {"text": "..."}.'

@@ -14,7 +14,7 @@ from automl.models.huggingface import hf_location, is_transformers_model, quiet_
 from automl.models.pooling import pooling_of
 
 _PIXEL_KEYS = ("mean", "std", "size", "resize", "crop", "interpolation", "channels")
-_IMAGENET_CLASSES = 1000
+IMAGENET_CLASSES = 1000
 _PILLOW_BICUBIC = 3
 
 
@@ -39,6 +39,11 @@ class Conventions:
     """Whether an earlier job normalised like this, whatever kind of array its inputs were."""
     score: str = "auto"
     """The job's, which tells images as targets from masks."""
+    may_guess: bool = False
+    """Whether the job lets it score no better than chance, as a training does."""
+    is_untrained: bool = False
+    pad_id: int | None = None
+    """The token that its config takes for padding."""
 
     def filled(self, settings: DataSettings, *, normalise: bool = True) -> DataSettings:
         """The job's settings for images, with the model's in place of those left out."""
@@ -105,13 +110,32 @@ def _of_transformers(model: Any, **known: Any) -> Conventions:
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     found: dict[str, Any] = {
         "classes": names if is_named else None,
-        "longest": getattr(model.config, "max_position_embeddings", None),
+        "longest": _positions(model),
+        "pad_id": getattr(model.config, "pad_token_id", None),
         "arguments": tuple(inspect.signature(model.forward).parameters),
         "predicts_next_token": any(kind.__name__ in causal for kind in type(model).__mro__),
     }
     if pooling := pooling_of(model):
         found |= {"embeds": True, "longest": pooling.card.longest or found["longest"]}
     return Conventions(**(found | known))
+
+
+def _positions(model: Any) -> int | None:
+    """RoBERTa and its kin number their tokens from after the padding's position."""
+    count = getattr(model.config, "max_position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return count if count is None or padding is None else count - padding - 1
+
+
+def use_padding(model: Any, pad_id: int) -> None:
+    """Tells a classifier that reads the last real token what the texts are padded with."""
+    is_classifier = type(model).__name__.endswith("ForSequenceClassification")
+    if is_classifier and is_transformers_model(model):
+        config = model.config.get_text_config()
+        # Such classifiers call their head `score`. An encoder's own padding token is built in.
+        if hasattr(model, "score") or getattr(config, "pad_token_id", None) is None:
+            config.pad_token_id = pad_id
 
 
 def _processor_pixels(location: str, revision: str) -> dict[str, Any]:
@@ -166,7 +190,7 @@ def _of_timm(model: Any) -> Conventions:
     classes = model.pretrained_cfg.get("label_names")
     if classes and len(classes) != model.num_classes:  # The head was replaced.
         classes = None
-    if not classes and model.num_classes == _IMAGENET_CLASSES:
+    if not classes and model.num_classes == IMAGENET_CLASSES:
         classes = data.ImageNetInfo().label_names()
     return Conventions(pixels, list(classes) if classes else None)
 

@@ -1,7 +1,7 @@
 """Prints what `automl inspect` and `automl evaluate` found."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -13,6 +13,7 @@ from automl.reporting.formatting import count
 from automl.units import measure_name, minutes_and_seconds, short, with_unit, without_numbers
 
 _MOST_ROWS = 16
+_TEXT_END = 150
 
 _Slots = Sequence[Mapping[str, Any]]
 
@@ -63,7 +64,23 @@ def print_inspection(
     console.print(costs)
     counts = ", ".join(f"{number:,} {name}" for name, number in facts["samples"].items())
     console.print(Text(f"Samples: {counts}. Score: {facts['metric']['name']}."))
+    console.print(Text("\n".join(_sample_lines(facts["sample"]))))
     console.print(_estimate(facts["effort"], facts["estimate"]), highlight=False)
+
+
+def _sample_lines(sample: Mapping[str, Any]) -> Iterator[str]:
+    yield f"One sample: {sample['origin']}"
+    yield f"  input: {'; '.join(sample['inputs'])}"
+    if (text := sample["text"]) is not None:
+        ends = f"{text[:_TEXT_END]} ... {text[-_TEXT_END:]}"
+        yield f"  text: {min(text, ends, key=len)!r}"
+    if sample["label_problem"]:
+        yield f"  label: unknown. {sample['label_problem']}"
+    elif sample["label"] is None:
+        yield "  label: none, so the original's outputs stand in for it"
+    else:
+        name = f" ({sample['class']})" if sample["class"] else ""
+        yield f"  label: {sample['label']}{name}, from {sample['label_origin']}"
 
 
 def _grouped(slots: _Slots) -> list[_Slots]:

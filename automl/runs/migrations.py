@@ -102,6 +102,8 @@ def _job_to_format_2(job: _Settings) -> None:
 def _job_to_format_3(job: _Settings) -> None:
     job.default("compress", ["channels"])
     job.default("model.random_weights", True)
+    if job.get("data.length") is None:
+        job.set("data.length", "most")
     if "finetune.teacher.source" in job:
         job.default("finetune.teacher.random_weights", True)
     is_random = "random" in (job.get("search.agent"), *job.swept("search.agent"))

@@ -13,19 +13,14 @@ import automl
 from automl.api.arguments import gather_inputs
 from automl.commands import resume_checks
 from automl.commands.preflight import require_sound_samples
-from automl.config.inputs import DataSettings
 from automl.config.reading import job_from_mapping
-from automl.config.schema import SampleSettings
 from automl.config.task import TaskSettings
 from automl.data.batch import Batch
-from automl.data.loading import load_data
 from automl.export.format import ExportSource
 from automl.export.registry import format_named, write_formats
-from automl.models.conventions import Conventions
 from automl.models.loading import with_weights
 from automl.runs.storage.store import MemoryStore
 from automl.task.choosing import choose_objective
-from automl.task.task import make_task
 from automl.training.batches import Shard, local_feed, read_shard
 from automl.training.recipe import Recipe, Teacher
 from automl.workers.evaluator import Evaluator, _outputs
@@ -102,22 +97,6 @@ def test_the_labels_checked_are_those_that_training_reads():
     labels[int(batches[15].inputs[1])] = 7
     with pytest.raises(automl.InputError, match="to 7 but the model has 2"):
         require_sound_samples(workload, task)
-
-
-def test_folders_that_a_model_cannot_number_are_no_labels(tmp_path):
-    write_folders(tmp_path)
-
-    def draw(names, **settings):
-        settings = DataSettings(source=str(tmp_path), **settings)
-        data = load_data(settings, SampleSettings(), Conventions(classes=list(names)))
-        task = make_task(classifier(classes=len(names)), data, TaskSettings(), {})
-        return task.draw(data.test, 6).target
-
-    with pytest.raises(automl.InputError, match=r"2 classes and the model 3.*data\.classes"):
-        draw("xyz")
-    assert set(draw("xyz", classes=list("a-b")).tolist()) == {0, 2}
-    assert set(draw("xy").tolist()) == {0, 1}
-    assert draw("xyz", label=False) is None
 
 
 @pytest.mark.parametrize("shape", [(40, 8, 8), (40, 8, 8, 1), (40, 1, 8, 8)])
