@@ -86,6 +86,8 @@ def open_arrays(
     classes: list[str] | None = None,
 ) -> DataSource:
     """Checks each split's arrays, and infers their layout, scale and kind of labels."""
+    if settings.label is False:
+        arrays = {part: (inputs, None) for part, (inputs, _) in arrays.items()}
     for part, (inputs, labels) in arrays.items():
         _check(inputs, labels, f"The {part} split of {where}")
     labelled = {part: labels for part, (_, labels) in arrays.items() if labels is not None}

@@ -160,8 +160,6 @@ def load_data(
         )
     conventions = conventions or Conventions()
     source = open_files(settings, conventions)
-    for note in source.notes:
-        logging.getLogger(__name__).warning(note)
     if model is not None:
         if source.tokenizer is not None:
             use_padding(model, source.tokenizer.pad_token_id)
@@ -179,6 +177,7 @@ def data_from_objects(
 def _divide(source: DataSource, seed: int, samples: SampleSettings) -> Data:
     parts: dict[str, Subset] = {}
     fingerprints: dict[str, str] = {}
+    notes = list(source.notes)
     for number, name in enumerate(PARTS):
         if name not in source.parts:
             continue
@@ -189,6 +188,10 @@ def _divide(source: DataSource, seed: int, samples: SampleSettings) -> Data:
         if fingerprint not in fingerprints.values():
             fingerprints[name] = fingerprint
             parts[name] = Subset.shuffled(source.parts[name], (seed, number))
+        else:
+            notes.append(f"The data's {name} split repeats another, and is not used.")
+    for note in notes:
+        logging.getLogger(__name__).warning(note)
 
     train, reward, test = _fill_missing(parts, samples)
     if min(len(train), len(reward), len(test)) < min(
@@ -212,7 +215,7 @@ def _divide(source: DataSource, seed: int, samples: SampleSettings) -> Data:
         fingerprint=hashlib.sha256(described.encode()).hexdigest(),
         label_problem=source.label_problem,
         label_origin=source.label_origin,
-        notes=tuple(source.notes),
+        notes=tuple(notes),
         tokenizer=source.tokenizer,
     )
 

@@ -17,7 +17,8 @@ def first_sample(data: Data) -> dict[str, Any]:
     if data.tokenizer is not None and isinstance(batch.inputs, Mapping):
         ids, mask = batch.inputs["input_ids"][0], batch.inputs.get("attention_mask")
         text = data.tokenizer.decode(ids if mask is None else ids[mask[0].bool()])
-    label, classes = None, data.preprocessing.get("classes") or ()
+    label: float | str | None = None
+    classes = data.preprocessing.get("classes") or ()
     if isinstance(batch.target, Tensor) and batch.target.numel() == 1:
         label = batch.target.item()
     elif batch.target is not None:

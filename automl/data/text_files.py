@@ -23,7 +23,7 @@ def text_pieces(path: Path) -> Iterator[str]:
 
 
 def text_lines(path: Path) -> Iterator[str]:
-    with _opened(path) as file:
+    with _opened(path, is_quiet=True) as file:
         yield from (_without_marks(line, path, number) for number, line in enumerate(file, 1))
 
 
@@ -46,12 +46,12 @@ def json_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, row
 
 
-def _opened(path: Path) -> TextIO:
+def _opened(path: Path, *, is_quiet: bool = False) -> TextIO:
     with path.open("rb") as file:
         encoding = encoding_of(file)
     if encoding is None:
         raise InputError(f"{path} is not text, or its encoding is unknown. Save it in UTF-8.")
-    if not encoding.startswith("utf"):
+    if not (is_quiet or encoding.startswith("utf")):
         logging.getLogger(__name__).warning(
             "%s is not UTF-8, and is read as Windows-1252. If it is neither, save it in UTF-8.",
             path,

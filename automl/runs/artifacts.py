@@ -3,14 +3,30 @@
 import hashlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, Self
+
+from safetensors import SafetensorError
 
 from automl.runs.storage.store import StorageError, Store
 
 _LARGE_BYTES = 32 * 2**20
+
+
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, SafetensorError) and "I/O error" not in str(error):
+            raise
+        raise StorageError(
+            f"A temporary file cannot be written in {gettempdir()} ({error}). Make room there, or "
+            "set TMPDIR to another folder."
+        ) from error
 
 
 class Artifact:
@@ -33,7 +49,10 @@ class Artifact:
     @classmethod
     def written_by(cls, write: Callable[[Path], object], digest: str | None = None) -> Self:
         """An artifact of the file that `write` makes, without a copy in memory if it is large."""
-        with TemporaryDirectory(prefix="automl-", ignore_cleanup_errors=True) as folder:
+        with (
+            _needing_room(),
+            TemporaryDirectory(prefix="automl-", ignore_cleanup_errors=True) as folder,
+        ):
             write(path := Path(folder, "artifact"))
             if (size := path.stat().st_size) < _LARGE_BYTES:
                 return cls.of(path.read_bytes(), digest)

@@ -157,6 +157,7 @@ def test_names_in_an_array_are_checked_too(tmp_path):
     data = load(tmp_path / "a.npz", 3)
     assert_right(data, 3, 60)
     assert data.notes == ("Arrays in a.npz that are not used: weights.",)
+    assert load(tmp_path / "a.npz", 3, label=False).test.batch([0]).target is None
 
 
 def test_one_folder_of_photos_is_no_class(tmp_path):
