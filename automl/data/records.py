@@ -47,10 +47,11 @@ class Records:
         labelled: bool,
         tokenizer: Callable[[], Any] = lambda: None,
         apart: bool = False,
+        lower_case: bool = False,
     ) -> None:
         self.paths, self.width, self.checksum = paths, 1, 0
         self.has_images = self.has_chats = False
-        self._apart = apart
+        self._apart, self._lower_case = apart, lower_case
         is_tagged = _is_tagged(paths[0], settings)
         self.is_prose = not labelled and not is_tagged and _is_prose(paths[0], settings)
         """Whether the files are running text, of which the rows are pieces."""
@@ -116,7 +117,7 @@ class Records:
         if label is not None:
             self.codes.append(self.labels.setdefault(label, len(self.labels)))
         self.width = len(cells)
-        for cell in cells:
+        for cell in (c.decode().lower().encode() for c in cells) if self._lower_case else cells:
             self._spool.append(cell)
             self._ends.append(self._spool.size)
             self.checksum = zlib.crc32(cell, self.checksum)

@@ -136,10 +136,8 @@ def open_tables(
             "data.pack is for a transformers model that predicts the next token. Remove it."
         )
     tokenizer = cache(partial(load_tokenizer, settings, model))
-    tables = {
-        part: Records(each, settings, labelled=labelled, tokenizer=tokenizer, apart=embeds)
-        for part, each in paths.items()
-    }
+    read = partial(Records, labelled=labelled, apart=embeds, lower_case=model.lower_case)
+    tables = {part: read(each, settings, tokenizer=tokenizer) for part, each in paths.items()}
     for records in tables.values():
         if len(records) == 0:
             raise InputError(f"{records.paths[0]} holds no samples. Fill it or remove it.")

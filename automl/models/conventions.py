@@ -35,6 +35,7 @@ class Conventions:
     predicts_next_token: bool = False
     embeds: bool = False
     """Whether it gives a vector for each text, so that each text of a row is a sample."""
+    lower_case: bool = False
     from_job: bool = False
     """Whether an earlier job normalised like this, whatever kind of array its inputs were."""
     score: str = "auto"
@@ -117,6 +118,7 @@ def _of_transformers(model: Any, **known: Any) -> Conventions:
     }
     if pooling := pooling_of(model):
         found |= {"embeds": True, "longest": pooling.card.longest or found["longest"]}
+        found["lower_case"] = pooling.card.lower_case
     return Conventions(**(found | known))
 
 

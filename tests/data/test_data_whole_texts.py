@@ -9,10 +9,12 @@ import torch
 import transformers
 from test_data_text import END, TEMPLATE, WORDS, all_words, language_model, load, write_rows
 from tiny_hf import WORDS as REVIEW_WORDS
-from tiny_hf import reviews, save_classifier, save_tokenizer, write_reviews
+from tiny_hf import reviews, save_classifier, save_embedder, save_tokenizer, write_reviews
 
 import automl
+from automl.api.arguments import gather_inputs
 from automl.config.reading import read_job
+from automl.data.preview import first_sample
 from automl.errors import InputError
 
 QUERIES = [" ".join(WORDS[n : n + 3]) for n in range(0, 90, 3)]
@@ -161,3 +163,11 @@ def test_inspect_shows_a_text_as_the_model_gets_it(tmp_path):
     sample = automl.inspect(folder, str(path), compress=["bits"], budget={"bits": 8})["sample"]
     shown = [sample[key] for key in ("text", "label", "class", "label_origin")]
     assert shown == ["a [UNK] film", 1, "POSITIVE", "column 'mood'"]
+
+
+def test_an_embedding_model_gets_the_letter_case_that_it_asks_for(tmp_path):
+    folder = save_embedder(tmp_path / "model")
+    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    (tmp_path / "a.txt").write_text("A Fine CAFÉ\n" * 30, "utf-8")
+    task = gather_inputs(str(folder), str(tmp_path / "a.txt"), {}, ()).load()
+    assert first_sample(task.data)["text"] == "a fine café"
