@@ -28,6 +28,7 @@ from automl.data.numbering import numbered_for
 from automl.data.objects import open_objects
 from automl.data.splits import PARTS, DataSource, Split, Subset, Unlabelled, part_named, unused_note
 from automl.data.tables import TABLE_EXTENSIONS, TEXT_EXTENSIONS, open_tables, tables_in, texts_in
+from automl.data.text_files import JSON_LINES
 from automl.errors import InputError, did_you_mean
 from automl.models.conventions import Conventions, use_padding
 from automl.models.user_code import call_user_code
@@ -106,13 +107,20 @@ def _open_folder(root: Path, settings: DataSettings, model: Conventions) -> Data
             return noting_the_rest(_open_file(path, settings, model), [path])
         if archives:
             raise InputError(f"{folder} holds several .npz files. Set data.source to one of them.")
-        if not inner:
+        if not inner or _texts_outweigh(folder, files, folder / inner[0]):
             break
         folder = folder / inner[0]
     # Text files come last, as they also lie beside every other kind of data.
     if not has_images(root) and (texts := texts_in(visited[::-1])):
         return noting_the_rest(open_tables(texts, settings, model), *texts.values())
     return open_image_folder(root, settings, model)
+
+
+def _texts_outweigh(folder: Path, files: Iterable[str], inner: Path) -> bool:
+    """Whether the inner folder only describes these files, as judgements do a corpus."""
+    texts = (folder / name for name in files if name.lower().endswith(JSON_LINES))
+    size = sum(path.stat().st_size for path in texts)
+    return size > 0 and size > sum((inner / name).stat().st_size for name in files_under(inner))
 
 
 @dataclass(frozen=True)

@@ -36,5 +36,7 @@ def first_sample(data: Data) -> dict[str, Any]:
 
 def _described(values: Tensor) -> str:
     shape = "x".join(map(str, values.shape[1:] if values.shape[:1] == (1,) else values.shape))
-    span = f" from {values.min().item():.4g} to {values.max().item():.4g}" if values.numel() else ""
+    form = ".4g" if values.is_floating_point() else "d"
+    ends = [format(end.item(), form) for end in values.aminmax()] if values.numel() else []
+    span = f" from {' to '.join(ends)}" if ends else ""
     return f"{shape or 1} {str(values.dtype).removeprefix('torch.')}{span}"

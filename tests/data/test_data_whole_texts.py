@@ -171,3 +171,12 @@ def test_an_embedding_model_gets_the_letter_case_that_it_asks_for(tmp_path):
     (tmp_path / "a.txt").write_text("A Fine CAFÉ\n" * 30, "utf-8")
     task = gather_inputs(str(folder), str(tmp_path / "a.txt"), {}, ()).load()
     assert first_sample(task.data)["text"] == "a fine café"
+
+
+def test_a_corpus_is_read_and_not_the_judgements_beside_it(tmp_path, encoder):
+    write_rows(tmp_path / "corpus.jsonl", [{"text": text} for text in PASSAGES])
+    (tmp_path / "qrels").mkdir()
+    write_table(tmp_path / "qrels" / "test.csv", ("query-id", "corpus-id"), range(30), range(30))
+    data = load(tmp_path, encoder)
+    assert sorted(all_words(data)) == sorted(map(str.split, PASSAGES))
+    assert data.notes[0].endswith("not used: qrels/test.csv.")
