@@ -9,6 +9,8 @@ from typing import Any
 from automl.config.schema import Job
 from automl.data.tokens import TOKENIZER_FILE
 from automl.models.huggingface import quiet_transformers
+from automl.models.origins import TOKENIZER_FILES, Origin, origin_with
+from automl.runs.sharing import shared_files
 from automl.task.task import Task
 
 _RULES_FILE = "tokenizer.json"
@@ -18,32 +20,21 @@ _COPIED = ("preprocessor_config.json", "processor_config.json", "config_sentence
 def companion_files(job: Job, task: Task) -> dict[str, bytes]:
     """The files of the model's tokenizer and processors, by name.
 
-    They are its source's where it has any: the job's own tokenizer has been set to pad and cut.
+    They are its adapter's or its source's, if any: the job's tokenizer has been set to pad and cut.
     """
-    location, of_job = getattr(task.model, "name_or_path", ""), task.data.preprocessing_files
-    revision = str(job.model.args.get("revision", "main"))
-    if not location:
-        return dict(of_job)
     with quiet_transformers() as transformers:
-        found = {name: _find(transformers, location, name, revision) for name in _COPIED}
-        own = {} if job.data.tokenizer else _tokenizer_files(transformers, location, revision)
-    return {name: Path(path).read_bytes() for name, path in found.items() if path} | (own or of_job)
+        origins = {name: origin_with(task.model, name) for name in _COPIED}
+        found = {name: each.find(name) for name, each in origins.items() if each}
+        # Given only a config, the library would make up a tokenizer that knows no word.
+        origin = None if job.data.tokenizer else origin_with(task.model, *TOKENIZER_FILES)
+        own = _tokenizer_files(transformers, origin) if origin else task.data.preprocessing_files
+    return shared_files({name: path.read_bytes() for name, path in found.items() if path} | own)
 
 
-def _find(transformers: Any, location: str, name: str, revision: str) -> str | None:
-    try:
-        return transformers.utils.cached_file(location, name, revision=revision)
-    except (OSError, ValueError):  # It has none, or the model outlived its folder.
-        return None
-
-
-def _tokenizer_files(transformers: Any, location: str, revision: str) -> dict[str, bytes]:
-    # Given only a config, the library would make up a tokenizer that knows no word.
-    rules = _find(transformers, location, _RULES_FILE, revision)
-    if not (rules or _find(transformers, location, TOKENIZER_FILE, revision)):
-        return {}
+def _tokenizer_files(transformers: Any, origin: Origin) -> dict[str, bytes]:
+    rules = origin.find(_RULES_FILE)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        location, revision=revision, trust_remote_code=False
+        origin.location, revision=origin.revision, trust_remote_code=False
     )
     with TemporaryDirectory(prefix="automl-") as folder:
         tokenizer.save_pretrained(folder)

@@ -3,18 +3,19 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from automl.config.inputs import DataSettings, ModelSettings, split_library
 from automl.errors import import_extra
-from automl.models.huggingface import hf_location, is_transformers_model, quiet_transformers
+from automl.models.huggingface import is_transformers_model, quiet_transformers
+from automl.models.origins import TOKENIZER_FILES, origin_with, origins_of
 from automl.models.pooling import pooling_of
 
 _PIXEL_KEYS = ("mean", "std", "size", "resize", "crop", "interpolation", "channels")
 IMAGENET_CLASSES = 1000
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _PILLOW_BICUBIC = 3
 
 
@@ -62,12 +63,9 @@ class Conventions:
 def conventions_of(model: nn.Module, settings: ModelSettings) -> Conventions:
     """Read from the model's library: transformers, timm or torchvision."""
     if is_transformers_model(model):
-        location = hf_location(settings.source) or getattr(model, "name_or_path", None) or None
-        revision = str(settings.args.get("revision", "main"))
-        base = getattr(model, "name_or_path", None)
-        if location and base and Path(base) != Path(location) and _lacks_processor(location):
-            location, revision = base, "main"
         is_vision = getattr(model, "main_input_name", None) == "pixel_values"
+        own = origin_with(model, *(_PROCESSOR_FILES if is_vision else TOKENIZER_FILES))
+        location, revision = own or next(reversed(origins_of(model)), (None, "main"))
         pixels = _processor_pixels(location, revision) if location and is_vision else {}
         return _of_transformers(model, pixels=pixels, tokenizer=location, revision=revision)
     library, name = split_library(settings.source) or ("", "")
@@ -77,12 +75,6 @@ def conventions_of(model: nn.Module, settings: ModelSettings) -> Conventions:
     if library == "torchvision":
         return _of_torchvision(name, settings.args)
     return Conventions()
-
-
-def _lacks_processor(location: str) -> bool:
-    """Whether an adapter was saved without a tokenizer or image processor of its own."""
-    names = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json")
-    return not any(Path(location, name).is_file() for name in names)
 
 
 def stored_conventions(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from automl.errors import InputError
 from automl.models.cloning import unique_state
 from automl.models.edits import Removed, edits_of
+from automl.models.folding import computing_tensors, fold_weights
 from automl.models.huggingface import is_transformers_model, make_compressible, quiet_transformers
 
 _WIDTH_KEY = re.compile(r"intermediate_size|hidden_dim|n_inner|d_ff|(\w+_)?ffn_(dim|hidden_size)")
@@ -83,7 +84,7 @@ def widths_of(model: Any) -> list[Width]:
 
 def _measured(model: Any, width: Width) -> Width:
     try:
-        one, two = (_shapes(skeleton(model, width.changes(units))) for units in (1, 2))
+        one, two = (_shapes(model, width.changes(units)) for units in (1, 2))
     except Exception:  # The model's own code refuses the size, so its config cannot set it.
         return width
     axes = {
@@ -95,8 +96,16 @@ def _measured(model: Any, width: Width) -> Width:
     return Width(width.per_unit, width.fixed, axes)
 
 
-def _shapes(built: nn.Module) -> dict[str, torch.Size]:
-    return {name: each.shape for name, each in unique_state(make_compressible(built)).items()}
+def _stock_state(model: Any, changes: Changes) -> dict[str, Tensor]:
+    """The skeleton's tensors under the names that they have in the model."""
+    built = make_compressible(skeleton(model, changes))
+    if not computing_tensors(model):
+        fold_weights(built)
+    return unique_state(built)
+
+
+def _shapes(model: Any, changes: Changes) -> dict[str, torch.Size]:
+    return {name: each.shape for name, each in _stock_state(model, changes).items()}
 
 
 def depth_keys(model: Any) -> dict[str, str]:
@@ -136,7 +145,7 @@ def kept_blocks(blocks: nn.Module) -> list[int]:
 
 def width_changes(model: Any, state: Mapping[str, Tensor]) -> Changes:
     """What the config needs in order to have the widths of these tensors, where they have one."""
-    stock = unique_state(make_compressible(skeleton(model, {})))
+    stock = _stock_state(model, {})
     if all(stock[name].shape == each.shape for name, each in state.items() if name in stock):
         return {}
     changes: Changes = {}
@@ -156,7 +165,7 @@ def as_stock(model: Any, state: Mapping[str, Tensor]) -> tuple[Any, dict[str, st
         kept = kept_blocks(model.get_submodule(name))
         changes |= with_blocks(model, key, kept)
         blocks |= {f"{name}.{old}": f"{name}.{new}" for new, old in enumerate(kept)}
-    expected = _shapes(skeleton(model, changes))
+    expected = _shapes(model, changes)
     for name, tensor in state.items():
         if expected.get(renamed(name, blocks)) != tensor.shape or not is_valid(model, changes):
             raise InputError(

@@ -12,6 +12,7 @@ from torch import nn
 from automl.config.inputs import split_library
 from automl.errors import InputError, did_you_mean, import_extra
 from automl.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, is_adapter
+from automl.models.origins import Origin, note_origin
 from automl.models.torch_state import seeded
 from automl.models.user_code import blamed_on_input
 
@@ -53,9 +54,10 @@ def load_pretrained(location: str, args: Mapping[str, Any]) -> nn.Module:
     `args` are `revision`, `architecture` (a class of the library) and keys of the config. For a
     PEFT adapter they apply to its base model, which `base` may name.
     """
-    if (folder := _adapter_folder(location, str(args.get("revision", "main")))) is None:
+    origin = Origin(location, str(args.get("revision", "main")))
+    if (folder := _adapter_folder(*origin)) is None:
         return _load(location, args, None)
-    adapter, changes = Adapter.read(folder), dict(args)
+    adapter, changes = Adapter.read(folder, origin), dict(args)
     base = str(changes.pop("base", None) or adapter.config.get("base_model_name_or_path") or "")
     if not base or (base.startswith((".", "/")) and not Path(base).is_dir()):
         raise InputError(
@@ -110,6 +112,7 @@ def _load(location: str, args: Mapping[str, Any], adapter: Adapter | None) -> nn
             dtype="auto",
             output_loading_info=True,
         )
+    note_origin(model, Origin(location, revision))
     if adapter is not None:
         adapter.merge_into(model)
     missing = set(report["missing_keys"]) - set(adapter.tensors if adapter else ())

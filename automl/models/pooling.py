@@ -6,10 +6,8 @@ keeps its class and its layers' names: the pooling is a child module that a hook
 
 import inspect
 import json
-import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import load_file
@@ -19,6 +17,7 @@ from automl.config.inputs import ModelSettings
 from automl.config.task import TaskSettings
 from automl.errors import InputError
 from automl.models.huggingface import hf_location, is_transformers_model, quiet_transformers
+from automl.models.origins import Origin, note_origin, origin_with, origins_of
 from automl.models.user_code import blamed_on_input
 from automl.runs.model_card import DenseLayer, PoolingCard
 
@@ -34,6 +33,17 @@ MODE_KEYS = {
 }
 """Each mode's key in a folder's pooling config, in the order in which several are joined."""
 _ADVICE = "Set task.pooling to mean, cls, max or lasttoken, or to none for the tokens' outputs."
+_NOT_FOLLOWED = f"That is not supported, and its vectors would differ. {_ADVICE}"
+_MODULES_FILE = "modules.json"
+_USUAL = {
+    "transformer_task": ("feature-extraction",),
+    "module_input_name": (EMBEDDING,),
+    "module_output_name": (EMBEDDING, "token_embeddings"),
+    **dict.fromkeys(
+        ("processing_kwargs", "query_length", "document_length", "query_expansion"), ()
+    ),
+}
+"""The settings of a module that change its outputs, with the values that are followed."""
 
 
 class Pooling(nn.Module):
@@ -43,16 +53,29 @@ class Pooling(nn.Module):
         super().__init__()
         self.card = card
         self.dense = nn.Sequential()
-        for layer in card.dense:
+        for number, layer in enumerate(card.dense):
             self.dense.append(nn.Linear(layer.inputs, layer.outputs, layer.bias))
             self.dense.append(getattr(nn, layer.activation)())
+            if layer.residual and layer.inputs != layer.outputs:
+                self.add_module(f"residual{number}", nn.Linear(layer.inputs, layer.outputs, False))
+
+    def layer_names(self, number: int) -> dict[str, str]:
+        """For each layer of a Dense module, its name in sentence-transformers and its name here."""
+        names = {"linear": f"dense.{2 * number}", "residual": f"residual{number}"}
+        return {key: name for key, name in names.items() if key == "linear" or hasattr(self, name)}
 
     def forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         real = torch.ones_like(tokens[..., :1]) if mask is None else mask.unsqueeze(2)
         # Long texts' sums would overflow in half precision.
         pooled = [_pool(mode, tokens.float(), real.float()) for mode in self.card.modes]
-        vectors: Tensor = self.dense(torch.cat(pooled, 1).to(tokens.dtype))
-        return nn.functional.normalize(vectors, dim=1) if self.card.normalise else vectors
+        vectors = torch.cat(pooled, 1).to(tokens.dtype)
+        for number, layer in enumerate(self.card.dense):
+            given, vectors = vectors, self.dense[2 * number + 1](self.dense[2 * number](vectors))
+            if layer.residual:
+                projection = getattr(self, f"residual{number}", None)
+                vectors = vectors + (given if projection is None else projection(given))
+        vectors = nn.functional.normalize(vectors, dim=1) if self.card.normalise else vectors
+        return vectors[:, : self.card.truncate] if self.card.truncate else vectors
 
 
 def _pool(mode: str, tokens: Tensor, real: Tensor) -> Tensor:
@@ -82,7 +105,9 @@ def with_pooling(model: Any, card: PoolingCard | None) -> nn.Module:
             "task.pooling is for a transformers model. Pool in your own model's forward, and set "
             "task.score=neighbours."
         )
-    model = model.base_model
+    whole, model = model, model.base_model
+    for origin in reversed(origins_of(whole)) if model is not whole else ():
+        note_origin(model, origin)
     if "add_pooling_layer" in inspect.signature(type(model)).parameters:
         model.pooler = None  # BERT's own, whose output no embedding uses.
     model.pooling = Pooling(card).to(model.dtype).train(model.training)
@@ -101,68 +126,60 @@ def pooled_for_job(model: Any, settings: ModelSettings, task: TaskSettings) -> n
         return with_pooling(model, PoolingCard(modes=(task.pooling,)))
     if not task.follows_own_pooling or not is_transformers_model(model) or pooling_of(model):
         return model
-    location = hf_location(settings.source)
-    is_as_saved = location and "architecture" not in settings.args
+    is_as_saved = hf_location(settings.source) and "architecture" not in settings.args
     # A classifier that was fine-tuned from an embedding model still bears its name.
     if not is_as_saved and model.base_model is not model:
         return model
-    if not (location := location or model.name_or_path):
-        return model
-    with quiet_transformers() as transformers:
-
-        def find(name: str) -> Path | None:
-            path = transformers.utils.cached_file(
-                location,
-                name,
-                revision=str(settings.args.get("revision", "main")),
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-            )
-            return Path(path) if path else None
-
-        try:
-            listed = find("modules.json")
-        except (OSError, ValueError):  # A model in memory may outlive its folder.
+    with quiet_transformers():
+        if (origin := origin_with(model, _MODULES_FILE)) is None:
             return model
-        with blamed_on_input(f"Reading the pooling of {location}", _ADVICE):
-            return _as_listed(model, _read(listed), find, location) if listed else model
+        is_of_base = origin != origins_of(model)[0]
+        if is_of_base and model.base_model is not model:  # The adapter has put a head on it.
+            return model
+        with blamed_on_input(f"Reading the pooling of {origin.location}", _ADVICE):
+            return _as_listed(model, origin)
 
 
-def _as_listed(
-    model: nn.Module, modules: list[Any], find: Callable[[str], Path | None], location: str
-) -> nn.Module:
-    """Follows `modules.json`."""
+def _as_listed(model: nn.Module, origin: Origin) -> nn.Module:
+    """Follows `modules.json`, and refuses whatever would give other vectors than the library."""
 
     def need(module: Any, name: str) -> Path:
-        if (path := find(f"{module['path']}/{name}")) is None:
-            raise InputError(f"{location} lacks {module['path']}/{name}. {_ADVICE}")
+        if (path := origin.find(f"{module['path']}/{name}")) is None:
+            raise InputError(f"{origin.location} lacks {module['path']}/{name}. {_ADVICE}")
         return path
 
+    def checked(config: dict[str, Any]) -> dict[str, Any]:
+        for key, usual in _USUAL.items():
+            if (config.get(key) or None) not in (None, *usual):
+                raise InputError(f"{origin.location} has {key}={config[key]}. {_NOT_FOLLOWED}")
+        return config
+
+    modules = _read(origin.find(_MODULES_FILE))
     kinds = [each["type"].rpartition(".")[2] for each in modules]
+    if kinds == ["Transformer"]:  # A cross-encoder, whose head gives its outputs.
+        return model
     dense = modules[2 : 2 + kinds.count("Dense")]
     usual = ["Transformer", "Pooling", *["Dense"] * len(dense)]
-    if kinds not in (usual, [*usual, "Normalize"]):
-        logging.getLogger(__name__).warning(
-            "The outputs of %s are not pooled, as its modules are %s. %s",
-            *(location, ", ".join(kinds), _ADVICE),
-        )
-        return model
+    is_theirs = all(each["type"].startswith("sentence_transformers.") for each in modules)
+    if kinds not in (usual, [*usual, "Normalize"]) or not is_theirs:
+        names = ", ".join(kinds if is_theirs else (each["type"] for each in modules))
+        raise InputError(f"The modules of {origin.location} are {names}. {_NOT_FOLLOWED}")
     pooling = _read(need(modules[1], "config.json"))
-    texts = _read(find("sentence_bert_config.json"))
+    texts = checked(_read(origin.find("sentence_bert_config.json")))
     card = PoolingCard(
         modes=_modes(pooling),
-        dense=tuple(_dense_layer(_read(need(each, "config.json"))) for each in dense),
+        dense=tuple(_dense_layer(checked(_read(need(each, "config.json")))) for each in dense),
         normalise=kinds[-1] == "Normalize",
+        truncate=_read(origin.find("config_sentence_transformers.json")).get("truncate_dim"),
         longest=texts.get("max_seq_length"),
         lower_case=bool(texts.get("do_lower_case")),
         include_prompt=pooling.get("include_prompt", True),
     )
     model = with_pooling(model, card)
+    own = cast(Pooling, pooling_of(model))
     for number, each in enumerate(dense):
-        weights = load_file(need(each, "model.safetensors"))
-        model.get_submodule(f"pooling.dense.{2 * number}").load_state_dict(
-            {name.removeprefix("linear."): tensor for name, tensor in weights.items()}
-        )
+        layers = {key: own.get_submodule(name) for key, name in own.layer_names(number).items()}
+        nn.ModuleDict(layers).load_state_dict(load_file(need(each, "model.safetensors")))
     return model
 
 
@@ -181,4 +198,5 @@ def _dense_layer(config: dict[str, Any]) -> DenseLayer:
         outputs=config["out_features"],
         bias=config.get("bias", True),
         activation=config.get("activation_function", "Tanh").rpartition(".")[2],
+        residual=config.get("use_residual", False),
     )

@@ -23,6 +23,8 @@ class DenseLayer(Part):
     outputs: PositiveInt
     bias: bool
     activation: Literal["Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid"]
+    residual: bool = False
+    """Whether its input is added to its output, through a projection if their widths differ."""
 
 
 class PoolingCard(Part):
@@ -31,6 +33,8 @@ class PoolingCard(Part):
     modes: tuple[PoolingMode, ...] = Field(min_length=1)
     dense: tuple[DenseLayer, ...] = ()
     normalise: bool = False
+    truncate: PositiveInt | None = None
+    """How many of the vector's first values are kept."""
     longest: PositiveInt | None = None
     """The most tokens that the model was trained on."""
     lower_case: bool = False

@@ -1,5 +1,6 @@
 """The hf format, judged by stock transformers and sentence-transformers."""
 
+import copy
 import json
 
 import pytest
@@ -20,6 +21,7 @@ from tiny_hf import save_embedder, save_language_model, write_reviews
 from torch.utils.data import StackDataset
 
 import automl
+from automl.export.hf.older_readers import with_older_keys
 from automl.methods.budgeted import BudgetedSpace
 
 HF = {"export": {"formats": ["hf"]}}
@@ -198,3 +200,98 @@ def test_a_job_that_hf_cannot_hold_is_refused(tmp_path, sections, message):
 def test_a_model_of_another_library_is_refused(tiny_job):
     with pytest.raises(automl.InputError, match="this model is a TinyNet"):
         automl.inspect(tiny_job, **HF)
+
+
+@pytest.mark.parametrize("given_as", ["source", "weights"])
+def test_an_adapters_own_tokenizer_is_used_and_delivered(tmp_path, given_as):
+    import peft
+
+    job, adapter = save_decoder(tmp_path), tmp_path / "adapter"
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).save_pretrained(adapter)
+    tuned = transformers.AutoTokenizer.from_pretrained(tmp_path / "model", padding_side="left")
+    tuned.chat_template = "{{ messages[0].content }}!"
+    tuned.save_pretrained(adapter)
+    transformers.GenerationConfig(eos_token_id=7).save_pretrained(adapter)
+    sections = {"budget": {"params": 0.9}, "overrides": [f"model.{given_as}={adapter}"]}
+    automl.apply(job, "uniform", out=tmp_path / "run", progress=False, **HF, **sections)
+    for folder in (tmp_path / "run/model", tmp_path / "run/model/hf"):
+        delivered = transformers.AutoTokenizer.from_pretrained(folder)
+        assert (delivered.chat_template, delivered.padding_side) == (tuned.chat_template, "left")
+    assert loaded(tmp_path / "run/model").generation_config.eos_token_id == 7
+    for path in (tmp_path / "run/model").rglob("*.json"):
+        assert str(tmp_path) not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        ("Llama", {"rope_theta": 5e5}),
+        ("Qwen2", {"rope_theta": 1e6, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+        ("Phi", {"rope_theta": 2e4, "partial_rotary_factor": 0.25}),
+        ("GPTNeoX", {"rotary_emb_base": 3e4, "rotary_pct": 0.5}),
+        ("Gemma3Text", {"rope_theta": 2e6, "rope_local_base_freq": 3e4}),
+        ("ModernBert", {"global_rope_theta": 2e5, "local_rope_theta": 3e4}),
+    ],
+)
+def test_a_config_keeps_the_keys_that_older_readers_know(family, older):
+    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(older))
+    saved = with_older_keys(json.loads(config.to_json_string()), config)
+    assert {key: saved.get(key) for key in older} == older
+    assert type(config).from_dict(saved).rope_parameters == config.rope_parameters
+
+
+@pytest.mark.parametrize("fold", [True, False])
+def test_a_weight_under_weight_norm_is_saved_as_the_library_has_it(tmp_path, fold):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"conv_dim": (8,), "conv_stride": (5,), "conv_kernel": (10,), "intermediate_size": 32}
+    config = transformers.Wav2Vec2Config(num_conv_pos_embedding_groups=2, **sizes)
+    model, data = (
+        transformers.Wav2Vec2ForCTC(config),
+        StackDataset(input_values=torch.randn(80, 99)),
+    )
+    sections = {"data": data, "compress": ["channels"], "samples": SAMPLES}
+    model.save_pretrained(tmp_path / "given")
+    given = {"source": str(tmp_path / "given"), "fold": fold}
+    small, folder, priced = written(given, ratios(), "hf", tmp_path / "written", **sections)
+    again = loaded(folder, transformers.Wav2Vec2ForCTC)
+    torch.testing.assert_close(again(**data[:2]).logits, small(**data[:2]).logits)
+    assert size_of(folder) <= priced
+
+
+def saved_by_sentence_transformers(tmp_path, modules, **options):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.base.modules import Transformer
+
+    first = Transformer(str(save_embedder(tmp_path / "embedder", ("Pooling",))))
+    original = SentenceTransformer(modules=[first, *modules], device="cpu", **options)
+    original.save(str(tmp_path / "given"), create_model_card=False)
+    data = {"source": str(write_reviews(tmp_path / "reviews.tsv", 200))}
+    job = {"model": {"source": str(tmp_path / "given")}, "data": data}
+    (tmp_path / "job.yaml").write_text(json.dumps(job | {"samples": SAMPLES | {"test": 16}}))
+    return original, tmp_path / "job.yaml"
+
+
+@pytest.mark.slow
+def test_ordered_modes_residuals_and_truncation_give_the_same_vectors(tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling
+
+    dense = [Dense(64, 16, use_residual=True), Dense(16, 16, use_residual=True)]
+    modules = [Pooling(32, ("mean", "max")), *dense, Normalize()]
+    original, job = saved_by_sentence_transformers(tmp_path, modules, truncate_dim=12)
+    model, folder, _ = written(job, ratios(cut="none"), "hf", compress=["channels"])
+    theirs, texts = SentenceTransformer(str(folder / "hf"), device="cpu"), ["a fine film", "dull"]
+    expected = original.encode(texts, convert_to_tensor=True)
+    encoded = theirs.tokenizer(texts, padding=True, return_tensors="pt")
+    torch.testing.assert_close(model(**encoded)["sentence_embedding"], expected)
+    torch.testing.assert_close(theirs.encode(texts, convert_to_tensor=True), expected)
+
+
+@pytest.mark.slow
+def test_a_pooling_that_cannot_be_followed_is_refused(tmp_path):
+    from sentence_transformers.sentence_transformer.modules import LayerNorm, Pooling
+
+    _, job = saved_by_sentence_transformers(tmp_path, [Pooling(32, "mean"), LayerNorm(32)])
+    with pytest.raises(automl.InputError, match=r"Pooling, LayerNorm.*task\.pooling"):
+        automl.inspect(job)

@@ -5,15 +5,19 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from automl.export.hf.compressed_tensors import Scheme, quantised_weights, quantization_config
+from automl.export.hf.older_readers import with_older_keys
 from automl.models.cloning import unique_state
 from automl.models.hf_config import as_stock, renamed
 from automl.models.huggingface import is_transposed_linear, quiet_transformers
 from automl.models.pooling import MODE_KEYS, pooling_of
 from automl.models.precision import dtypes_of
+from automl.runs.sharing import shared_config
 
 _POOLING = "pooling."
 
@@ -40,16 +44,29 @@ def save_model(model: Any, folder: Path, *, dequantised_on_load: bool) -> None:
     for name, module in stock.named_modules():
         if is_transposed_linear(module):
             state[f"{name}.weight"] = state[f"{name}.weight"].T
+        elif parametrize.is_parametrized(module, "weight") and f"{name}.weight" in state:
+            state |= _under_weight_norm(module, state.pop(f"{name}.weight"), name)
     if targets:
         stock.config.quantization_config = quantization_config(targets, on_load=dequantised_on_load)
     if stock.can_generate():
         stock.config.use_cache = True
     with quiet_transformers():
         stock.to(dtypes.usual).save_pretrained(folder, state_dict=state)
+        saved = json.loads((folder / "config.json").read_bytes())
+        config = shared_config(with_older_keys(saved, stock.config))
+    (folder / "config.json").write_bytes(_json(config))
     if stock.can_generate():
         # Its own `save_pretrained` would refuse the harmless faults that many models come with.
         settings = json.loads(model.generation_config.to_json_string()) | {"use_cache": True}
         (folder / "generation_config.json").write_bytes(_json(settings))
+
+
+def _under_weight_norm(module: Any, weight: Tensor, name: str) -> dict[str, Tensor]:
+    """The length and the direction from which the stock module computes this weight."""
+    length, direction = module.parametrizations.weight[0].right_inverse(weight.float())
+    direction = torch.where(length == 0, 1, direction)  # It is divided by its norm.
+    parts = enumerate((length, direction))
+    return {f"{name}.parametrizations.weight.original{n}": p.to(weight.dtype) for n, p in parts}
 
 
 def pooling_files(model: Any) -> dict[str, bytes]:
@@ -57,20 +74,26 @@ def pooling_files(model: Any) -> dict[str, bytes]:
     if (pooling := pooling_of(model)) is None:
         return {}
     card, dtypes = pooling.card, dtypes_of(model)
-    modes = {key: mode in card.modes for mode, key in MODE_KEYS.items()}
+    modes: dict[str, Any] = {key: mode in card.modes for mode, key in MODE_KEYS.items()}
+    if list(card.modes) != [mode for mode in MODE_KEYS if mode in card.modes]:
+        modes = {
+            "pooling_mode": card.modes
+        }  # The flags, which every release reads, have one order.
     config = {"word_embedding_dimension": model.config.hidden_size, **modes}
     files = {"1_Pooling/config.json": _json(config | {"include_prompt": card.include_prompt})}
     for number, dense in enumerate(card.dense):
-        path, layer = f"{number + 2}_Dense", f"dense.{2 * number}"
+        path = f"{number + 2}_Dense"
         activation = getattr(nn, dense.activation)
         settings = {
             "in_features": dense.inputs,
             "out_features": dense.outputs,
             "bias": dense.bias,
             "activation_function": f"{activation.__module__}.{activation.__name__}",
+            **({"use_residual": True} if dense.residual else {}),
         }
         tensors = {
-            f"linear.{name}": dtypes.stored(f"{_POOLING}{layer}.{name}", each.detach())
+            f"{theirs}.{name}": dtypes.stored(f"{_POOLING}{layer}.{name}", each.detach())
+            for theirs, layer in pooling.layer_names(number).items()
             for name, each in pooling.get_submodule(layer).named_parameters()
         }
         files |= {

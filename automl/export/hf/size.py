@@ -15,6 +15,7 @@ from automl.export.hf.compressed_tensors import (
 from automl.methods.cost import ModuleRows, Plan
 from automl.methods.space import Space
 from automl.models.cloning import unique_state
+from automl.models.folding import folded_weights
 from automl.models.precision import dtypes_of
 
 _ENTRY_BYTES = 90
@@ -37,6 +38,10 @@ class FolderSize:
         modules, weights, by_weight = ModuleRows(model), space.weights, readers_of(model)
         self._fixed = sum(map(len, files.values())) + _CONFIG_BYTES
         self._fixed += len(model.config.to_json_string(use_diff=False))
+        # A folded weight is stored as a direction and its lengths, under longer names.
+        for name, each in unique_state(model).items():
+            if name in folded_weights(model):
+                self._fixed += 3 * _ENTRY_BYTES + 4 * max(each.shape)
         self._entries = np.zeros(len(modules))
         for name in unique_state(model):
             self._entries[modules.row(name)] += _ENTRY_BYTES + len(name)
