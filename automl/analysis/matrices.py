@@ -6,6 +6,7 @@ bits and zeros. Each is described by a `Layer` that is not `refittable`.
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -136,8 +137,7 @@ def matrix_statistics(
 def _gradients(
     model: nn.Module, weights: Sequence[Tensor], objective: Objective, samples: Batch
 ) -> Iterator[list[Tensor]]:
-    # cuDNN's recurrent kernels have no backward pass in evaluation.
-    with seeded(0, weights[0].device), torch.backends.cudnn.flags(enabled=False):
+    with seeded(0, weights[0].device), _without_cudnn():
         for piece in samples.chunks(_SAMPLES_AT_ONCE):
             with torch.enable_grad():
                 outputs = run_model(model, piece.inputs)
@@ -146,3 +146,16 @@ def _gradients(
             if loss.requires_grad:
                 gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
                 yield [each.to_dense() for each in gradients]
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its recurrent kernels have no backward pass in evaluation.
+
+    `cudnn.flags` would also reset the flags of precision and determinism.
+    """
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -34,6 +34,12 @@ def offloading(device: torch.device) -> Iterator[None]:
         yield
 
 
+def offloading_device() -> torch.device | None:
+    """The device of the `offloading` block that this runs in, if any."""
+    modes = _get_current_function_mode_stack()
+    return next((each.device for each in modes if isinstance(each, _Fetcher)), None)
+
+
 class _Saved(NamedTuple):
     """What a graph keeps in place of a view of a fetched tensor."""
 
@@ -46,7 +52,7 @@ class _Saved(NamedTuple):
 class _Fetcher(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device = device
+        self.device = device
         self._sources = WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -64,7 +70,7 @@ class _Fetcher(TorchFunctionMode):
     def _fetch(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu:
             return tensor
-        copy = tensor.to(self._device)
+        copy = tensor.to(self.device)
         self._sources[copy] = tensor
         return copy
 
@@ -77,4 +83,4 @@ class _Fetcher(TorchFunctionMode):
     def unpack(self, saved: Tensor | _Saved) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
-        return saved.source.to(self._device).as_strided(saved.shape, saved.strides, saved.offset)
+        return saved.source.to(self.device).as_strided(saved.shape, saved.strides, saved.offset)

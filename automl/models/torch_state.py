@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from automl.models.offloading import offloading_device
+
 _LARGE_WEIGHT = 2**22
 
 
@@ -70,6 +72,7 @@ def reseed(seed: int) -> None:
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seeds the random generators for a block, and puts their states back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    device = offloading_device() or device  # Offloaded weights do not say where the work runs.
     gpus = [device] if device is not None and device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
         reseed(seed)

@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -65,10 +64,10 @@ def cuda_arithmetic(settings: WorkerSettings) -> Iterator[None]:
     with ExitStack() as undo:
         if settings.precision == "float32":
             # By default, cuDNN multiplies float32 with a 10-bit mantissa.
-            cudnn: Any = torch.backends.cudnn
-            for kernels in (cudnn.conv, cudnn.rnn):
-                undo.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
-                kernels.fp32_precision = "ieee"
+            # After setting the newer flags, `cudnn.flags` would raise, and models call it.
+            cudnn = torch.backends.cudnn
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
         if settings.deterministic:
             undo.enter_context(_deterministic())
         yield

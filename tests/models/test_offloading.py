@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from automl.api.arguments import gather_inputs
 from automl.errors import InputError
-from automl.models.offloading import offloading
+from automl.models.offloading import offloading, offloading_device
 from automl.workers.devices import offloads
 
 META = torch.device("meta")
@@ -68,3 +68,10 @@ def test_an_offloaded_model_is_repaired_as_one_on_the_gpu_is(tiny_job):
     with offloaded.fetching():
         actual = divergence(offloaded, [8, 16, 24], "sequential")
     assert actual == pytest.approx(divergence(whole, [8, 16, 24], "sequential"), rel=0.1)
+
+
+def test_the_device_whose_generator_is_to_be_seeded_is_known_inside_the_block():
+    device = torch.device("cuda", 1)
+    assert offloading_device() is None
+    with offloading(device):
+        assert offloading_device() == device

@@ -91,12 +91,15 @@ def test_determinism_and_full_precision_hold_for_a_block_only():
     def state():
         return (
             torch.are_deterministic_algorithms_enabled(),
-            torch.backends.cudnn.conv.fp32_precision,
+            torch.backends.cudnn.conv.fp32_precision == "tf32",
         )
 
     before = state()
     with cuda_arithmetic(WorkerSettings(deterministic=True, precision="float32")):
-        assert state() == (True, "ieee")
+        assert state() == (True, False)
+        with torch.backends.cudnn.flags(enabled=False):  # As Wav2Vec2's loss does.
+            pass
+        assert state() == (True, False)
     with (
         pytest.raises(InputError, match=r"for put_\. Set workers\.deterministic=false"),
         cuda_arithmetic(WorkerSettings(deterministic=True)),
