@@ -21,6 +21,7 @@ from automl.cluster.manifest import (
     submission_id,
 )
 from automl.cluster.mirror import RUN_FOLDER, mirroring
+from automl.cluster.variables import variables_of
 from automl.commands.inputs import Inputs
 from automl.commands.search import run_search
 from automl.config.inputs import split_callable
@@ -28,7 +29,7 @@ from automl.config.paths import local_paths, with_paths
 from automl.config.reading import job_from_mapping
 from automl.config.schema import Job
 from automl.config.yaml_text import parse_yaml
-from automl.environment import without_values
+from automl.environment import environment_variables, without_values
 from automl.errors import AutomlError, InputError
 from automl.ray_private import log_folder, without_signal_handlers
 from automl.runs.storage.locations import open_store
@@ -85,7 +86,8 @@ def run_bundle(bundle: Path, tracker: ProgressTracker) -> None:
 
 def run_here(job: Job, out: str, tracker: ProgressTracker) -> None:
     """Runs a job whose inputs this node can open itself."""
-    with _joined({}):
+    variables = variables_of(job)
+    with environment_variables(variables), _joined({"env_vars": variables} if variables else {}):
         _run(Inputs(job), out, tracker)
 
 

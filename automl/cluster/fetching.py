@@ -7,15 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from markupsafe import escape
-
 from automl.cluster.mirror import POLICY_FILES, read_progress_files
 from automl.cluster.remote_job import NodeLost, RemoteJob
 from automl.config.inputs import is_uri
 from automl.errors import AutomlError, InputError
 from automl.runs.folder import apply_command
 from automl.runs.policy import POLICY_FILE
-from automl.runs.result import JOB_FILE, REPORT_FILE, RESULT_FILE
+from automl.runs.result import FRONT_FOLDER, JOB_FILE, RESULT_FILE
 from automl.runs.storage.locations import open_store
 from automl.runs.storage.store import Store, explained
 
@@ -112,15 +110,10 @@ def _checked(name: str) -> str:
 
 
 def _point_command_at(staging: Path, final: Path) -> None:
-    """Rewrites the stored `apply` command, which has the cluster's paths, for this folder."""
-    with suppress(ValueError, TypeError, KeyError):  # Reading the result says what is wrong.
+    """Rewrites the stored `apply` commands, which have the cluster's paths, for this folder."""
+    with suppress(ValueError, AttributeError):  # Reading the result says what is wrong.
         result = json.loads((staging / RESULT_FILE).read_bytes())
-        theirs = result["apply_command"]
-        if not isinstance(theirs, str):
-            return
-        ours = apply_command(str(final / JOB_FILE), str(final / POLICY_FILE))
-        result["apply_command"] = ours
+        files = {"apply_command": POLICY_FILE, "front_command": f"{FRONT_FOLDER}/NAME.txt"}
+        for key in (key for key in files if result.get(key)):
+            result[key] = apply_command(str(final / JOB_FILE), str(final / files[key]))
         (staging / RESULT_FILE).write_bytes(f"{json.dumps(result, indent=2)}\n".encode())
-        if (report := staging / REPORT_FILE).is_file():
-            before, after = (escape(each).encode() for each in (theirs, ours))
-            report.write_bytes(report.read_bytes().replace(before, after))

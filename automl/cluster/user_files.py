@@ -68,7 +68,7 @@ class CodeFiles:
 
     def add_reads(self, reads: Reads, folders: Sequence[Path]) -> None:
         """Adds the modules of these folders that were imported, and what was read."""
-        libraries = (sys.prefix, sys.base_prefix, Path(__file__).parents[1])
+        libraries = (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[1])
         for path in sorted(reads.modules):
             is_library = "-packages" in str(path) or any(map(path.is_relative_to, libraries))
             folder = next(filter(path.is_relative_to, folders), None)

@@ -1,9 +1,11 @@
 """`train`: trains or fine-tunes a model as it is."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+
+from torch import Tensor, nn
 
 from automl.commands.finish import Finished, Run, conclude
 from automl.commands.inputs import Inputs
@@ -17,6 +19,7 @@ from automl.config.schema import Job
 from automl.errors import InputError
 from automl.export.weights_file import dump_weights
 from automl.models.cloning import share_model
+from automl.models.state_matching import first_few
 from automl.runs.artifacts import Artifact
 from automl.runs.folder import require_unused
 from automl.runs.result import JOB_FILE
@@ -24,6 +27,7 @@ from automl.runs.storage.store import Store
 from automl.searching.finalists import Finalist, fine_tune
 from automl.searching.progress import ProgressTracker
 from automl.searching.stages import TRAINING
+from automl.training.initialisation import left_cold
 from automl.training.state import Checkpoint, TrainState
 from automl.workers.candidates import Score
 from automl.workers.workload import make_workload
@@ -72,8 +76,14 @@ def run_train(inputs: Inputs, store: Store, tracker: ProgressTracker) -> Finishe
                     "Lower finetune.lr, and check data.mean and data.std."
                 )
             result, delivery = conclude(context, trained, {}, "train")
-            result = result.model_copy(update={"device": local_device(job).type})
+            notes = (*result.notes, *_warm_start_note(task.model, recipe.warm_start))
+            result = result.model_copy(update={"device": local_device(job).type, "notes": notes})
             return Run(inputs, task, store, started).finish(context, trained, result, delivery)
+
+
+def _warm_start_note(model: nn.Module, saved: Mapping[str, Tensor]) -> Iterator[str]:
+    if saved and (cold := left_cold(model, saved)):
+        yield f"finetune.warm_start had nothing that fits {first_few(cold)}."
 
 
 def _require_ours(store: Store) -> None:

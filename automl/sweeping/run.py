@@ -63,6 +63,18 @@ def conclude(store: Store, tracker: ProgressTracker) -> None:
     tracker.finish(episodes=sum(each.trial.episodes for each in stored.trials))
 
 
+def require_no_failure(store: Store) -> None:
+    """Raises if a trial failed. That its budget cannot be met is a result, and no failure."""
+    trials = read_sweep(store).trials
+    failed = [each for each in trials if each.trial.state == "failed"]
+    if failed := [each for each in failed if each.trial.exit_status != BudgetError.exit_status]:
+        raise AutomlError(
+            f"{len(failed)} of {len(trials)} trials failed. Trial {label(failed[0])}: "
+            f"{failed[0].trial.error} The others' results are in {store.location}. "
+            "A resume with sweep.retry_failed=true runs these again."
+        )
+
+
 def check_sweep(job: Job) -> None:
     """Raises InputError unless every trial's job is valid. It loads no model and starts no Ray."""
     for trial in plan_trials(job):
@@ -86,6 +98,7 @@ def run_sweep(
     if not isinstance(store, MemoryStore):
         with saying_how_to_resume(store, inputs):
             _sweep(inputs, store, tracker, address, resume)
+        require_no_failure(store)
         return
     # Trials are other processes, which cannot write to this one's memory.
     with tempfile.TemporaryDirectory(prefix="automl-") as folder:
@@ -111,6 +124,7 @@ def resume_sweep(
     if not overrides and all(trial.has_ended for trial in read_record(store).trials):
         with store.exclusive(), _recording_status(store, tracker):
             conclude(store, tracker)
+        require_no_failure(store)
     else:
         # A search would refuse any change under `sweep`; `carried_on` lets the options through.
         own = [each for each in overrides if each.startswith("sweep.")]

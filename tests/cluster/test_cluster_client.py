@@ -121,12 +121,13 @@ def test_a_fetch_leaves_alone_a_folder_that_was_filled_meanwhile(tmp_path):
 
 
 def test_a_fetched_command_is_written_here_and_not_taken_from_the_cluster(tmp_path):
-    result = json.dumps({"apply_command": "echo 'theirs'"}).encode()
+    result = json.dumps({"apply_command": "echo 'theirs'", "front_command": "echo"}).encode()
     (run := tmp_path / "run").mkdir()
-    write_folder([("result.json", result), ("report.html", b"<p>echo &#39;theirs&#39;")], run)
-    command = f"automl apply {run}/job.yaml {run}/policy.json --out applied"
-    assert json.loads((run / "result.json").read_text()) == {"apply_command": command}
-    assert (run / "report.html").read_text() == f"<p>{command}"
+    write_folder([("result.json", result)], run)
+    assert json.loads((run / "result.json").read_text()) == {
+        "apply_command": f"automl apply {run}/job.yaml {run}/policy.json --out applied",
+        "front_command": f"automl apply {run}/job.yaml {run}/front/NAME.txt --out applied",
+    }
 
 
 @pytest.mark.parametrize(

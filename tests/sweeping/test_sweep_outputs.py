@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from automl import SweepResult
-from automl.errors import BudgetError, InputError
+from automl.errors import AutomlError, BudgetError, InputError
 from automl.runs.result import Figures, MetricInfo, RunResult
 from automl.runs.storage.locations import open_store
 from automl.runs.sweep import SweepRecord, TrialRecord
 from automl.searching.progress import ProgressTracker
-from automl.sweeping.run import conclude, write_outputs
+from automl.sweeping.run import conclude, require_no_failure, resume_sweep, write_outputs
 from automl.sweeping.terminal import sweep_summary
 
 
@@ -108,6 +108,16 @@ def test_a_sweep_with_no_model_fails_as_its_trials_did(tmp_path):
     store = stored(tmp_path, [None, None], error=["Too tight."] * 2, exit_status=[3, 3])
     with pytest.raises(BudgetError, match=r"No trial finished.*Too tight"):
         conclude(store, ProgressTracker())
+    assert store.exists("trials.csv")
+
+
+def test_a_trial_that_broke_fails_the_sweep_and_one_out_of_reach_does_not(tmp_path):
+    points, errors = [(50, 0.8, 0.8), None], [None, "Its worker died."]
+    require_no_failure(stored(tmp_path / "tight", points, error=errors, exit_status=[None, 3]))
+    store = stored(tmp_path / "broken", points, error=errors, exit_status=[None, 1])
+    store.write("job.yaml", b"")
+    with pytest.raises(AutomlError, match=r"1 of 2 trials failed.*Its worker died"):
+        resume_sweep(store, (), ProgressTracker(), None)
     assert store.exists("trials.csv")
 
 

@@ -109,9 +109,9 @@ def test_a_warm_start_takes_the_tensors_that_fit(tiny_job, tmp_path):
     weights = load_file(tiny_job.parent / "weights.safetensors")
     save_file(weights | {"head.weight": torch.ones(9, 24)}, tmp_path / "other.safetensors")
     finetune = STILL | {"warm_start": tmp_path / "other.safetensors"}
-    model = automl.train(
-        tiny_job, finetune=finetune, overrides=["model.weights=null"], **QUIET
-    ).model
+    result = automl.train(tiny_job, finetune=finetune, overrides=["model.weights=null"], **QUIET)
+    model = result.model
+    assert "finetune.warm_start had nothing that fits head.weight." in result.summary["notes"]
     torch.testing.assert_close(model.conv1.weight, weights["conv1.weight"])
     assert model.head.weight.abs().max() < 0.25
 
