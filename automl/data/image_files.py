@@ -41,8 +41,23 @@ def decoded(pixels: ImageTransform, files: Sequence[ImageFile]) -> torch.Tensor:
     images = []
     for file in files:
         with _opened(file) as image:
+            _require_one_picture(image)
             images.append(pixels.decode(image))
     return pixels.normalise(torch.stack(images).float().div_(255))
+
+
+def _require_one_picture(image: PillowFile) -> None:
+    """Raises ValueError where the first page's colours, which are all that is read, are not it."""
+    if image.format == "TIFF" and getattr(image, "is_animated", False):
+        size = image.size
+        image.seek(1)
+        if image.size == size:  # A smaller page is a preview.
+            raise ValueError("it is a stack of several pages")
+        image.seek(0)
+    if image.mode in ("RGBA", "LA"):
+        *colours, alpha = (len(set(band.getextrema())) > 1 for band in image.split())
+        if alpha and not any(colours):
+            raise ValueError("it is drawn only in its transparency, and needs a background")
 
 
 def require_readable(pixels: ImageTransform, files: Sequence[ImageFile]) -> None:

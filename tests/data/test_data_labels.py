@@ -14,7 +14,9 @@ import automl
 from automl.api.arguments import gather_inputs
 from automl.config.inputs import DataSettings
 from automl.config.schema import SampleSettings
+from automl.data.image_files import decoded
 from automl.data.loading import load_data
+from automl.data.pixels import ImageTransform
 from automl.models.conventions import Conventions
 from automl.reporting.inspection import print_inspection
 
@@ -253,3 +255,16 @@ def test_deep_images_of_another_range_are_refused(tmp_path, stored):
     write_deep(tmp_path, stored)
     with pytest.raises(automl.InputError, match=r"\.tif cannot be .*its values"):
         load(tmp_path, 3).train.batch(range(18))
+
+
+def test_a_picture_that_would_be_read_in_part_is_refused(tmp_path):
+    page, stroke = Image.new("L", (4, 4), 9), Image.new("RGBA", (4, 4))
+    stroke.putpixel((1, 1), (0, 0, 0, 255))
+    pixels = ImageTransform.of(DataSettings(source=""))
+    page.save(tmp_path / "previewed.tif", save_all=True, append_images=[page.resize((2, 2))])
+    assert (255 * decoded(pixels, [tmp_path / "previewed.tif"])).round().sum() == 16 * 9
+    page.save(tmp_path / "stack.tif", save_all=True, append_images=[page])
+    stroke.save(tmp_path / "sketch.png")
+    for name, cause in (("stack.tif", "several pages"), ("sketch.png", "its transparency")):
+        with pytest.raises(automl.InputError, match=f"{name}.*{cause}"):
+            decoded(pixels, [tmp_path / name])
