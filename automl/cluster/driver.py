@@ -86,7 +86,8 @@ def run_bundle(bundle: Path, tracker: ProgressTracker) -> None:
 
 def run_here(job: Job, out: str, tracker: ProgressTracker) -> None:
     """Runs a job whose inputs this node can open itself."""
-    variables = variables_of(job)
+    # Ray refuses a variable that the job's own runtime environment has set already.
+    variables = {k: v for k, v in variables_of(job).items() if os.environ.get(k) != v}
     with environment_variables(variables), _joined({"env_vars": variables} if variables else {}):
         _run(Inputs(job), out, tracker)
 

@@ -43,8 +43,8 @@ def apply_as_the_report_says(run, project):
     command = "automl apply job.yaml policy.json --out applied"
     assert command in html.unescape((run / "report.html").read_text())
     assert str(project) not in html.unescape((run / "report.html").read_text())
-    with chdir(run):
-        applied = json_of(*shlex.split(command)[1:], "export.formats=[]")
+    with chdir(project):
+        applied = json_of(*shlex.split(result["apply_command"])[1:], "export.formats=[]")
     assert applied["best"]["flops"] == result["best"]["flops"] <= result["budget"]["flops"]
     assert applied["best"]["score"] == pytest.approx(result["best"]["score"], abs=0.03)
 
@@ -118,6 +118,8 @@ def test_a_sweep_goes_through_the_python_client(cluster, tiny_job, tmp_path):
 def test_the_command_of_a_kuberay_job_reads_and_writes_storage(cluster, tiny_job, tmp_path):
     shutil.copytree(tiny_job.parent, cluster.on_head(cluster.disk / "project"))
     shutil.copytree(PACKAGE, cluster.on_head(cluster.disk / "image" / "automl"))
+    with cluster.on_head(cluster.disk / "project" / "nets.py").open("a") as code:
+        code.write("\nimport os\nassert os.environ['MODE'] == 'fast'\n")
     script = """if True:
         import sys, automl
         from ray.job_submission import JobSubmissionClient
@@ -125,7 +127,7 @@ def test_the_command_of_a_kuberay_job_reads_and_writes_storage(cluster, tiny_job
         job_id = JobSubmissionClient().submit_job(
             entrypoint=f"{sys.executable} -m automl run file://{disk}/project/job.yaml "
             f"--out file://{disk}/stored search.episodes=2 search.prior=false "
-            "workers.count=1 'export.formats=[]'",
+            "workers.count=1 'export.formats=[]' 'cluster.env={MODE: fast, PYTHONPATH: null}'",
             runtime_env={"env_vars": {"PYTHONPATH": f"{disk}/image"}},
             metadata={"automl_kind": "search"},
         )
