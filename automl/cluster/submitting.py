@@ -16,7 +16,7 @@ from automl.cluster.uploads import UploadManifest, gather_uploads, with_absolute
 from automl.cluster.variables import variables_of
 from automl.cluster.watching import watching_reads
 from automl.commands.remote_inputs import read_job_at
-from automl.config.inputs import IN_MEMORY, is_uri
+from automl.config.inputs import IN_MEMORY, is_uri, split_callable, split_library
 from automl.config.reading import job_from_mapping, read_job
 from automl.config.schema import Job
 from automl.environment import environment_variables, without_values
@@ -48,10 +48,14 @@ def check_job(
             f"Only the cluster opens {' and '.join(sorted(uploads.elsewhere))}, so the model and "
             "data are first tried there."
         )
-        return
     try:
         with environment_variables(variables):
-            _try_inputs(job)
+            if not uploads.elsewhere:
+                _try_inputs(job)
+            elif not any(
+                key.startswith(("model.source", "model.args")) for key in uploads.elsewhere
+            ):
+                _build_own_model(job)
     except InputError as error:
         if not job.cluster.pip or not _is_missing_import(error):
             raise
@@ -70,6 +74,14 @@ def _try_inputs(job: Job) -> None:
         new_record(Inputs(job))
     elif unreachable := inspect_job(Inputs(job))["unreachable"]:
         raise BudgetError(unreachable)
+
+
+def _build_own_model(job: Job) -> None:
+    """Building it shows which files the user's code reads."""
+    from automl.models.user_code import call_user_code
+
+    if split_callable(job.model.source) and not split_library(job.model.source):
+        call_user_code(job.model.source, job.model.args, "model")
 
 
 def _is_missing_import(error: BaseException | None) -> bool:

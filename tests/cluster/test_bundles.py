@@ -157,6 +157,16 @@ def test_what_the_code_only_names_stays_and_what_goes_is_shown(project, capsys):
     assert len(listing.splitlines()) == len(expected)  # A heading, and one line for both photos.
 
 
+def test_what_building_the_model_reads_goes_also_when_the_data_is_on_the_cluster(project):
+    write(project, {"careless.py": CARELESS, "configs/words.txt": "", "plugin.py": ""})
+    write(project, {"photos/a.png": "", "credentials.json": SECRET})
+    there = ["data.source=/on/the/cluster.npz", "cluster.paths=[/on]"]
+    bundle, _ = unpacked(project, "model.source=careless.py:build", *there, check=True)
+    sent = sent_files(bundle, project)
+    assert {"configs/words.txt", "plugin.py"} <= sent
+    assert "credentials.json" not in sent
+
+
 def test_without_the_check_only_what_is_certain_or_listed_goes(project):
     warnings = []
     bundle, _ = unpacked(project, "cluster.files=[late.py]", warn=warnings.append)

@@ -99,7 +99,8 @@ def test_a_sweep_goes_through_the_python_client(cluster, tiny_job, tmp_path):
     script = """if True:
         import sys, automl
         client = automl.Client(sys.argv[1])
-        job_id = client.submit("job.yaml", overrides=sys.argv[2:])
+        overrides = [*sys.argv[2:], "cluster.files=[late.py, notes.cfg]"]
+        job_id = client.submit("job.yaml", overrides=overrides)
         status = client.wait(job_id)
         print(status.kind, status.state, client.fetch(job_id, "fetched"))
     """
