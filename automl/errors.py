@@ -5,6 +5,7 @@ import importlib
 import re
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 _NO_MEMORY = re.compile(
     r"out of memory|low on memory|(can't|cannot|failed to|unable to) allocate (memory|\d)"
@@ -17,6 +18,8 @@ class AutomlError(Exception):
     """The job failed. The message names the cause and, where there is one, the fix."""
 
     exit_status = 1
+    result: Any = None
+    """The `Result` of a run that finished, but without a format or beyond its budget."""
 
 
 class InputError(AutomlError, ValueError):
@@ -26,7 +29,7 @@ class InputError(AutomlError, ValueError):
 
 
 class BudgetError(AutomlError):
-    """No policy within the bounds meets the budget."""
+    """No policy within the bounds meets the budget, or the delivered model misses it."""
 
     exit_status = 3
 

@@ -66,6 +66,21 @@ def find_matrices(model: nn.Module, layers: Sequence[Layer], example: Batch) -> 
     ]
 
 
+def other_weights(model: nn.Module, known: Sequence[Layer]) -> list[str]:
+    """The names of the weights that are neither a layer's nor a matrix, such as stacked experts.
+
+    Where all of them together are as few as a small table, they are left out as biases are.
+    """
+    taken = {id(model.get_parameter(each.weight_name)) for each in known}
+    sizes = {
+        name: each.numel()
+        for name, each in model.named_parameters()
+        if id(each) not in taken and each.squeeze().ndim > 1
+    }
+    is_few = sum(sizes.values()) < _SMALLEST_TABLE * sum(p.numel() for p in model.parameters())
+    return [] if is_few else list(sizes)
+
+
 def _candidates(model: nn.Module) -> Iterator[tuple[str, str]]:
     """Each matrix's kind and the name of its parameter."""
     smallest = _SMALLEST_TABLE * sum(each.numel() for each in model.parameters())

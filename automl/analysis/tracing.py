@@ -84,6 +84,13 @@ def trace(
         ) from error
 
 
+def input_nodes(program: ExportedProgram) -> list[torch.fx.Node]:
+    """The placeholders of the tensors that a caller passes."""
+    names = program.graph_signature.user_inputs
+    nodes = program.graph.find_nodes(op="placeholder")
+    return [each for each in nodes if each.name in names and isinstance(each.meta["val"], Tensor)]
+
+
 def _place(error: Exception) -> str:
     """The innermost line of the model's own code."""
     library = Path(torch.__file__).parent

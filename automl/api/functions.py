@@ -7,14 +7,15 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from automl.api.result import Result, SweepResult
 from automl.config.inputs import is_uri
-from automl.errors import InputError
-from automl.runs.folder import close_run, require_run
+from automl.errors import AutomlError, InputError
+from automl.runs.folder import close_run, read_result, require_run
 from automl.runs.latency import LATENCY_FILE
 from automl.runs.result import RESULT_FILE
 from automl.runs.storage.locations import open_store
@@ -39,7 +40,12 @@ def _as_command() -> Iterator[None]:
     # A caller that has not imported torch is in no mode, and need not wait for it.
     torch = sys.modules.get("torch")
     with sigterm_as_interrupt(), torch.inference_mode(False) if torch else nullcontext():
-        yield
+        try:
+            yield
+        except AutomlError as error:
+            if isinstance(error.result, tuple):
+                error.result = Result(*error.result)
+            raise
 
 
 @_as_command()
@@ -74,8 +80,9 @@ def search(
 
     Raises:
         InputError: The job, the model or the data cannot be used, or `out` holds a run.
-        BudgetError: No policy within the bounds meets the budget.
-        AutomlError: The search failed. With an `out`, `resume` carries it on.
+        BudgetError: No policy within the bounds meets the budget, or the model misses it.
+        AutomlError: The search failed, or a format was not written. With an `out`, `resume`
+            carries on one that has not finished.
     """
     from automl.api.progress import tracking
 
@@ -176,12 +183,19 @@ def resume(
         with store.exclusive():
             close_run(store)
         # Resuming imports the job's code in any case.
-        return Result(store, lambda: load(run, model, trust_code=True))
+        get_model = partial(load, run, model, trust_code=True)
+        if (result := read_result(store)).failures:
+            from automl.commands.finish import require_delivered
 
+            require_delivered(result, store, get_model)
+        return Result(store, get_model)
+
+    from automl.commands.apply import require_no_stopped_apply
     from automl.commands.resume import stored_inputs
     from automl.commands.resume_checks import holds_stopped_train
     from automl.commands.train import run_train
 
+    require_no_stopped_apply(store)
     inputs = stored_inputs(store, model, data, overrides, task)
     with tracking(progress) as tracker:
         if holds_stopped_train(store):
@@ -224,8 +238,8 @@ def apply(
     Raises:
         InputError: The policy does not fit the model, an input cannot be used, or `out` holds a
             run.
-        BudgetError: The policy is "uniform", and cannot meet the budget.
-        AutomlError: Building, training or storing the model failed.
+        BudgetError: The policy is "uniform" and cannot meet the budget, or the model misses it.
+        AutomlError: Building, training, exporting or storing the model failed.
     """
     from automl.api.progress import tracking
     from automl.commands.apply import run_apply

@@ -27,7 +27,7 @@ def _root(
 ) -> None:
     """Make a trained PyTorch model smaller and faster.
 
-    Exit status: 0 done, 1 failed, 2 bad input, 3 budget unreachable.
+    Exit status: 0 done, 1 failed, 2 bad input, 3 budget unreachable or missed.
     """
 
 

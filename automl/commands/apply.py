@@ -1,6 +1,8 @@
 """`apply`: a policy becomes a model."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from automl.commands.finish import Finished, Run, conclude
@@ -9,10 +11,10 @@ from automl.commands.preflight import require_sound_samples
 from automl.commands.prepare import local_device, local_training, plan_recipe, prepare
 from automl.commands.profile import timed_space
 from automl.commands.rehearsal import rehearse
-from automl.commands.resume_checks import as_started
+from automl.commands.resume_checks import as_started, stopped_command
 from automl.config.reading import dump_job
 from automl.config.schema import Job
-from automl.errors import AutomlError
+from automl.errors import AutomlError, InputError
 from automl.export.shaping import require_held, shaped_space
 from automl.methods.space import Space
 from automl.models.cloning import share_model
@@ -29,15 +31,19 @@ from automl.policies.resolving import (
     without_matrices,
 )
 from automl.runs.folder import require_unused
-from automl.runs.result import JOB_FILE, Origin
-from automl.runs.storage.store import Store
+from automl.runs.policy import DIALECTS_FOLDER
+from automl.runs.result import JOB_FILE, MODEL_FOLDER, Origin
+from automl.runs.storage.store import StorageError, Store
 from automl.searching.calibration import calibrate
 from automl.searching.finalists import build_finalists, fine_tune
 from automl.searching.latency_budget import timed
 from automl.searching.progress import ProgressTracker
 from automl.searching.stages import FINALISTS, TRAINING
 from automl.task.task import Task
+from automl.training.state import Checkpoint, TrainState
 from automl.workers.workload import make_workload
+
+_HOW_TO_FINISH = "To finish it, run the same `apply` again."
 
 
 def run_apply(
@@ -45,7 +51,7 @@ def run_apply(
 ) -> Finished:
     """Builds, fine-tunes and exports the model of a policy, in this process."""
     started = time.monotonic()
-    require_unused(store)
+    _require_ours(store)
     inputs = replace(inputs, job=as_started(job_for_policy(inputs.job, given), store))
     job, task, space = prepare(inputs, tracker)
     if is_for_unfolded(given, task.model):
@@ -65,9 +71,9 @@ def run_apply(
     job_text = dump_job(inputs.job)
     workload = make_workload(job, task, space, plan_recipe(job, task, space, store))
     require_sound_samples(workload, task)
-    rehearse(workload)
+    rehearse(workload, chosen)
     with store.exclusive(), local_training(workload, task, tracker, store, chosen) as context:
-        require_unused(store)
+        _require_ours(store)
         calibrate(context, only_to_build=True)
         context.begin(FINALISTS, 1)
         origin: Origin = "uniform" if given == "uniform" else "policy"
@@ -83,8 +89,35 @@ def run_apply(
         result = result.model_copy(
             update={**facts, "latency_basis": basis and basis.basis(winner.timing is not None)}
         )
+        with _delivering(store, context.checkpoint, job_text):
+            return Run(inputs, task, store, started).finish(context, winner, result, delivery)
+
+
+def require_no_stopped_apply(store: Store) -> None:
+    """For `resume`, which has the job of such a run but not its policy."""
+    if stopped_command(store) == "apply":
+        raise InputError(f"{store.location} holds a stopped `apply`. {_HOW_TO_FINISH}")
+
+
+def _require_ours(store: Store) -> None:
+    if not (stopped_command(store) == "apply" and store.exists(JOB_FILE)):
+        require_unused(store)
+
+
+@contextmanager
+def _delivering(store: Store, checkpoint: Checkpoint | None, job_text: str) -> Iterator[None]:
+    """Marks the folder as an `apply`'s, and clears what one that was stopped here left behind."""
+    assert checkpoint is not None
+    try:
+        if checkpoint.state is None:
+            checkpoint.save(TrainState())
+        for name in (*store.names(MODEL_FOLDER), *store.names(DIALECTS_FOLDER)):
+            store.delete(name)
         store.write(JOB_FILE, job_text.encode())
-        return Run(inputs, task, store, started).finish(context, winner, result, delivery)
+        yield
+    except StorageError as error:
+        error.add_note(_HOW_TO_FINISH)
+        raise
 
 
 def _for_the_open_layers(given: RatioList, job: Job, task: Task, space: Space) -> RatioList:

@@ -1,10 +1,11 @@
-"""The end of every run: gathers its figures, and writes its files."""
+"""The end of every run: gathers its figures, writes its files, and judges them."""
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -16,6 +17,7 @@ from automl.config.inputs import IN_MEMORY
 from automl.config.schema import Job
 from automl.export.shaping import sized_by
 from automl.export.weights_file import dump_weights, file_bytes, restore_weights, weight_bytes
+from automl.methods.space import Space
 from automl.methods.sparsity.given import count_nonzeros
 from automl.models.cloning import share_model
 from automl.models.precision import in_own_dtypes
@@ -23,7 +25,7 @@ from automl.models.tensors import architecture_fingerprint, weights_fingerprint
 from automl.policies.dialects.registry import dialect_files
 from automl.policies.writing import front_files, policy_files
 from automl.reporting.html import render_report
-from automl.reporting.verdict import warnings_of
+from automl.reporting.verdict import counts_over_budget, excess_drop, warnings_of
 from automl.runs.episodes import Episode
 from automl.runs.model_card import WEIGHTS_FILE
 from automl.runs.policy import POLICY_FILE
@@ -32,6 +34,7 @@ from automl.runs.result import (
     REPORT_FILE,
     RESULT_FILE,
     ExportedFile,
+    Failure,
     Figures,
     MetricInfo,
     Origin,
@@ -39,13 +42,17 @@ from automl.runs.result import (
     SlotSummary,
 )
 from automl.runs.sharing import card_files, shared_files
-from automl.runs.storage.store import Store
+from automl.runs.storage.store import MemoryStore, Store
 from automl.searching.context import RunContext
 from automl.searching.delivery import Delivery, deliver
 from automl.searching.finalists import Finalist
 from automl.task.objective import Objective
 from automl.task.task import Task
+from automl.units import with_unit
 from automl.workers.candidates import Score
+
+_TIMING_NOISE = 1.01
+"""What two timings of one file differ by."""
 
 
 def metric_of(objective: Objective) -> MetricInfo:
@@ -88,7 +95,7 @@ def conclude(
                 bytes=round(space.original["bytes"]) if sized else _bytes(job, workload.model),
                 bits=space.given_bits,
                 bitops=round(space.original["bitops"]),
-                nonzeros=count_nonzeros(workload.model, space.weights),
+                nonzeros=_nonzeros(workload.model, space),
                 latency=space.original.get("latency"),
                 reward=context.reward(space.full_values, scoring.result(), final=True),
                 reward_score=scoring.result().score,
@@ -118,12 +125,17 @@ def conclude(
 
 
 def _bytes(job: Job, model: nn.Module) -> int:
-    return file_bytes(model) if job.budget.whole_file else weight_bytes(model)
+    return weight_bytes(model) if job.budget.file == "tensors" else file_bytes(model)
+
+
+def _nonzeros(model: nn.Module, space: Space) -> int:
+    others = (each for name, each in model.named_parameters() if name in space.other_weights)
+    return count_nonzeros(model, layers_of(model, space.weights)) + sum(p.numel() for p in others)
 
 
 def _sized_file(context: RunContext, delivery: Delivery) -> ExportedFile | None:
     """The largest of the files by whose size the search went, unless that is the weights file."""
-    files = (delivery.exports.get(each.name) for each in sized_by(context.space))
+    files = (delivery.exports.get(each.name) for each in sized_by(context.space, context.job))
     return max(filter(None, files), key=lambda file: file.bytes, default=None)
 
 
@@ -132,7 +144,7 @@ def _figures(context: RunContext, finalist: Finalist, delivery: Delivery) -> Fig
     restore_weights(model, finalist.weights.read())
     if _sized_file(context, delivery):
         size = round(cost["bytes"])
-    elif context.job.budget.whole_file and not context.job.delivery_steps:
+    elif context.job.budget.file != "tensors" and not context.job.delivery_steps:
         size = finalist.weights.size  # With nothing for training in it, this is the file itself.
     else:
         size = _bytes(context.job, model)
@@ -148,7 +160,7 @@ def _figures(context: RunContext, finalist: Finalist, delivery: Delivery) -> Fig
         bytes=size,
         bits=cost["bits"] if finalist.policy else context.space.given_bits,
         bitops=round(cost["bitops"]),
-        nonzeros=count_nonzeros(model, layers_of(model, context.space.weights)),
+        nonzeros=_nonzeros(model, context.space),
         latency=cost.get("latency"),
         timing=finalist.timing,
         reward=finalist.reward(context),
@@ -159,6 +171,54 @@ def _figures(context: RunContext, finalist: Finalist, delivery: Delivery) -> Fig
 
 def _name_of(job: Job, class_name: str) -> str:
     return class_name if job.model.source == IN_MEMORY else Path(job.model.source).name
+
+
+def failures_of(result: RunResult, job: Job, causes: Mapping[str, str]) -> Iterator[Failure]:
+    """What the job asked for and did not get. `causes` say why a format was not written."""
+    for name in job.export.formats:
+        if name not in result.exports:
+            cause = causes.get(name, "it was not exported").rstrip(".")
+            yield Failure(kind="format", message=f"The {name} file could not be written: {cause}.")
+    yield from (Failure(kind="budget", message=each) for each in _missed_limits(result, job))
+
+
+def _missed_limits(result: RunResult, job: Job) -> Iterator[str]:
+    best, limits = result.best, result.budget
+    if best.bytes > limits.get("bytes", math.inf):
+        yield (
+            f"{result.sized_by or WEIGHTS_FILE} has {best.bytes:,} bytes, and budget.bytes "
+            f"allows {int(limits['bytes']):,}."
+        )
+    if (timing := best.timing) and (latency := job.budget.limits().get("latency")):
+        allowed = latency.absolute(timing.original_ms)
+        if timing.ms > _TIMING_NOISE * allowed:
+            yield (
+                f"As measured, the model takes {with_unit('latency', timing.ms)}, or "
+                f"{timing.share:.0%} of the original's time, and budget.latency allows "
+                f"{with_unit('latency', allowed)}."
+            )
+    if result.best_from != "policy":  # Whoever gives the policy has chosen these counts.
+        yield from counts_over_budget(result)
+    if excess_drop(result) > (best.margin or 0):
+        yield (
+            f"On the test split, {result.metric.name} goes from {result.original.score:.4g} to "
+            f"{best.score:.4g}: beyond budget.score_drop by more than the sampling error."
+        )
+
+
+def require_delivered(result: RunResult, store: Store, model: Callable[[], nn.Module]) -> None:
+    """Raises if the stored run failed in any way. The error's `result` is the `Kept` run."""
+    place = "the error's `result`" if isinstance(store, MemoryStore) else store.location
+    if error := result.error(f"The model, the report and all else that was made are in {place}."):
+        error.result = Kept(store, model)
+        raise error
+
+
+class Kept(NamedTuple):
+    """A run that finished with failures: where its files are, and how to get its model."""
+
+    store: Store
+    model: Callable[[], nn.Module]
 
 
 @dataclass(frozen=True)
@@ -186,19 +246,24 @@ class Run:
         delivery: Delivery,
         episodes: Sequence[Episode] = (),
     ) -> Finished:
-        """Adds the notes to the result, and writes all of the run's files."""
+        """Adds the notes to the result, and writes all of the run's files.
+
+        Only then does it raise, if a format is missing or the model misses its budget.
+        """
         model, weights = share_model(self.task.model), winner.weights.read()
         if context.job.delivery_steps:
             restore_weights(model, weights)
             weights = dump_weights(model)  # Without what only further fine-tuning would need.
         restore_weights(in_own_dtypes(model), weights)
         card = self.inputs.card(self.task)
+        failures = tuple(failures_of(result, context.job, delivery.failures))
+        result = result.model_copy(update={"failures": failures})
         remarks = {
             "warnings": (
                 *warnings_of(result),
                 *filter(None, [self.task.randomness_warning]),
                 *self.task.data.notes,
-                *warnings_about(result, context, winner, delivery),
+                *warnings_about(result, context, winner),
             ),
             "notes": (*result.notes, *notes_about(result, context, winner, self.task.data)),
             "snippets": tuple(snippets(context.job, self.task, card, result.exports)),
@@ -221,4 +286,5 @@ class Run:
         # The result goes last: it says that the run is complete.
         for name, content in {**files, RESULT_FILE: result.dump()}.items():
             self.store.write(name, content)
+        require_delivered(result, self.store, lambda: model)
         return Finished(self.store, model)

@@ -19,6 +19,9 @@ def model_notes(model: nn.Module, space: Space, values: Sequence[int]) -> Iterat
             f"Left exactly as they are, as constants: {listed(list(names))}. "
             "model.keep=[] lets them be compressed and trained too."
         )
+    others = [name for name in space.other_weights if name not in constants]
+    if others and any(method.measure in ("bytes", "nonzeros") for method in space.methods):
+        yield f"Neither quantised nor masked, and counted as they are stored: {listed(others)}."
     if folded := folded_weights(model):
         yield (
             "Weight norm, spectral norm, pruning hooks or parametrisations were folded into plain "

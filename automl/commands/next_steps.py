@@ -9,13 +9,16 @@ from torch import nn
 
 from automl.config.inputs import IN_MEMORY
 from automl.config.schema import Job
-from automl.data.tokens import TOKENIZER_FILE
+from automl.data.pixels import ImageTransform
+from automl.data.splits import Split
 from automl.export.pretrained import tokenizer_in
 from automl.export.registry import format_named
-from automl.export.usage import Usage
+from automl.export.usage import TextForm, Usage
 from automl.models.cloning import share_model
+from automl.models.conventions import stored_conventions
 from automl.models.huggingface import is_language_model, quiet_transformers
 from automl.models.loading import is_library_source
+from automl.models.pooling import pooling_of
 from automl.models.precision import dtypes_of, in_own_dtypes
 from automl.models.upcasting import float32_products
 from automl.runs.model_card import ModelCard
@@ -30,22 +33,25 @@ _QUESTIONS = (
 )
 _OPENINGS = ("The capital of France is", "Once upon a time, there was", "Water boils when")
 _NEW_TOKENS, _MOST_SECONDS = 32, 15
+_NO_LIMIT = 2**31
+"""A tokenizer that has no limit names a still larger number."""
 
 
 def snippets(
     job: Job, task: Task, card: ModelCard, exports: Mapping[str, ExportedFile]
 ) -> Iterator[Snippet]:
     """The code that prepares the inputs, and then that which runs each file on them."""
+    samples = _stored(task.data.test)
+    pixels = next(
+        (each for each in vars(samples).values() if isinstance(each, ImageTransform)), None
+    )
     usage = Usage(
         task.model,
         task.example,
         task.data.preprocessing,
-        has_tokenizer=TOKENIZER_FILE in task.data.preprocessing_files,
+        text=_text_form(job, task, exports),
         batch_size=job.export.batch_size or 1,
-        pads=any(
-            each.free_axes is not None and "sequence" not in each.free_axes
-            for each in exports.values()
-        ),
+        whites=pixels.whites if pixels else {},
     )
     yield Snippet(title="Prepare the inputs", code=usage.preparation())
     for name, file in exports.items():
@@ -61,6 +67,34 @@ def snippets(
             f'import automl, torch\n\nmodel = automl.load("{MODEL_FOLDER}"{how}){remark}\n'
             f"outputs = model({usage.torch_arguments})"
         ),
+    )
+
+
+def _stored(split: Split) -> Split:
+    """The samples behind any subsets and views of them."""
+    inner = getattr(split, "samples", None)
+    return _stored(inner) if inner is not None else split
+
+
+def _text_form(job: Job, task: Task, exports: Mapping[str, ExportedFile]) -> TextForm | None:
+    if (tokenizer := tokenizer_in(task.data.preprocessing_files)) is None:
+        return None
+    # Without a mask, or in front of the text, padding is a part of what the model reads.
+    reads_padding = "attention_mask" not in task.example.inputs or tokenizer.padding_side == "left"
+    pads = (reads_padding and not is_language_model(task.model)) or any(
+        each.free_axes is not None and "sequence" not in each.free_axes for each in exports.values()
+    )
+    longest = task.data.preprocessing["length"]
+    if job.data.length is None and not pads:  # The job cut texts only at the model's own limit.
+        positions = stored_conventions(task.model, {}, None).longest
+        longest = min(positions or _NO_LIMIT, tokenizer.model_max_length)
+    records, pooling = getattr(_stored(task.data.test), "records", None), pooling_of(task.model)
+    return TextForm(
+        longest if longest < _NO_LIMIT else None,
+        pads,
+        is_pair=records is not None and records.width == 2,
+        is_chat=records is not None and records.has_chats,
+        lower_case=pooling is not None and pooling.card.lower_case,
     )
 
 

@@ -1,12 +1,20 @@
-"""Tries on the original model what a run would otherwise first do at its end."""
+"""Tries before the work what a run would otherwise first do at its end."""
 
 import torch
+from torch import nn
 
+from automl.analysis.layers import layers_of
 from automl.data.batch import run_model
+from automl.envs.budget import fit
 from automl.errors import AutomlError, InputError
+from automl.export.format import ExportSource
+from automl.export.registry import formats_named, trace_failures, write_formats
 from automl.export.weights_file import dump_weights, restore_weights, weight_bytes
+from automl.methods.budgeted import BudgetedSpace, lowest_cost
+from automl.methods.builder import Builder, calibration_stats
 from automl.models.cloning import share_model
 from automl.models.torch_state import seeded
+from automl.runs.policy import Policy
 from automl.workers.workload import Workload
 
 _MOST_BYTES = 256 * 2**20
@@ -14,9 +22,13 @@ _MOST_BYTES = 256 * 2**20
 
 
 @torch.no_grad()
-def rehearse(workload: Workload) -> None:
-    """Raises InputError if the model cannot be saved and loaded, or trained if it is to be."""
-    if weight_bytes(workload.model) <= _MOST_BYTES:
+def rehearse(workload: Workload, policy: Policy | None = None) -> None:
+    """Raises InputError if the model cannot be saved, loaded, exported, or trained if it is to be.
+
+    `policy` is that of an `apply`, whose own export comes soon enough unless it trains first.
+    """
+    is_small = weight_bytes(workload.model) <= _MOST_BYTES
+    if is_small:
         try:
             restore_weights(share_model(workload.model), dump_weights(workload.model))
         except Exception as error:  # A module's own hooks may raise anything.
@@ -35,6 +47,45 @@ def rehearse(workload: Workload) -> None:
                 f"The model fails in training mode: {_cause(error)} Fine-tuning gives it only the "
                 "inputs. Wrap it in a module that needs no more, or set finetune.steps=0."
             ) from error
+    if workload.job.export.formats and (policy is None or workload.job.delivery_steps):
+        with seeded(0):
+            _export(workload, policy, is_small)
+
+
+def _export(workload: Workload, policy: Policy | None, is_small: bool) -> None:
+    """Writes each format, at fixed sizes, for a model that is compressed without any repair.
+
+    A large model is only traced, as it is. Formats that need no trace have checked it in `fit`.
+    """
+    space, settings = workload.space, workload.job.export
+    formats = space.formats or formats_named(settings.formats)
+    model = _compressed(workload, policy) if is_small else share_model(workload.model)
+    settings = settings.model_copy(update={"free_axes": False})
+    source = ExportSource(model, layers_of(model, space.layers), workload.example, settings)
+    failures = write_formats(source, formats)[1] if is_small else trace_failures(source, formats)
+    if failures:
+        others = ",".join(name for name in settings.formats if name not in failures)
+        name, cause = next(iter(failures.items()))
+        raise InputError(
+            f"The {name} file could not be written: {cause.rstrip('.')}. No work was started. "
+            f'To go on without it, set "export.formats=[{others}]"; automl.load needs no format.'
+        )
+
+
+def _compressed(workload: Workload, policy: Policy | None) -> nn.Module:
+    """The policy's model, or one that every method has had a part in."""
+    space, model = workload.space, workload.model
+    if not space.methods:
+        return share_model(model)
+    if policy is None:
+        halfway = (lowest_cost(space)[space.measure] + space.original[space.measure]) / 2
+        budgeted = BudgetedSpace(
+            space, space.limits(workload.job.budget) or {space.measure: halfway}
+        )
+        policy = space.policy(budgeted.values(fit(budgeted, [1.0] * len(budgeted.slots))))
+    samples = workload.example.map(torch.clone)
+    stats = calibration_stats(space, model, {}, samples)
+    return Builder(model, space, lambda: stats, samples).build(policy, "none")[0]
 
 
 def _cause(error: Exception) -> str:

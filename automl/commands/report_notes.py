@@ -1,55 +1,45 @@
 """The warnings and notes of a run's report."""
 
+import math
 from collections.abc import Iterator
 
 from automl.commands.model_notes import model_notes
 from automl.commands.run_warnings import run_warnings
 from automl.commands.search_notes import search_notes
 from automl.data.loading import Data
+from automl.export.pt2 import Pt2
 from automl.export.registry import formats_named
 from automl.methods.auto import describe_picks
 from automl.reporting.headline import fastest_rows
-from automl.reporting.verdict import CLEARLY_FASTER, is_no_faster, is_noisy
+from automl.reporting.verdict import (
+    CLEARLY_FASTER,
+    counts_over_budget,
+    excess_drop,
+    is_no_faster,
+    is_noisy,
+)
+from automl.runs.model_card import WEIGHTS_FILE
 from automl.runs.result import RunResult
 from automl.searching.context import RunContext
-from automl.searching.delivery import Delivery
 from automl.searching.finalists import Finalist
-from automl.searching.latency_budget import overshoot
 from automl.units import with_unit
 
 
-def warnings_about(
-    result: RunResult, context: RunContext, winner: Finalist, delivery: Delivery
-) -> Iterator[str]:
+def warnings_about(result: RunResult, context: RunContext, winner: Finalist) -> Iterator[str]:
     if _wants_speed(result):
         yield from _no_speed_up(result, context)
-    for name, cause in delivery.failures.items():
-        yield f"The {name} file could not be written: {cause}"
-    cost = context.space.cost(winner.values) | {
-        "flops": result.best.flops,
-        "bytes": result.best.bytes,
-    }
-    if winner.timing is not None:
-        del cost["latency"]  # What was measured outranks the prediction.
-        if overshoot(context, winner):
-            yield (
-                f"As measured, the model takes {with_unit('latency', winner.timing.ms)}, or "
-                f"{winner.timing.share:.0%} of the original's time, and misses budget.latency."
-            )
-    for measure, limit in result.budget.items():
-        if cost.get(measure, 0) > limit:
-            yield (
-                f"The model has {with_unit(measure, cost[measure])}, which is over the job's "
-                f"budget of {with_unit(measure, limit)}."
-            )
-    if "score_drop" in result.budget and None not in (result.original.score, result.best.score):
-        fall = (result.original.score or 0.0) - (result.best.score or 0.0)
-        drop = fall if result.metric.higher_is_better else -fall
-        if drop > result.budget["score_drop"]:
-            yield (
-                f"The score drops by {drop:.3g} on the test split, more than budget.score_drop. "
-                "Only the reward samples choose the model, so leave a margin."
-            )
+    yield from counts_over_budget(result)
+    predicted, limit = result.best.latency or 0, result.budget.get("latency", math.inf)
+    if result.best.timing is None and predicted > limit:
+        yield (
+            f"The model is predicted to take {with_unit('latency', predicted)}, which is over the "
+            f"job's budget of {with_unit('latency', limit)}."
+        )
+    if 0 < excess_drop(result) <= (result.best.margin or 0):
+        yield (
+            "On the test split the score drops by more than budget.score_drop, though by less "
+            "than that and the sampling error together. Test on more samples to be sure."
+        )
     if result.command != "train" and context.space.inherited.dropped:
         yield (
             "The given model was already quantised or masked. Its "
@@ -72,6 +62,12 @@ def notes_about(
     for each in formats_named(result.exports):
         if reason := each.why_not_run():
             yield f"The {each.name} file was neither scored nor timed, as {reason}"
+    limited = result.sized_by or WEIGHTS_FILE
+    if "bytes" in result.budget and "pt2" in result.exports and limited != Pt2.path:
+        yield (
+            f"budget.bytes limits {limited}, the file to deploy. {Pt2.path} holds the same model "
+            "in floats, to check it against in PyTorch."
+        )
     if winner.tightened:
         yield "The winner missed the latency budget when measured, and was made smaller."
     if not _wants_speed(result):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from automl.commands.finish import Finished
+from automl.commands.finish import Finished, require_delivered
 from automl.commands.inputs import Inputs
 from automl.commands.remote_inputs import local_model_folder
 from automl.commands.resume_checks import fixed_settings, require_same_settings
@@ -16,8 +16,8 @@ from automl.config.reading import read_job
 from automl.config.task import split_task_code
 from automl.errors import BudgetError, InputError
 from automl.export.model_folder import load_model_folder
-from automl.runs.folder import close_run, resume_command
-from automl.runs.result import JOB_FILE
+from automl.runs.folder import close_run, read_result, resume_command
+from automl.runs.result import JOB_FILE, RESULT_FILE
 from automl.runs.storage.lease import LeaseLost
 from automl.runs.storage.locations import download
 from automl.runs.storage.store import MemoryStore, StorageError, Store
@@ -52,6 +52,7 @@ def reopen(inputs: Inputs, store: Store, tracker: ProgressTracker) -> Finished:
     close_run(store)
     original = replace(inputs, purpose="measure").load_model()
     model = load_model_folder(local_model_folder(store.location), original, False)
+    require_delivered(read_result(store), store, lambda: model)
     tracker.finish()
     return Finished(store, model)
 
@@ -70,7 +71,7 @@ def saying_how_to_resume(store: Store, inputs: Inputs) -> Iterator[None]:
 
 def _may_hold_run(store: Store) -> bool:
     try:
-        return store.exists(JOB_FILE)
+        return store.exists(JOB_FILE) and not store.exists(RESULT_FILE)
     except StorageError:
         return True
 

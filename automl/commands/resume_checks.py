@@ -54,7 +54,6 @@ _PLANNED = (
 )
 """At `auto`, these take whatever value a stopped run started with."""
 _OFF_IN_FORMAT_1 = (
-    "budget.whole_file",
     "bits.matrices",
     "codebook.matrices",
     "sparsity.matrices",
@@ -238,7 +237,12 @@ def training_facts(workload: Workload, task: Task, policy: Policy | None) -> Map
     }
 
 
+def stopped_command(store: Store) -> str | None:
+    """`train` or `apply`, if the store holds an unfinished run of one."""
+    header = None if store.exists(RESULT_FILE) else read_checkpoint(store)
+    return None if header is None else header.facts.get(_COMMAND)
+
+
 def holds_stopped_train(store: Store) -> bool:
     """Whether the store holds an unfinished run of `automl train`."""
-    header = None if store.exists(RESULT_FILE) else read_checkpoint(store)
-    return header is not None and header.facts.get(_COMMAND) == "train"
+    return stopped_command(store) == "train"

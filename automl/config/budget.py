@@ -1,9 +1,9 @@
-"""The `budget` section. A bare number is a share of the original; an amount needs a unit."""
+"""The `budget` section. A number up to 1 is a share of the original, and a whole one a count."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator
 
@@ -19,6 +19,8 @@ _UNITS: Mapping[str, Mapping[str, float]] = {
     "bitops": {**_COUNT_UNITS, "t": 1e12},
     "latency": {"us": 1e-3, "\u00b5s": 1e-3, "\u03bcs": 1e-3, "ms": 1, "s": 1e3},
 }
+_MOST_PERCENT = 100
+"""Up to this, a whole number is more likely a percentage without its sign than a count."""
 _EXAMPLES = {"bytes": "2MB", "latency": "5ms"}
 _AMOUNT = re.compile(r"\s*(\d*\.?\d+(?:e[-+]?\d+)?)\s*([^\W\d]*|%)\s*", re.IGNORECASE)
 
@@ -35,7 +37,7 @@ class Limit:
 
 
 def parse_limit(measure: str, written: float | str) -> Limit:
-    """Reads `0.5`, `50%` or `300M`. Raises ValueError, which pydantic reports under the key."""
+    """Reads `0.5`, `50%`, `200000` or `300M`. Pydantic reports its ValueError under the key."""
     units = _UNITS[measure]
     example = _EXAMPLES.get(measure, "300M")
     advice = (
@@ -49,6 +51,8 @@ def parse_limit(measure: str, written: float | str) -> Limit:
         return Limit(amount * units[unit], is_share=False)
     if unit not in ("", "%"):
         raise ValueError(f"{match[2]!r} is not a unit of {measure}: {advice}")
+    if not unit and measure != "latency" and amount.is_integer() and amount > _MOST_PERCENT:
+        return Limit(amount, is_share=False)
     share = amount / 100 if unit else amount
     if share > 1:
         raise ValueError(f"{written} is more than the whole original: {advice}")
@@ -67,8 +71,11 @@ class Budget(Section):
     bits: Annotated[float, Field(ge=1, le=32)] | None = None
     """The mean over all layers' weights."""
     score_drop: NonNegativeFloat | None = None
-    whole_file: bool = True
-    """Whether `bytes` limits a file as it is written, and not only the weights file's tensors."""
+    file: Literal["exported", "weights", "tensors"] = "exported"
+    """What `bytes` limits: the files of `export.formats`, or the one that `automl.load` reads.
+
+    `tensors`, that file without its header, is what the jobs of some stored runs meant.
+    """
 
     @field_validator(*_UNITS)
     @classmethod
@@ -76,6 +83,10 @@ class Budget(Section):
         if written is not None:
             parse_limit(str(info.field_name), written)
         return written
+
+    @property
+    def limits_exports(self) -> bool:
+        return self.bytes is not None and self.file == "exported"
 
     def limits(self) -> dict[str, Limit]:
         """The limit of each cost that has one."""

@@ -1,6 +1,8 @@
 """The axes of a model's inputs that its files leave free, such as a text's length."""
 
+import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +14,13 @@ from automl.analysis.tracing import Axis, trace
 from automl.config.schema import ExportSettings
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import InputError
+from automl.models.attachments import attachments_of
 from automl.models.precision import dtypes_of
 from automl.models.upcasting import float32_products
 
 _NAMES = {2: ("sequence",), 4: ("channels", "height", "width")}
 _NAMES |= {3: ("sequence", "length"), 5: ("channels", "depth", "height", "width")}
+_ROUNDING_ERROR, _QUANTISED_ERROR = 1e-3, 0.03
 
 
 class Traced(NamedTuple):
@@ -79,6 +83,60 @@ def _takes(run: Callable[[Any], Any], example: Batch, axis: Axis, sizes: Iterabl
     except Exception:  # Models and runtimes refuse a size in every possible way.
         return False
     return True
+
+
+class Comparison:
+    """Compares a file with its model at other sizes than the example's."""
+
+    def __init__(self, run: Callable[[Any], Any], model: nn.Module, example: Batch) -> None:
+        self._run, self._model, self._example = run, model, example
+        pairs = self._outputs(example)
+        self._scales = [_magnitude(theirs) for _, theirs in pairs]
+        # Quantised activations turn a last digit into a level.
+        least = _QUANTISED_ERROR if attachments_of(model) else _ROUNDING_ERROR
+        self._allowed = max(least, 3 * self._error(pairs))
+
+    def agrees(self, axis: Axis, size: int) -> bool:
+        """Raises if either of the two refuses the size."""
+        return self._error(self._outputs(with_size(self._example, axis, size))) <= self._allowed
+
+    def wrong_at_one(self, axes: Iterable[Axis]) -> list[Axis]:
+        """Where both take a size of 1 and disagree. A trace never sees a branch on that size."""
+        wrong = []
+        for axis in axes:
+            with suppress(Exception):  # Models and runtimes refuse a size in every possible way.
+                wrong += [] if self.agrees(axis, 1) else [axis]
+        return wrong
+
+    @torch.no_grad()
+    def _outputs(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        """Each output of the file and the model, without padded tokens, where they mean nothing."""
+        with float32_products(dtypes_of(self._model).usual):
+            mine = tensors_in(self._run(batch.map(torch.clone).inputs))
+            theirs = tensors_in(run_model(self._model, batch.map(torch.clone).inputs))
+        mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, dict) else None
+
+        def real(output: Tensor) -> Tensor:
+            if isinstance(mask, Tensor) and mask.ndim == 2 and output.shape[:1] == mask.shape[:1]:
+                is_by_token = output.ndim > 2 and output.shape[1] == mask.shape[1]
+                output = output[mask.bool() if is_by_token else mask.any(1)]
+            return output.float().nan_to_num(posinf=0, neginf=0).flatten()
+
+        return [(real(one), real(other)) for one, other in zip(mine, theirs, strict=True)]
+
+    def _error(self, pairs: list[tuple[Tensor, Tensor]]) -> float:
+        """The largest among the outputs. One that is near zero is judged by its usual size."""
+        errors = (
+            _magnitude(mine - theirs) / max(_magnitude(theirs), scale, 1e-30)
+            if len(mine) == len(theirs)
+            else math.inf
+            for (mine, theirs), scale in zip(pairs, self._scales, strict=True)
+        )
+        return max(errors, default=0.0)
+
+
+def _magnitude(values: Tensor) -> float:
+    return float(values.norm()) / max(len(values), 1) ** 0.5
 
 
 def trace_freely(model: nn.Module, example: Batch, settings: ExportSettings) -> Traced:

@@ -13,9 +13,10 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from automl.analysis.layers import Layer
+from automl.analysis.tracing import Axis
 from automl.config.schema import ExportSettings, Job
 from automl.data.batch import Batch
-from automl.export.axes import Traced, trace_freely
+from automl.export.axes import Comparison, Traced, trace_freely
 from automl.export.usage import Usage
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import Slot
@@ -58,6 +59,15 @@ class ExportSource:
     @property
     def program(self) -> ExportedProgram:
         return self.traced.program
+
+    @property
+    def free_axes(self) -> list[Axis]:
+        """Those of the trace, with the batch's unless the job fixes it."""
+        batch = [] if self.settings.batch_size else [Axis(0, len(self.blank))]
+        return [*batch, *self.traced.free]
+
+    def compared_with(self, run: Runner) -> Comparison:
+        return Comparison(run, self.model, self.example.resized(len(self.blank)))
 
 
 class Format:

@@ -1,6 +1,5 @@
 """The ONNX format, run by ONNX Runtime where that is installed."""
 
-import math
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,10 +12,10 @@ from torch import Tensor, nn
 
 from automl.analysis.norms import fold_norms
 from automl.config.schema import Job
-from automl.data.batch import Batch, run_model, tensors_in
-from automl.export.axes import with_size
+from automl.data.batch import Batch, tensors_in
 from automl.export.format import ExportSource, Format, Runner
 from automl.export.onnx_graph import onnx_graph, save_graph
+from automl.export.onnx_guards import Guards
 from automl.export.onnx_kernels import use_kernels, uses_n_bit
 from automl.export.onnx_size import OnnxSize
 from automl.export.usage import Usage
@@ -32,7 +31,6 @@ from automl.task.task import Task
 
 _OWN_INPUT_TYPES = (torch.float16, torch.float64)
 """NumPy has no bfloat16, so the file of such a model takes float32."""
-_ROUNDING_ERROR, _QUANTISED_ERROR = 1e-3, 0.03
 
 
 class Onnx(Format):
@@ -43,9 +41,7 @@ class Onnx(Format):
     _size: OnnxSize | None = None
 
     def fit(self, job: Job, task: Task, space: Space) -> None:
-        """Beside a .pt2 file, which is never small, it is the weights file whose size counts."""
-        is_limited = job.budget.bytes is not None and job.budget.whole_file
-        if is_limited and "pt2" not in job.export.formats:
+        if job.budget.limits_exports:
             self._size = OnnxSize(job, task.model, task.example, space)
 
     def holds(self, slot: Slot) -> NDArray[np.bool_]:
@@ -63,17 +59,30 @@ class Onnx(Format):
         lowered = self._lowered(source)
         if lowered.traced.free:
             try:
-                self._save(lowered, folder)
-                self._check_other_sizes(source, lowered, folder)
+                return self._write(source, lowered, folder)
             except Exception:  # Some operators, such as adaptive pooling, need fixed sizes.
                 fixed = source.settings.model_copy(update={"free_axes": False})
                 lowered = replace(lowered, settings=fixed)
-            else:
-                return
-        self._save(lowered, folder)
+        return self._write(source, lowered, folder)
 
-    def _save(self, source: ExportSource, folder: Path) -> None:
-        save_graph(onnx_graph(source.program, source.settings.opset), folder / self.path)
+    def _write(self, source: ExportSource, lowered: ExportSource, folder: Path) -> None:
+        """Writes a file that is right at each size that it takes, or raises."""
+        program, free = lowered.program, lowered.traced.free
+        guards = Guards.of(program)
+        graph = onnx_graph(program, source.settings.opset)
+        guards.add_to(graph)
+        save_graph(graph, folder / self.path)
+        unproven = list(free)
+        if self.why_not_run() is None:
+            run = self.open(folder, torch.device("cpu"), torch.get_num_threads())
+            comparison = source.compared_with(run)
+            if not all(comparison.agrees(axis, size) for axis in free for size in free[axis]):
+                raise ValueError("The file's outputs differ from the model's.")
+            unproven = comparison.wrong_at_one(lowered.free_axes)
+            del run, comparison
+        if unproven:
+            Guards.against_size_one(program, unproven).add_to(graph)
+            save_graph(graph, folder / self.path)
 
     def _lowered(self, source: ExportSource) -> ExportSource:
         """A copy of the model that traces to ONNX's own operators for what is attached to it."""
@@ -81,6 +90,8 @@ class Onnx(Format):
         if not attachments_of(source.model) and dtypes == Dtypes():
             return source
         model, n_bit = share_model(source.model), uses_n_bit(source.model, source.settings)
+        if source.settings.ort_operators == "auto" and _is_symmetric(model):
+            n_bit = False
         factors = fold_norms(model, source.layers) if attachments_of(model) else {}
         for attachment in attachments_of(model):
             attachment.lower(self.name, model, source.model, factors)
@@ -91,20 +102,6 @@ class Onnx(Format):
             example = Batch(as_dtype(example.inputs, dtypes.usual))
             model.register_forward_pre_hook(_in_float32, with_kwargs=True, prepend=True)
         return replace(source, model=model, example=example)
-
-    @torch.no_grad()
-    def _check_other_sizes(self, source: ExportSource, lowered: ExportSource, folder: Path) -> None:
-        """Raises if the file is wrong at a size that it takes. ONNX drops torch's guards."""
-        if self.why_not_run() is not None:
-            return
-        run = self.open(folder, torch.device("cpu"), torch.get_num_threads())
-        example, allowed = source.example.resized(len(source.blank)), _ROUNDING_ERROR
-        if attachments_of(source.model):  # Quantised activations turn a last digit into a level.
-            allowed = max(_QUANTISED_ERROR, 3 * _error(run, source.model, example))
-        for axis, sizes in lowered.traced.free.items():
-            resized = (with_size(example, axis, size) for size in sizes)
-            if any(_error(run, source.model, each) > allowed for each in resized):
-                raise ValueError("The file's outputs differ from the model's.")
 
     def snippet(self, usage: Usage) -> str:
         dtype, array = dtypes_of(usage.model).usual, "x"
@@ -149,15 +146,9 @@ class Onnx(Format):
         return run
 
 
-def _error(run: Runner, model: nn.Module, batch: Batch) -> float:
-    """The largest relative error among a file's outputs."""
-    errors = [0.0]
-    for pair in zip(run(batch.inputs), tensors_in(run_model(model, batch.inputs)), strict=True):
-        mine, theirs = (each.float().nan_to_num(posinf=0, neginf=0) for each in pair)
-        if mine.shape != theirs.shape:
-            return math.inf
-        errors.append(float((mine - theirs).norm() / theirs.norm().clamp_min(1e-30)))
-    return max(errors)
+def _is_symmetric(model: nn.Module) -> bool:
+    """Whether it is meant for TensorRT, which has none of ONNX Runtime's own operators."""
+    return any(getattr(each, "symmetric", False) for each in attachments_of(model))
 
 
 def _keep_half_weights(model: nn.Module, dtypes: Dtypes) -> None:

@@ -38,7 +38,9 @@ def onnx_graph(program: ExportedProgram, opset: int) -> Any:
         exported = exported or torch.onnx.export(_simplified(program, ExportedProgram), **options)
         assert exported is not None
         optimize_ir(exported.model, num_iterations=1, should_fold=_leaves_weights_compact)
+    _look_up_before_widening(exported.model.graph)
     _name_axes(exported.model, program)
+    _shorten_unpacking(exported.model.graph)
     _drop_metadata(exported.model.graph)
     return exported.model
 
@@ -110,6 +112,37 @@ def _leaves_weights_compact(node: Any) -> bool | None:
     stored = (each.const_value for each in node.inputs if each is not None)
     is_compact = any(t is not None and t.size > 1 and t.dtype.bitwidth in (8, 16) for t in stored)
     return False if is_compact else None
+
+
+def _look_up_before_widening(graph: Any) -> None:
+    """Casts the rows that are read, and not their table, which a runtime might on every call."""
+    from onnxscript import ir
+
+    for node in list(graph):
+        cast = node.inputs[0].producer() if node.op_type == "Gather" else None
+        if cast is None or cast.op_type != "Cast" or not cast.inputs[0].is_initializer():
+            continue
+        rows = ir.node("Gather", [cast.inputs[0], node.inputs[1]], dict(node.attributes))
+        wide, result = ir.node("Cast", rows.outputs, dict(cast.attributes)), node.outputs[0]
+        rows.outputs[0].name = f"{result.name}_stored"
+        ir.convenience.replace_nodes_and_values(
+            graph, node, [node], [rows, wide], [result], wide.outputs
+        )
+        if not cast.outputs[0].uses() and not cast.outputs[0].is_graph_output():
+            graph.remove(cast, safe=True)
+
+
+def _shorten_unpacking(graph: Any) -> None:
+    """Drops the names and shapes of the steps that unpack weights: half of a small model's file."""
+    fixed = set(graph.initializers.values())
+    for value in fixed:
+        value.name = re.sub(r"parametrizations\.(\w+)\.0", r"\1", value.name)
+    for number, node in enumerate(graph):
+        is_fixed = node.inputs and fixed.issuperset(filter(None, node.inputs))
+        if is_fixed and len(node.outputs) == 1 and not node.outputs[0].is_graph_output():
+            [value] = node.outputs
+            node.name, value.name, value.shape, value.type = "", f"_{number}", None, None
+            fixed.add(value)
 
 
 def _output_names(program: ExportedProgram) -> list[str] | None:

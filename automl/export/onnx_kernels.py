@@ -16,13 +16,13 @@ from automl.config.methods import MAX_BITS
 from automl.config.schema import ExportSettings
 from automl.methods.packing import pack_bits
 from automl.methods.quantisation.activations import DynamicActivation
-from automl.methods.quantisation.onnx_ops import PackedGrid
+from automl.methods.quantisation.onnx_ops import PackedGrid, unpacked
 from automl.models.attachments import attachments_of
 from automl.models.edits import Factorised
 
 ROW_BLOCK = 32
 """A row with one step is filled up to whole blocks of at least so many weights."""
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
+SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
 _INT8_ACTIVATIONS = 4
 """MatMulNBits' `accuracy_level`. At any other, 2 and 8 bits are some hundred times slower."""
 
@@ -51,13 +51,14 @@ def use_kernels(model: nn.Module, *, n_bit: bool) -> None:
                 users.setdefault(form, []).append(module)
     for form, modules in users.items():
         quantisers = [dynamic[each] for each in modules if each in dynamic]
+        is_multiplied = any(isinstance(each, nn.Linear) for each in modules)
         kernel: _DynamicInt8 | _NBit
         if quantisers and _has_row_steps(form):
             kernel = _DynamicInt8(form, is_table=len(quantisers) < len(modules))
             for each in quantisers:
                 each.mode = "off"
-        elif n_bit and (block := _block_size(form)):
-            kernel = _NBit(form, block, any(isinstance(each, nn.Embedding) for each in modules))
+        elif (n_bit or not is_multiplied) and (block := _block_size(form)):
+            kernel = _NBit(form, block, is_multiplied)
         else:
             continue
         for module in modules:
@@ -87,19 +88,25 @@ def _has_row_steps(form: PackedGrid) -> bool:
     return form.range_size in (form.shape[1], form.shape.numel())
 
 
-def _block_size(form: PackedGrid) -> int | None:
-    """A power of two that divides each range. None if the kernels cannot take these ranges."""
-    columns, size = form.shape[1], form.range_size
-    if _has_row_steps(form):
+def block_size(columns: int, size: int) -> int | None:
+    """A power of two that divides each range of a row. None if the kernel cannot take them."""
+    if size == columns:
         return max(math.gcd(columns, _LARGEST_BLOCK), ROW_BLOCK) if columns >= ROW_BLOCK else None
     block = math.gcd(size, _LARGEST_BLOCK)
-    return block if form.has_zero and block >= _SMALLEST_BLOCK and columns % size == 0 else None
+    return block if block >= SMALLEST_BLOCK and columns % size == 0 else None
+
+
+def _block_size(form: PackedGrid) -> int | None:
+    columns = form.shape[1]
+    if _has_row_steps(form):
+        return block_size(columns, columns)
+    return block_size(columns, form.range_size) if form.has_zero else None
 
 
 def _by_row(form: PackedGrid, values: Tensor) -> Tensor:
     """One value for each range, as [row, range within the row]."""
     rows = form.shape[0]
-    return values.expand(rows).reshape(rows, 1) if len(values) == 1 else values.view(rows, -1)
+    return values.reshape(1, 1).expand(rows, 1) if len(values) == 1 else values.view(rows, -1)
 
 
 def _row_steps(form: PackedGrid) -> Tensor:
@@ -108,9 +115,10 @@ def _row_steps(form: PackedGrid) -> Tensor:
 
 
 class _NBit(nn.Module):
-    """`MatMulNBits` and `GatherBlockQuantized`, over one copy of a weight in 2, 4 or 8 bits.
+    """`MatMulNBits` and a table's look-up, over one copy of a weight in 2, 4 or 8 bits.
 
-    They take whole zero points. Where a row's zero lies between two levels, `shifts` has the rest.
+    The operator's inputs are stored as it takes them, since runtimes want them constant. Its zero
+    points are whole: where a row's zero lies between two levels, `shifts` has the rest.
     """
 
     indices: Tensor
@@ -118,7 +126,7 @@ class _NBit(nn.Module):
     zeros: Tensor
     shifts: Tensor | None
 
-    def __init__(self, form: PackedGrid, block: int, is_table: bool) -> None:
+    def __init__(self, form: PackedGrid, block: int, is_multiplied: bool) -> None:
         super().__init__()
         (rows, self.columns), bits, stride = form.shape, form.indices.bits, form.stride
         self.rows, self.block, self.bits = rows, block, bits
@@ -129,22 +137,24 @@ class _NBit(nn.Module):
             packed = pack_bits(whole, bits)
         steps, offsets = _row_steps(form), _by_row(form, form.offsets.integers().long())
         offsets = offsets * stride if form.has_zero else offsets
-        # Zero points are packed as the weights are. A row that has only one needs only one byte.
-        zeros = offsets // stride
-        count = 1 if _has_row_steps(form) else self.blocks
-        zeros = zeros.repeat_interleave(max(count // zeros.shape[1], 1), 1)
-        zeros = torch.cat([zeros, zeros[:, -1:].expand(-1, -count % (8 // bits))], 1)
         shifts = -steps[:, 0] * (offsets[:, 0] % stride)
-        shape = (rows, -1) if is_table else (rows, self.blocks, -1)
-        self.register_buffer("indices", packed.view(shape))
-        self.register_buffer("scales", steps * stride)
+        # A table that is only looked up keeps one narrow scale for each range.
+        count = self.blocks if is_multiplied else steps.shape[1]
+        scales, zeros = (
+            each.repeat_interleave(count // steps.shape[1], 1)
+            for each in (steps * stride, offsets // stride)
+        )
+        # Zero points are packed as the weights are, each row in whole bytes.
+        zeros = functional.pad(zeros, (0, -count % (8 // bits)))
+        self.register_buffer("indices", packed.view(rows, self.blocks, -1))
+        self.register_buffer("scales", scales.float() if is_multiplied else scales)
         self.register_buffer("zeros", pack_bits(zeros, bits).view(rows, -1))
         self.register_buffer("shifts", shifts if shifts.any() else None)
 
     def multiply(self, inputs: Tensor) -> Tensor:
         outputs = torch.onnx.ops.symbolic(
             "com.microsoft::MatMulNBits",
-            (inputs, self.indices.view(self.rows, self.blocks, -1), *self._levels()),
+            (inputs, self.indices, self.scales, self.zeros),
             {"K": self.columns, "N": self.rows, "bits": self.bits, "block_size": self.block}
             | {"accuracy_level": _INT8_ACTIVATIONS},
             dtype=torch.float32,
@@ -156,25 +166,21 @@ class _NBit(nn.Module):
         return outputs + inputs.sum(-1, keepdim=True) * self.shifts.float()
 
     def look_up(self, ids: Tensor) -> Tensor:
-        rows = torch.onnx.ops.symbolic(
-            "com.microsoft::GatherBlockQuantized",
-            (self.indices, ids, *self._levels()),
-            {"bits": self.bits, "block_size": self.block, "gather_axis": 0, "quantize_axis": 1},
-            dtype=torch.float32,
-            shape=(*ids.shape, self.blocks * self.block),
-            version=1,
-        )[..., : self.columns]
+        """Unpacks only the rows that are read, with operators that all runtimes have."""
+        count = self.scales.shape[1]
+        indices = unpacked(_gathered(self.indices, ids), self.bits).flatten(-2)
+        zeros = unpacked(_gathered(self.zeros, ids), self.bits)[..., :count]
+        levels = indices.unflatten(-1, (count, -1)) - zeros.unsqueeze(-1)
+        rows = (levels * _gathered(self.scales, ids).float().unsqueeze(-1)).flatten(-2)
+        rows = rows[..., : self.columns]
         if self.shifts is None:
             return rows
-        return rows + functional.embedding(ids, self.shifts.float().unsqueeze(1))
+        return rows + _gathered(self.shifts, ids).float().unsqueeze(-1)
 
-    def _levels(self) -> tuple[Tensor, Tensor]:
-        """The scale and the zero point of every block."""
-        scales = self.scales.float()
-        if (repeats := self.blocks // scales.shape[1]) > 1:
-            scales = scales.unsqueeze(2).expand(-1, -1, repeats).reshape(self.rows, -1)
-        width = math.ceil(self.blocks * self.bits / 8)
-        return scales, self.zeros if width == self.zeros.shape[1] else self.zeros.expand(-1, width)
+
+def _gathered(table: Tensor, ids: Tensor) -> Tensor:
+    shape = (*ids.shape, *table.shape[1:])
+    return torch.onnx.ops.symbolic("Gather", (table, ids), dtype=table.dtype, shape=shape)
 
 
 class _DynamicInt8(nn.Module):

@@ -1,34 +1,46 @@
 """What a policy's model takes as an ONNX file."""
 
+import math
+from functools import cache
+
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
-from automl.analysis.dataflow import Dataflow
-from automl.config.methods import FLOAT_BITS, MAX_BITS
+from automl.config.methods import FLOAT_BITS, MAX_BITS, BitsSettings
 from automl.config.schema import Job
 from automl.data.batch import Batch
-from automl.export.onnx_kernels import ROW_BLOCK, uses_n_bit
-from automl.methods.cost import Cost, Plan
+from automl.export.graph_size import Graph
+from automl.export.onnx_kernels import ROW_BLOCK, SMALLEST_BLOCK, block_size, uses_n_bit
+from automl.methods.cost import Amounts, Cost, Plan
 from automl.methods.quantisation.onnx_ops import PACKED_WIDTHS
 from automl.methods.space import Space
 
 # The graph is known only once it is exported. These are the most that measured ones took.
 _STEP_BYTES = 300
 """For each torch operation of a forward pass."""
-_KERNEL_BYTES, _UNPACKING_BYTES, _ACTIVATION_BYTES = 1300, 2200, 600
-_FILE_BYTES = 1024
+_KERNEL_BYTES, _UNPACKING_BYTES, _ACTIVATION_BYTES = 1300, 1000, 600
+_TABLE_BYTES = 3000
+_FILE_BYTES = 2048
+"""With the checks of its inputs' sizes."""
 
 
 class OnnxSize:
     """Prices plans. Weights are counted as the file stores them, and the graph generously."""
 
     def __init__(self, job: Job, model: nn.Module, example: Batch, space: Space) -> None:
-        self._graph = _FILE_BYTES + _STEP_BYTES * len(Dataflow.of(model, example).steps)
+        graph = Graph.of(model, example)
+        tables = sum(isinstance(each, nn.Embedding) for each in model.modules())
+        self._graph = _FILE_BYTES + _STEP_BYTES * graph.steps + graph.constant_bytes
+        self._graph += _TABLE_BYTES * tables * ("bits" in job.compress)
         self._matrices, n_bit = space.matrices, uses_n_bit(model, job.export)
-        has_kernel = n_bit and "codebook" not in job.compress
+        # Levels that the model came with may have any range.
+        self._range: int | str = SMALLEST_BLOCK
+        if "bits" in job.compress:
+            self._range = space.method("bits").recorded_settings["range"]
+        kinds = ("linear", "embedding") if n_bit else ("embedding",)
         self._is_n_bit = np.array(
-            [has_kernel and w.kind in ("linear", "embedding") for w in space.weights]
+            [w.kind in kinds and "codebook" not in job.compress for w in space.weights]
         )
         self._is_static = "bits" in job.compress and job.bits.activations not in (
             FLOAT_BITS,
@@ -59,6 +71,9 @@ class OnnxSize:
             is_int8,
             self._is_n_bit[weights.rows],
         )
+        widths = plan.stored_bits[weights.rows]
+        in_blocks = self._is_n_bit[weights.rows] & ~is_int8 & (widths <= MAX_BITS)
+        size += (weights.outputs * self._block_bytes(weights.columns, widths)) @ in_blocks
         vectors = plan.other_params
         for row, matrix in enumerate(self._matrices, len(plan.bits)):
             if plan.keeps(matrix):
@@ -73,6 +88,11 @@ class OnnxSize:
         widening = max(4 - dtypes.usual.itemsize, 0) * vectors
         return float(size + widening + _UNPACKING_BYTES * weights.is_second.sum())
 
+    def _block_bytes(self, columns: Amounts, bits: NDArray[np.int64]) -> Amounts:
+        """What a float32 scale and a zero point for each of its blocks add to a row."""
+        blocks, groups = np.reshape([_blocks(self._range, int(n)) for n in columns], (-1, 2)).T
+        return np.asarray(blocks * (4 + _packed(bits) / 8) - groups * (2 + bits / 8))
+
     @staticmethod
     def _further(
         rows: ArrayLike,
@@ -84,9 +104,8 @@ class OnnxSize:
     ) -> float:
         """What these weights take beyond their bytes in the weights file."""
         counts, is_quantised = np.multiply(rows, columns), np.less_equal(bits, MAX_BITS)
-        packed = np.array([*PACKED_WIDTHS, 0])[np.searchsorted(PACKED_WIDTHS, bits)]
         # Zeros are stored like any weight, and packed weights have a mask too.
-        packed = np.where(is_int8, MAX_BITS, packed + np.less(density, 1))
+        packed = np.where(is_int8, MAX_BITS, _packed(bits) + np.less(density, 1))
         stored = np.where(is_quantised, packed, bits)
         filling = np.where(is_int8, 0, np.multiply(is_n_bit, rows)) * (
             np.negative(columns) % ROW_BLOCK
@@ -94,3 +113,19 @@ class OnnxSize:
         weights = ((counts + filling) * stored - counts * np.multiply(density, bits)) / 8
         graph = np.where(is_n_bit, _KERNEL_BYTES, _UNPACKING_BYTES)
         return float(np.sum(weights + is_quantised * (graph + np.multiply(rows, 2))))
+
+
+@cache
+def _blocks(setting: int | str, columns: int) -> tuple[int, int]:
+    """A row's blocks in the n-bit kernel, and the groups whose levels those replace."""
+    size = (
+        BitsSettings(range=setting).range_size(0, columns) if isinstance(setting, int) else columns
+    )
+    if (block := block_size(columns, size)) is None:
+        return 0, 0
+    return math.ceil(columns / block), columns // size if isinstance(setting, int) else 0
+
+
+def _packed(bits: ArrayLike) -> NDArray[np.int64]:
+    """The next of the widths that the file has."""
+    return np.asarray(np.array([*PACKED_WIDTHS, 0])[np.searchsorted(PACKED_WIDTHS, bits)])

@@ -1,12 +1,14 @@
 """The export formats by name, and what is done with all that a job asks for."""
 
+import errno
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 
 import torch
 
-from automl.errors import InputError
+from automl.errors import AutomlError, InputError
 from automl.export.format import ExportSource, Format, Runner
 from automl.export.gguf.format import Gguf
 from automl.export.hf.format import HuggingFace
@@ -15,6 +17,7 @@ from automl.export.pt2 import Pt2
 from automl.runs.artifacts import Artifact
 
 _FORMATS = (Pt2, Onnx, HuggingFace, Gguf)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 Files = Mapping[str, Artifact]
 """One format's files, by their paths in a run's model folder."""
@@ -38,8 +41,19 @@ def write_formats(
         try:
             written[each.name] = _write(each, source)
         except Exception as error:  # Exporters and runtimes have no common error.
+            _require_room(error)
             failures[each.name] = _root_cause(error)
     return written, failures
+
+
+def trace_failures(source: ExportSource, formats: Sequence[Format]) -> dict[str, str]:
+    """Why the formats that need a trace could not be written, without writing any."""
+    names = [each.name for each in formats if each.is_traced]
+    try:
+        _ = names and source.program
+    except InputError as error:
+        return dict.fromkeys(names, _root_cause(error))
+    return {}
 
 
 def _write(export_format: Format, source: ExportSource) -> Files:
@@ -59,6 +73,16 @@ def open_files(export_format: Format, files: Files, device: torch.device, thread
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(file.read())
         return export_format.open(Path(folder), device, threads)
+
+
+def _require_room(error: BaseException | None) -> None:
+    """A full disk is no fault of a format's, and must leave a run that can still be finished."""
+    while error is not None:
+        if any(os.strerror(code) in str(error) for code in _NO_ROOM):
+            raise AutomlError(
+                f"There is no room in {gettempdir()} to export the model. Make some, or set TMPDIR."
+            ) from error
+        error = error.__cause__ or error.__context__
 
 
 def _root_cause(error: BaseException) -> str:

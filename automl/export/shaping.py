@@ -4,8 +4,6 @@ Slots offer only what every format holds, those that a format cannot tell apart 
 a policy costs what it takes in the dearest format. A job that they cannot satisfy is refused.
 """
 
-import logging
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -18,15 +16,12 @@ from automl.export.format import Format
 from automl.export.registry import formats_named
 from automl.export.weights_header import WeightsHeader
 from automl.methods.auto import auto_space
-from automl.methods.budgeted import lowest_cost
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import Slot, leaders_of
 from automl.methods.registry import make_space
 from automl.methods.space import Space
 from automl.runs.policy import Policy
 from automl.task.task import Task
-
-_TENSORS_ALONE = {"whole_file": False}
 
 
 def job_and_space(job: Job, task: Task) -> tuple[Job, Space]:
@@ -36,21 +31,7 @@ def job_and_space(job: Job, task: Task) -> tuple[Job, Space]:
         refused = {method: reason for each in formats for method, reason in each.refused.items()}
         return auto_space(job, task, refused, partial(job_and_space, task=task))
     job = job_for_formats(job, task)
-    space = shaped_space(job, task)
-    if job.budget.whole_file and _is_below_least_size(job, space) and not sized_by(space):
-        # The header of a tiny model's file can alone take more than the budget.
-        lenient = job.model_copy(update={"budget": job.budget.model_copy(update=_TENSORS_ALONE)})
-        if not _is_below_least_size(lenient, other := shaped_space(lenient, task)):
-            logging.getLogger(__name__).warning(
-                "No weights file with its header meets budget.bytes, so the budget and the "
-                "report's sizes count only the tensors, as with budget.whole_file=false."
-            )
-            return lenient, other
-    return job, space
-
-
-def _is_below_least_size(job: Job, space: Space) -> bool:
-    return space.limits(job.budget).get("bytes", math.inf) < lowest_cost(space)["bytes"]
+    return job, shaped_space(job, task)
 
 
 def job_for_formats(job: Job, task: Task) -> Job:
@@ -75,7 +56,7 @@ def shaped_space(job: Job, task: Task) -> Space:
     space, formats = make_space(job, task), formats_named(job.export.formats)
     for each in formats:
         each.fit(job, task, space)
-    shaped = space_for_formats(space, formats)
+    shaped = space_for_formats(space, formats, are_priced=job.budget.file == "exported")
     for given, slot in zip(space.slots, shaped.slots, strict=True):
         pins = getattr(getattr(job, slot.method, None), "pins", ())
         if slot.frozen and slot.name in pins and slot.full not in given.values:
@@ -83,18 +64,20 @@ def shaped_space(job: Job, task: Task) -> Space:
                 f"{slot.method}.pins: {slot.name} must stay as it is, as {slot.frozen}. "
                 "Remove the pin, or change export.formats."
             )
-    if job.budget.whole_file and not sized_by(shaped):
+    if job.budget.file != "tensors" and not sized_by(shaped, job):
         shaped = shaped.with_cost(WeightsHeader(task.model, space))
     return shaped
 
 
-def sized_by(space: Space) -> list[Format]:
+def sized_by(space: Space, job: Job) -> list[Format]:
     """The formats whose files `bytes` counts. With none, it counts the weights file."""
+    if job.budget.file != "exported":
+        return []
     plan = space.plan(space.full_values)
     return [each for each in space.formats if "bytes" in each.cost(plan, space.original)]
 
 
-def space_for_formats(space: Space, formats: Sequence[Format]) -> Space:
+def space_for_formats(space: Space, formats: Sequence[Format], *, are_priced: bool = True) -> Space:
     """The space with only the values that every format holds, at the highest of their costs."""
     slots = [_held_by_all(slot, formats) for slot in space.slots]
     for each in formats:
@@ -102,7 +85,7 @@ def space_for_formats(space: Space, formats: Sequence[Format]) -> Space:
         for tie in each.ties(slots):
             _tie(slots, tie, each)
     space = space.narrowed(slots).for_formats(formats)
-    pricing = [each for each in formats if type(each).cost is not Format.cost]
+    pricing = [each for each in formats if type(each).cost is not Format.cost and are_priced]
     return space.with_cost(partial(_highest_cost, pricing)) if pricing else space
 
 

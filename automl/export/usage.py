@@ -1,15 +1,31 @@
 """What a report's snippets need to know of a model, and the snippet that prepares its inputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from automl.data.batch import Batch, tensors_in
+from automl.models.huggingface import is_language_model
 from automl.models.precision import dtype_name, dtypes_of
 from automl.runs.result import MODEL_FOLDER
+
+_USUAL_WHITES = {"I;16": 65535, "I": 65535, "F": 1}
+
+
+@dataclass(frozen=True)
+class TextForm:
+    """How the job's texts became tokens."""
+
+    longest: int | None
+    """The tokens to which they are cut."""
+    pads: bool = False
+    """Whether they must be filled up to that length."""
+    is_pair: bool = False
+    is_chat: bool = False
+    lower_case: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,10 +38,14 @@ class Usage:
     model: nn.Module
     example: Batch
     preprocessing: Mapping[str, Any]
-    has_tokenizer: bool
+    text: TextForm | None = None
     batch_size: int = 1
-    pads: bool = False
-    """Whether some file takes texts of only one length."""
+    whites: Mapping[str, int] = field(default_factory=dict)
+    """By Pillow's mode, the value of white in the job's images of more than 8 bits."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.text is not None
 
     @property
     def takes_keywords(self) -> bool:
@@ -48,8 +68,8 @@ class Usage:
         return f"*[{tensor} for x in inputs]"
 
     def preparation(self) -> str:
-        if self.has_tokenizer:
-            return self._text()
+        if self.text is not None:
+            return self._text(self.text)
         if self._is_image():
             return self._image()
         arrays = [f"np.zeros({self._shape(t)}, np.{dtype_name(t.dtype)})" for t in self._tensors]
@@ -78,18 +98,38 @@ class Usage:
         items = (f"{name!r}: {array}" for name, array in zip(names, arrays, strict=False))
         return f"inputs = {{{', '.join(items)}}}"
 
-    def _text(self) -> str:
-        texts = '["Your text."]' + (f" * {self.batch_size}" if self.batch_size > 1 else "")
-        padding, length = '"max_length"' if self.pads else True, self._tensors[0].shape[1]
-        limit = f", max_length={length}" if self.pads else ""
-        return (
-            "from transformers import AutoTokenizer\n\n"
-            f'tokenizer = AutoTokenizer.from_pretrained("{MODEL_FOLDER}")\n'
-            f"encoded = tokenizer({texts}, padding={padding}{limit},\n"
-            '                    truncation=True, return_tensors="np")\n'
-            f"names = {list(self.example.inputs)}\n"
-            "inputs = {name: encoded[name] for name in names}"
-        )
+    def _text(self, form: TextForm) -> str:
+        times = f" * {self.batch_size}" if self.batch_size > 1 else ""
+        columns = {"texts": "Your text."} | ({"pairs": "Its pair."} if form.is_pair else {})
+        options = ['padding="max_length"' if form.pads else "padding=True"]
+        options += [f"truncation=True, max_length={form.longest}"] if form.longest else []
+        lines = [
+            "from transformers import AutoTokenizer\n",
+            f'tokenizer = AutoTokenizer.from_pretrained("{MODEL_FOLDER}")',
+        ]
+        if is_language_model(self.model) and form.pads:
+            lines.append('tokenizer.padding_side = "right"')
+        if form.is_chat:
+            options.append("add_special_tokens=False")
+            lines += [
+                'tokenizer.truncation_side = "left"',
+                'messages = [{"role": "user", "content": "Your text."}]',
+                'asks = messages[-1]["role"] != "assistant"',
+                "text = tokenizer.apply_chat_template(messages, tokenize=False, "
+                "add_generation_prompt=asks)",
+                f"texts = [text]{times}",
+            ]
+        else:
+            lines += [f'{name} = ["{text}"]{times}' for name, text in columns.items()]
+        if form.lower_case:
+            lines += [f"{name} = [text.lower() for text in {name}]" for name in columns]
+        lines += [
+            f'encoded = tokenizer({", ".join(columns)}, return_tensors="np",',
+            f"                    {', '.join(options)})",
+            f"names = {list(self.example.inputs)}",
+            "inputs = {name: encoded[name] for name in names}",
+        ]
+        return "\n".join(lines)
 
     def _is_image(self) -> bool:
         """Whether the samples were pixels of 0 to 255, which the job scaled and normalised."""
@@ -105,16 +145,26 @@ class Usage:
     def _image(self) -> str:
         settings = self.preprocessing
         (height, width), resize = settings["size"], settings.get("resize")
-        how = f"({width}, {height}), Image.{settings['interpolation'].upper()}"
-        border = f", bleed={(1 - min(height, width) / resize) / 2:.4g}" if resize else ""
-        fitted = (
-            f"ImageOps.fit(image, {how}{border})" if settings["crop"] else f"image.resize({how})"
-        )
+        how = f"Image.{settings['interpolation'].upper()}"
+        fitting = [f"image = image.resize(({width}, {height}), {how})"]
+        if settings["crop"]:
+            shorter = f", {resize} / min(image.size)" if resize else ""
+            fitting = [
+                f"scale = max({width} / image.width, {height} / image.height{shorter})",
+                f"image = image.resize([int(side * scale + 1e-6) for side in image.size], {how})",
+                f"left = round((image.width - {width}) / 2)",
+                f"top = round((image.height - {height}) / 2)",
+                f"image = image.crop((left, top, left + {width}, top + {height}))",
+            ]
         mode = "RGB" if settings["channels"] == 3 else "L"
         lines = [
             "import numpy as np\nfrom PIL import Image, ImageOps\n",
-            f'image = Image.open("photo.jpg").convert("{mode}")',
-            f"image = {fitted}",
+            'image = ImageOps.exif_transpose(Image.open("photo.jpg"))',
+            f"if white := {_USUAL_WHITES | dict(self.whites)}.get(image.mode[:4]):  # Over 8 bits.",
+            "    pixels = np.rint(np.asarray(image) * (255 / white))",
+            "    image = Image.fromarray(pixels.astype(np.uint8))",
+            f'image = image.convert("{mode}")',
+            *fitting,
             "x = np.atleast_3d(image).transpose(2, 0, 1).astype(np.float32) / 255",
             *self._normalising(),
             f"x = np.stack([x]{f' * {self.batch_size}' if self.batch_size > 1 else ''})"

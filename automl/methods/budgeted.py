@@ -15,6 +15,11 @@ from automl.methods.method import Slot, leaders_of
 from automl.methods.space import Space
 from automl.units import with_unit
 
+_WHOLE_FILE = (
+    " That is the whole file that export.formats asks for, with its graph or header. A .pt2 file"
+    " stores quantised weights as floats, and it and an ONNX file store zeros."
+)
+
 
 class BudgetedSpace:
     """A `Space` under cost limits, as the environment's `SlotSpace`.
@@ -105,11 +110,12 @@ def reachable_limits(space: Space, budget: Budget) -> dict[str, float]:
     for measure in limits:
         original = space.original[measure]
         if lowest[measure] > limits[measure]:
+            whole = _WHOLE_FILE if measure == "bytes" else ""
             raise BudgetError(
                 f"The budget of {with_unit(measure, limits[measure])} cannot be reached: with "
                 f"every slot at its minimum the model still has "
                 f"{with_unit(measure, lowest[measure])} ({lowest[measure] / original:.1%} of the "
-                f"original). Raise budget.{measure}, loosen the bounds and pins, or change what "
-                "`compress` names; `automl inspect` shows the bounds and what is frozen."
+                f"original).{whole} Raise budget.{measure}, loosen the bounds and pins, or change "
+                "what `compress` names; `automl inspect` shows the bounds and what is frozen."
             )
     return limits

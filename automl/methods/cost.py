@@ -209,7 +209,9 @@ class CostModel:
         layers: Sequence[Layer],
         example: Batch,
         matrices: Sequence[Layer] = (),
+        others: Sequence[str] = (),
     ) -> None:
+        """`others` name the weights that no method changes, which count as they are stored."""
         self.matrices, layout = tuple(matrices), Layout(model, layers)
         modules = layout.modules
         sizes = np.array([layer.weight_shape[:2] for layer in layers], dtype=float).reshape(-1, 2)
@@ -218,6 +220,11 @@ class CostModel:
             params[modules.row(name)] += parameter.numel()
         for name, tensor in unique_state(model).items():
             stored[modules.row(name)] += tensor.numel() * layout.dtypes.element_size(name, tensor)
+        self.others, self._others = tuple(others), np.zeros((2, len(modules)))
+        """For each module, the number of those weights and their bits."""
+        for name in others:
+            size, bits = model.get_parameter(name).numel(), 8 * layout.dtypes.of(name).itemsize
+            self._others[:, modules.row(name)] += size, size * bits
         counts = sizes.prod(1) * layout.kernels
         params[layout.module_rows] -= counts
         stored[layout.module_rows] -= counts * layout.float_bits / 8
@@ -258,17 +265,19 @@ class CostModel:
         weights, other_flops = plan.weights, plan.other_flops
         counts, bits = weights.counts, plan.stored_bits[weights.rows]
         count, flops = counts.sum(), counts * weights.positions
+        others, other_bits = self._others @ plan.module_stays
+        total, total_bits = count + others, float(counts @ bits + other_bits)
         nonzeros = np.rint(counts * plan.density)
         bitops = flops @ (bits * plan.activation_bits[weights.rows])
         cost = {
             "flops": float(flops.sum() + other_flops),
             "params": float(count + plan.other_params),
-            "nonzeros": float(nonzeros.sum()),
+            "nonzeros": float(nonzeros.sum() + others),
             "bytes": float(np.ceil(nonzeros * bits / 8).sum() + plan.other_bytes),
-            "bits": float(counts @ bits / count) if count else FLOAT_BITS,
+            "bits": float(total_bits / total) if total else FLOAT_BITS,
             "bitops": float(bitops + other_flops * FLOAT_BITS**2),
         }
-        return self._with_matrices(cost, plan, count, float(counts @ bits))
+        return self._with_matrices(cost, plan, total, total_bits)
 
     def _with_matrices(self, cost: Cost, plan: Plan, count: float, total_bits: float) -> Cost:
         """Adds the matrices to the cost of a plan whose layers have so many weights and bits."""

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from automl.analysis.layers import find_layers
-from automl.analysis.matrices import find_matrices
+from automl.analysis.matrices import find_matrices, other_weights
 from automl.config.schema import Job
 from automl.config.sparsity import WHOLE_DIMENSION
 from automl.errors import InputError
@@ -97,13 +97,17 @@ def make_space(job: Job, task: Task) -> Space:
     if not takers:  # They then count only if they have zeros or levels to keep.
         kept = Inherited(job, task.model, matrices).names
         matrices = [each for each in matrices if each.name in kept]
+    # A limit on bits or non-zeros under `matrices: false` is for the layers alone.
+    is_for_layers = not takers and bool(job.budget.bits or job.budget.nonzeros)
+    others = [] if is_for_layers else other_weights(task.model, [*layers, *matrices])
     inherited = Inherited(job, task.model, [*layers, *matrices])
     methods: list[Method] = [
         each(job, task, [*layers, *matrices] if each.name in takers else layers)
         for each in _methods_of(job)
         if each.name in job.compress
     ]
-    return Space(methods, layers, CostModel(task.model, layers, task.example, matrices), inherited)
+    costs = CostModel(task.model, layers, task.example, matrices, others)
+    return Space(methods, layers, costs, inherited)
 
 
 def _methods_of(job: Job) -> list[Any]:

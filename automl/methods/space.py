@@ -45,6 +45,8 @@ class Space:
         self.slots = tuple(slot for method in methods for slot in method.slots)
         self._spans = _spans_of(methods)
         self._costs, self.matrices = costs, costs.matrices
+        self.other_weights = costs.others
+        """The names of the weights that no slot changes."""
         self.formats: tuple[Any, ...] = ()
         """The export formats that shaped it, fitted to the job."""
         self._adjustments: tuple[Callable[[Plan, Cost], Cost], ...] = ()

@@ -13,6 +13,7 @@ from automl.config.inputs import split_library
 from automl.errors import InputError, did_you_mean, import_extra
 from automl.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, is_adapter
 from automl.models.origins import Origin, note_origin
+from automl.models.plain_linear import with_plain_linears
 from automl.models.torch_state import seeded
 from automl.models.user_code import blamed_on_input
 
@@ -206,7 +207,7 @@ def make_compressible(model: nn.Module) -> nn.Module:
         for name, child in list(parent.named_children()):
             if is_transposed_linear(child):
                 setattr(parent, name, linears.setdefault(child, _as_linear(child)))
-    return model
+    return with_plain_linears(model)
 
 
 def is_transposed_linear(module: nn.Module) -> bool:

@@ -3,11 +3,13 @@
 All of it follows from `result.json`, so that a run of an earlier release gets it too.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Literal
 
 from automl.reporting import formatting as fmt
 from automl.runs.result import Latency, RunResult
+from automl.units import with_unit
 
 Loss = Literal["unknown", "none", "unclear", "small", "possibly-large", "large"]
 
@@ -16,6 +18,7 @@ _LARGE_DROPS = {"neighbours kept": 0.3, "agreement": 0.15, "top5 agreement": 0.1
 _LARGE_SHARE_DROP, _LARGE_RELATIVE_LOSS = 0.05, 0.25
 _EXACT_PSNR, _VISIBLE_PSNR = 100, 30
 _FILES_AGREE_WITHIN = 0.01
+_ROUNDING = 1e-9
 _NOISY_SPREAD, CLEARLY_FASTER = 1.15, 1.03
 _SNIPPETS = "To use the model, run the first snippet and then another, in the run's folder."
 _HEADINGS: dict[Loss, str] = {
@@ -56,8 +59,28 @@ def _measured_loss(result: RunResult, before: float, after: float) -> Loss:
     return "large" if drop > _LARGE_DROPS.get(metric.name, large) else "small"
 
 
+def excess_drop(result: RunResult) -> float:
+    """By how much the test score falls beyond `budget.score_drop`; 0 where that is not known."""
+    before, after = result.original.score, result.best.score
+    if "score_drop" not in result.budget or not (fmt.known(before) and fmt.known(after)):
+        return 0.0
+    drop = before - after if result.metric.higher_is_better else after - before
+    return max(drop - result.budget["score_drop"] - _ROUNDING, 0.0)
+
+
+def counts_over_budget(result: RunResult) -> Iterator[str]:
+    """A sentence for each limit that the model misses, of those that follow from its policy."""
+    for measure in ("flops", "params", "nonzeros", "bits", "bitops"):
+        amount, limit = getattr(result.best, measure), result.budget.get(measure, math.inf)
+        if amount > (limit if measure == "bits" else limit + 0.5):  # Counts are rounded.
+            yield (
+                f"The model has {with_unit(measure, amount)}, which is over the job's budget of "
+                f"{with_unit(measure, limit)}."
+            )
+
+
 def heading(result: RunResult) -> str:
-    return _HEADINGS[loss_of(result)]
+    return "Failed" if result.failures else _HEADINGS[loss_of(result)]
 
 
 def change_sentence(result: RunResult) -> str:
@@ -86,6 +109,8 @@ def advice(result: RunResult) -> str:
 
 
 def _remedy(result: RunResult) -> str:
+    if result.failures:
+        return "This is not what the job asked for; the first warning says why."
     if result.command == "train":
         return ""
     if (loss := loss_of(result)) == "large":
@@ -103,12 +128,10 @@ def _is_imprecise(result: RunResult) -> bool:
 
 
 def warnings_of(result: RunResult) -> list[str]:
-    """The warnings that the figures call for, and then the run's others."""
-    return list(
-        dict.fromkeys(
-            [*_large_loss(result), *_disagreements(result), *_noise(result), *result.warnings]
-        )
-    )
+    """The run's failures, the warnings that its figures call for, and then its others."""
+    failures = (each.message for each in result.failures)
+    figures = (*_large_loss(result), *_disagreements(result), *_noise(result))
+    return list(dict.fromkeys([*failures, *figures, *result.warnings]))
 
 
 def _large_loss(result: RunResult) -> Iterator[str]:

@@ -110,6 +110,14 @@ def _job_to_format_3(job: _Settings) -> None:
     noise = job.get("search.ddpg.noise")
     if is_random and noise is not None and job.get("search.random.noise") is None:
         job.set("search.random.noise", noise)
+    # The weights file was what counted, unless a format priced itself.
+    formats = job.get("export.formats", ["pt2", "onnx"])
+    if isinstance(formats, list) and (job.get("budget.bytes") or job.swept("budget.bytes")):
+        is_whole = job.get("budget.whole_file", True)
+        priced_onnx = "pt2" not in formats and is_whole
+        if not ("hf" in formats or "gguf" in formats or ("onnx" in formats and priced_onnx)):
+            job.set("budget.file", "weights" if is_whole else "tensors")
+    job.remove("budget.whole_file")
 
 
 _JOB_STEPS = {1: _job_to_format_2, 2: _job_to_format_3}

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from automl.errors import AutomlError, BudgetError
 from automl.runs.latency import LatencyTarget, Machine
 from automl.runs.record import Part, Record
 
@@ -67,7 +68,7 @@ class Figures(Part):
     bytes: int
     """Of the weights file, or of the result's `sized_by`."""
     bits: float = 32.0
-    """The mean over all layers' weights."""
+    """The mean over all weights."""
     bitops: int = 0
     nonzeros: int = 0
     """The layers' weights that are not masked."""
@@ -173,6 +174,13 @@ class SearchSummary(Part):
     gain: Gain | None = None
 
 
+class Failure(Part):
+    """Something that the job asked for and the finished run did not deliver."""
+
+    kind: Literal["format", "budget"]
+    message: str
+
+
 class RunResult(Record):
     """The outcome of a finished run: the original, the baselines and the delivered model."""
 
@@ -200,9 +208,17 @@ class RunResult(Record):
     """How many calibration, screening, reward and test samples were used."""
     device: str = "cpu"
     seconds: float = 0.0
+    failures: tuple[Failure, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     snippets: tuple[Snippet, ...] = ()
     generations: tuple[Generation, ...] = ()
     apply_command: str | None = None
     front_command: str | None = None
+
+    def error(self, *more: str) -> AutomlError | None:
+        """The error that its failures amount to, with further sentences; None if it has none."""
+        if not self.failures:
+            return None
+        kind = BudgetError if all(each.kind == "budget" for each in self.failures) else AutomlError
+        return kind(" ".join([*(each.message for each in self.failures), *more]))

@@ -96,7 +96,9 @@ def _outcome(store: Store, trial: TrialRecord) -> tuple[TrialRecord, RunResult |
     result = RunResult.parse(content, store.locate(name))
     episodes = result.search.episodes if result.search else trial.episodes
     changes = {"state": "finished", "episodes": episodes, "error": None, "exit_status": None}
-    return trial.model_copy(update=changes), result
+    if error := result.error():
+        changes |= {"state": "failed", "error": str(error), "exit_status": error.exit_status}
+    return trial.model_copy(update=changes), None if error else result
 
 
 def _point(result: RunResult | None, measure: str) -> _Point | None:

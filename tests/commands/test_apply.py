@@ -104,19 +104,6 @@ def test_a_fixed_batch_size_is_exported_and_scored(tiny_job, applied):
     assert [row["batch_size"] for row in summary["latency"]] == [7]
 
 
-def test_a_format_that_cannot_be_written_does_not_lose_the_model():
-    class FixedBatch(nn.Sequential):
-        def forward(self, x):
-            return torch.cat([super(FixedBatch, self).forward(row) for row in x.split(1)])
-
-    model = FixedBatch(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
-    result = automl.apply(
-        model, [0.5], data=noise(4, count=60), compress="channels", progress=False
-    )
-    assert result.model[0].out_features == 4
-    assert "pt2 file could not be written" in " ".join(result.summary["warnings"])
-
-
 def changed(policy, **changes):
     return {**policy, "slots": [{**policy["slots"][0], **changes}, *policy["slots"][1:]]}
 

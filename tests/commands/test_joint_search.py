@@ -15,7 +15,7 @@ QUIET = {"export": {"formats": []}, "progress": False}
 @pytest.fixture(scope="module")
 def run(tiny_job, shared_ray, tmp_path_factory):
     out = tmp_path_factory.mktemp("joint") / "run"
-    budget = {"flops": 0.7, "bytes": 0.14, "whole_file": False}
+    budget = {"flops": 0.7, "bytes": 0.14, "file": "tensors"}
     return out, automl.search(tiny_job, compress=METHODS[::-1], budget=budget, out=out, **QUIET)
 
 

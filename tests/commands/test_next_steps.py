@@ -1,19 +1,23 @@
 """What a run's report offers: snippets that run, generated texts, errors and timings."""
 
+import json
 import math
 import statistics
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from tiny_hf import save_embedder, save_language_model, write_reviews
+from PIL import ExifTags, Image
+from tiny_hf import save_classifier, save_embedder, save_language_model, write_reviews
 from torch import nn
 
 import automl
+from automl.api.arguments import gather_inputs
+from automl.commands.next_steps import snippets
 from automl.config.inputs import DataSettings
 from automl.data.batch import Batch, tensors_in
 from automl.data.pixels import ImageTransform
+from automl.export.pretrained import write_files
 from automl.export.usage import Usage
 from automl.runs.work_results import Scores
 from automl.task.objective import Classification
@@ -56,21 +60,67 @@ def test_a_language_model_s_texts_are_shown_before_and_after(tmp_path, monkeypat
     assert texts[0]["best"] in (tmp_path / "run" / "report.html").read_text("utf-8")
 
 
-def test_the_snippet_prepares_a_photo_as_the_job_did(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    colours = np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8)
-    Image.fromarray(colours).resize((300, 200), Image.Resampling.BICUBIC).save("photo.jpg")
-    settings = DataSettings(source="", size=32, resize=40, mean=[0.5, 0.4, 0.3], std=[0.2])
-    pixels = ImageTransform.of(settings)
-    expected = pixels.normalise(pixels.decode(Image.open("photo.jpg")).unsqueeze(0) / 255)
-    usage = Usage(nn.Identity(), Batch(expected), pixels.describe((3, 32, 32), None), False)
+def prepared(code, **replacements):
+    for old, new in replacements.items():
+        code = code.replace({"text": "Your text.", "pair": "Its pair."}[old], new)
     names = {}
-    exec(usage.preparation(), names)
-    torch.testing.assert_close(torch.tensor(names["inputs"][0]), expected, atol=0.1, rtol=0)
+    exec(code, names)
+    return names["inputs"]
+
+
+@pytest.mark.parametrize("kind", ["plain", "turned", "16 bits", "palette"])
+@pytest.mark.parametrize("fitting", [{"resize": 40}, {"crop": False}, {"interpolation": "bicubic"}])
+def test_the_snippet_prepares_a_photo_as_the_job_did(tmp_path, monkeypatch, kind, fitting):
+    monkeypatch.chdir(tmp_path)
+    colours = np.random.default_rng(0).integers(256, size=(61, 94, 3), dtype=np.uint8)
+    image, exif = Image.fromarray(colours), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6 if kind == "turned" else 1
+    if kind == "16 bits":
+        image = Image.fromarray(colours[..., 0].astype(np.uint16) * 257)
+    (image.quantize() if kind == "palette" else image).save("photo.jpg", "PNG", exif=exif)
+    normalising = {"mean": [0.5, 0.4, 0.3], "std": [0.2], "channels": 3}
+    pixels = ImageTransform.of(DataSettings(source="", size=(32, 24), **normalising, **fitting))
+    expected = pixels.normalise(pixels.decode(Image.open("photo.jpg")).unsqueeze(0) / 255)
+    usage = Usage(nn.Identity(), Batch(expected), pixels.describe((3, 32, 24), None))
+    torch.testing.assert_close(torch.tensor(prepared(usage.preparation())[0]), expected)
+
+
+@pytest.mark.parametrize("kind", ["cut", "pair", "lower case", "chat"])
+def test_the_snippet_gives_the_tokens_that_were_scored(tmp_path, monkeypatch, kind):
+    text, pair, folder = "The film is a GREAT plot " * 5, "very dull", tmp_path / "model"
+    row, settings = {"text": text, "label": 1}, {"length": 8} if kind == "cut" else {}
+    if kind == "chat":
+        row = {
+            "messages": [{"role": "user", "content": text}, {"role": "assistant", "content": pair}]
+        }
+        template = "{% for m in messages %}{{ m.content }} fine {% endfor %}"
+        (save_language_model(folder) / "chat_template.jinja").write_text(template)
+    elif kind == "lower case":
+        row, own = {"text": text}, {"max_seq_length": 16, "do_lower_case": True}
+        (save_embedder(folder) / "sentence_bert_config.json").write_text(json.dumps(own))
+    else:
+        save_classifier(folder)
+    if kind == "pair":
+        row = {"sentence1": text, "sentence2": pair, "label": 1}
+    (tmp_path / "data.jsonl").write_text(f"{json.dumps(row)}\n" * 40)
+    data = {"source": str(tmp_path / "data.jsonl"), **settings}
+    inputs = gather_inputs(str(folder), data, {}, ())
+    task = inputs.load()
+    write_files(task.data.preprocessing_files, tmp_path / "run" / "model")
+    monkeypatch.chdir(tmp_path / "run")
+    code = next(snippets(inputs.job, task, inputs.card(task), {})).code
+    if kind == "chat":
+        code = code.replace('[{"role": "user", "content": "Your text."}]', repr(row["messages"]))
+    scored = task.example.inputs
+    real = scored["attention_mask"][0].bool()
+    found = prepared(code, text=text, pair=pair)
+    assert {k: v[0].tolist() for k, v in found.items()} == {
+        name: each[0][real].tolist() for name, each in scored.items()
+    }
 
 
 def test_the_snippet_gives_a_detector_a_list_of_images():
-    usage = Usage(nn.Identity(), Batch([torch.ones(3, 8, 6), torch.ones(3, 5, 7)]), {}, False)
+    usage = Usage(nn.Identity(), Batch([torch.ones(3, 8, 6), torch.ones(3, 5, 7)]), {})
     names = {"torch": torch, "model": nn.Identity()}
     exec(f"{usage.preparation()}\nimages = model({usage.torch_arguments})", names)
     torch.testing.assert_close(names["images"], [torch.zeros(3, 8, 6)])

@@ -106,7 +106,7 @@ def test_sizes_that_torch_would_take_hours_to_simplify_are_fixed():
 @pytest.mark.parametrize("name", ["onnx", "pt2"])
 def test_a_convolutional_model_takes_any_image_size(tmp_path, name):
     model, run = written(tmp_path, convolutions(), noise(3, 8, 8), name=name)
-    assert distance(model, run, torch.randn(3, 3, 21, 6)) < 1e-5
+    assert distance(model, run, torch.randn(70, 3, 21, 6)) < 1e-5
 
 
 @pytest.mark.slow
@@ -140,11 +140,14 @@ def test_weight_only_layers_use_the_n_bit_kernels(tmp_path, values, bits):
     ran = kernels(tmp_path)
     # Groups of 32 do not divide rows of 80, which get groups of 20.
     assert ran["MatMulNBits"] == (2 if bits["range"] == 32 else 3)
-    assert ran["GatherBlockQuantized"] == 1
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    stored = {each.name for each in graph.initializer}
+    assert all(set(n.input[1:]) <= stored for n in graph.node if n.op_type == "MatMulNBits")
     assert distance(model, run, torch.randint(96, (3, 13))) < 0.02
     widths = [{3: 4, 6: 8}.get(each, each) for each in values]
     weights = (5120 * (widths[0] + widths[1]) + 6144 * widths[2]) / 8
-    assert weights < stored_bytes(tmp_path) < weights + 3800
+    blocks = 16384 / {"channel": 32}.get(bits["range"], bits["range"])
+    assert weights < stored_bytes(tmp_path) < weights + 5 * blocks + 1500
 
 
 @pytest.mark.slow
@@ -213,6 +216,86 @@ def test_t5_takes_two_texts_of_any_lengths(tmp_path):
     model, run = written(tmp_path, model, data, compress=["bits"])
     inputs = Batch(dict(data.datasets)).slice(0, 3).inputs
     assert distance(model, run, inputs | {"decoder_input_ids": ids[2, :3, :5]}) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("outputs", "size"), [(1, "channel"), (3, "tensor")])
+@pytest.mark.parametrize("activations", ["dynamic", 32, 8])
+def test_a_layer_with_a_single_range_runs_on_integers(tmp_path, outputs, size, activations):
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, outputs))
+    sections = {"compress": ["bits"], "bits": {"activations": activations, "range": size}}
+    _, run = written(tmp_path, model, noise(64), [8] * (2 if activations == 32 else 4), **sections)
+    assert distance(model, run, torch.randn(50, 64)) < 0.1
+
+
+@pytest.mark.slow
+def test_a_symmetric_file_has_standard_operators_and_unpacks_only_the_rows_it_reads(tmp_path):
+    model = nn.Sequential(nn.Embedding(96, 40), nn.Linear(40, 8))
+    sections = {"compress": ["bits"], "bits": {"activations": "symmetric"}}
+    model, run = written(tmp_path, model, tokens()[1], [8, 8, 4], **sections)
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    assert {node.domain for node in graph.node} == {""}
+    assert readers_of_tables(graph) == {"Gather"}
+    assert distance(model, run, torch.randint(96, (3, 13))) < 0.02
+
+
+def readers_of_tables(graph):
+    tables = {each.name for each in graph.initializer if each.dims[:1] == [96]}
+    return {node.op_type for node in graph.node if tables & set(node.input)}
+
+
+@pytest.mark.slow
+def test_a_half_precision_table_is_looked_up_before_it_is_widened(tmp_path):
+    model = nn.Sequential(nn.Embedding(96, 40), nn.Linear(40, 8)).bfloat16()
+    model, run = written(tmp_path, model, tokens()[1])
+    assert readers_of_tables(onnx.load(tmp_path / "model.onnx").graph) == {"Gather"}
+    assert distance(model, run, torch.randint(96, (3, 13))) < 1e-5
+
+
+class Branches(nn.Module):
+    def __init__(self, is_other):
+        super().__init__()
+        self.is_other = is_other
+
+    def forward(self, images):
+        return -images if self.is_other(*images.shape) else images
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["onnx", "pt2"])
+@pytest.mark.parametrize(
+    ("is_other", "taken", "refused"),
+    [
+        (lambda n, c, h, w: w > 40, (1, 3, 90, 40), (2, 3, 8, 41)),
+        (lambda n, c, h, w: h < 4, (2, 3, 4, 1), (2, 3, 3, 8)),
+        (lambda n, c, h, w: n > 20, (20, 3, 5, 5), (21, 3, 8, 8)),
+        (lambda n, c, h, w: h * w > 900, (2, 3, 100, 9), (2, 3, 31, 30)),
+        (lambda n, c, h, w: w % 50 == 23, (2, 3, 8, 74), (2, 3, 8, 73)),
+        (lambda n, c, h, w: h / w > 4.5, (2, 3, 18, 4), (2, 3, 19, 4)),
+        (lambda n, c, h, w: w == 1, (1, 3, 1, 2), (2, 3, 8, 1)),
+        (lambda n, c, h, w: n == 1, (2, 3, 1, 9), (1, 3, 8, 8)),
+    ],
+)
+def test_a_file_refuses_the_sizes_at_which_the_model_takes_another_path(
+    tmp_path, name, is_other, taken, refused
+):
+    model = convolutions(Branches(is_other)).eval()
+    source = ExportSource(model, [], Batch(torch.randn(2, 3, 8, 8)), ExportSettings())
+    format_named(name).write(source, tmp_path)
+    run = format_named(name).open(tmp_path, CPU, 1)
+    assert distance(model, run, torch.randn(taken)) < 1e-5
+    with pytest.raises(Exception, match=r"not.exported.for|Guard failed|Expected input"):
+        run(torch.randn(refused))
+
+
+@pytest.mark.slow
+def test_padding_on_the_left_leaves_the_length_free(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
+    model, mask = transformers.LlamaForCausalLM(config).eval(), torch.arange(8) >= 5
+    inputs = {"input_ids": torch.randint(50, (2, 8)), "attention_mask": mask.long().repeat(2, 1)}
+    format_named("onnx").write(ExportSource(model, [], Batch(inputs), ExportSettings()), tmp_path)
+    assert shapes(tmp_path)[0] == ["batch", "sequence"]
 
 
 def test_progress_is_still_shown_while_an_exporter_is_silenced(capsys):

@@ -82,7 +82,9 @@ def test_matrices_keep_their_zeros_and_levels_through_training():
     for weight in (built.table.weight, built.rnn.weight_hh_l0, built.attention.in_proj_weight):
         assert (weight == 0).float().mean() >= 0.5
         assert max(len(row.unique()) for row in weight) <= 2**3 + 1
-    assert result.summary["best"]["bits"] == 3
+    total = sum(each.numel() for each in model.parameters() if each.squeeze().ndim > 1)
+    unused = model.unused.weight_ih_l0.numel() + model.unused.weight_hh_l0.numel()
+    assert result.summary["best"]["bits"] == pytest.approx(3 + (32 - 3) * unused / total)
 
 
 class Factorisation(nn.Module):
@@ -112,5 +114,6 @@ def test_a_policy_or_list_without_matrices_means_what_it_did():
     del policy["settings"]["bits"]["matrices"]
     for given, sections in ((policy, {}), ([8], {"compress": ["bits"]})):
         result = automl.apply(model, given, **sections, **job)
-        assert result.summary["best"]["bits"] == 8
+        assert result.summary["best"]["values"] == [8]
+        assert result.summary["best"]["bits"] > 31
         assert torch.equal(result.model.table.weight, model.table.weight)

@@ -55,7 +55,7 @@ def test_a_frozen_model_with_trainable_parts_in_between_has_none():
         {"budget": {"flops": 0.5}, "finetune": {"steps": 2, "keep": "last"}},
         {
             "compress": ["sparsity", "bits"],
-            "budget": {"bytes": 0.1, "whole_file": False},
+            "budget": {"bytes": 0.3},
             "bits": {"activations": 8},
         },
         {

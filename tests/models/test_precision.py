@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -52,13 +52,15 @@ def either_size(request, monkeypatch):
 )
 def test_a_half_precision_model_is_counted_and_delivered_in_its_type(dtype, settings, tmp_path):
     model = net().to(dtype)
-    given = sum(each.nbytes for each in model.state_dict().values())
-    settings |= {"budget": {"bytes": 0.6, "whole_file": False}, "export": {"formats": ["pt2"]}}
+    tensors = sum(each.nbytes for each in model.state_dict().values())
+    settings |= {"budget": {"bytes": 0.6, "file": "weights"}, "export": {"formats": ["pt2"]}}
     result = automl.apply(model, "uniform", data=images(), out=tmp_path, **settings, **QUICK)
 
-    assert result.summary["original"]["bytes"] == given
-    stored = load_file(tmp_path / "model" / "weights.safetensors")
-    assert sum(each.nbytes for each in stored.values()) == result.summary["best"]["bytes"]
+    given = result.summary["original"]["bytes"]
+    assert tensors < given < tensors + 2000
+    assert (tmp_path / "model/weights.safetensors").stat().st_size == result.summary["best"][
+        "bytes"
+    ]
     assert result.summary["best"]["bytes"] <= 0.6 * given
     inputs = torch.randn(3, 3, 8, 8, dtype=dtype)
     expected = result.model(inputs)

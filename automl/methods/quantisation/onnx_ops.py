@@ -82,6 +82,14 @@ def packed_width(bits: int) -> int:
     return next(width for width in (1, *PACKED_WIDTHS) if width >= bits)
 
 
+def unpacked(packed: Tensor, bits: int) -> Tensor:
+    """The integers in the bytes along the last axis, as floats."""
+    if bits == 8:
+        return packed.float()
+    shifts = torch.tensor([0.5**shift for shift in range(0, 8, bits)])
+    return (packed.float().unsqueeze(-1) * shifts).floor().fmod(2.0**bits).flatten(-2)
+
+
 class Packed(nn.Module):
     """Small integers, several to a byte. It unpacks them with operators that all runtimes have."""
 
@@ -91,11 +99,7 @@ class Packed(nn.Module):
         self.bytes = pack_bits(integers, self.bits)
 
     def forward(self) -> Tensor:
-        values = self.bytes.float()
-        if self.bits < 8:
-            shifts = torch.tensor([0.5**shift for shift in range(0, 8, self.bits)])
-            values = (values.unsqueeze(1) * shifts).floor().fmod(2.0**self.bits)
-        return from_ranges(values, self.shape)
+        return from_ranges(unpacked(self.bytes, self.bits), self.shape)
 
     def integers(self) -> Tensor:
         return unpack_bits(self.bytes, self.bits, self.shape.numel()).view(self.shape)

@@ -100,8 +100,7 @@ class Rank:
     def calibrate(self, model: nn.Module, statistics: Statistics, samples: Batch) -> MethodStats:
         method_stats = {}
         for layer, slot in zip(self._layers, self.slots, strict=True):
-            if not slot.frozen:
-                measured = statistics[layer.name]
+            if not slot.frozen and (measured := statistics.get(layer.name)):
                 weight = model.get_parameter(layer.weight_name).detach()
                 blocks = [second for _, second in measured.moments.blocks(layer.has_intercept)]
                 weighted = WeightedLayer(weight, blocks, measured.importance)

@@ -301,20 +301,19 @@ def test_damaged_or_newer_packed_weights_are_explained(applied, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("method", "budget", "share", "whole_file"),
+    ("method", "budget", "share"),
     [
-        ("bits", "bitops", 0.22, True),
-        ("codebook", "bytes", 0.22, False),
-        ("codebook", "bytes", 0.3, True),
+        ("bits", "bitops", 0.22),
+        ("codebook", "bytes", 0.3),
     ],
 )
 def test_a_search_fine_tunes_candidates_within_the_budget(
-    shared_ray, tiny_job, tmp_path, method, budget, share, whole_file
+    shared_ray, tiny_job, tmp_path, method, budget, share
 ):
     result = automl.search(
         tiny_job,
         compress=[method],
-        budget={"flops": None, budget: share, "whole_file": whole_file},
+        budget={"flops": None, budget: share, "file": "weights"},
         search={"episodes": 4, "candidate_steps": 3},
         out=tmp_path,
         **QUIET,
@@ -323,9 +322,7 @@ def test_a_search_fine_tunes_candidates_within_the_budget(
     assert summary["best"][budget] <= share * summary["original"][budget]
     assert result.episodes[budget].max() <= share * summary["original"][budget]
     assert summary["best"]["score"] > summary["original"]["score"] - 0.06
-    content = weights_in(tmp_path)
-    tensors = sum(each.nbytes for each in load(content).values())
-    assert summary["best"]["bytes"] == (len(content) if whole_file else tensors)
+    assert summary["best"]["bytes"] == len(weights_in(tmp_path))
 
 
 @pytest.mark.slow
