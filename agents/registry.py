@@ -7,30 +7,23 @@ settings, they are a section of the same name in `automl.config.schema.SearchSet
 from collections.abc import Mapping
 from pkgutil import resolve_name
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .protocol import Agent, SearchProblem
 
 
-class AgentEntry(NamedTuple):
-    """How to make an agent."""
-
-    factory: str
-    """`module:callable`, called as `factory(problem, seed=..., episodes=..., **settings)`."""
-    loading_seconds: float = 0.0
-    """About how long its import takes, which a search under a time limit must allow for."""
-
-
-AGENTS: Mapping[str, AgentEntry] = MappingProxyType(
+AGENTS: Mapping[str, str] = MappingProxyType(
     {
-        "ddpg": AgentEntry("automl.agents.ddpg.agents:make_ddpg", loading_seconds=8.0),
-        "random": AgentEntry("automl.agents.baselines:RandomSearch"),
-        "evolution": AgentEntry("automl.agents.baselines:Evolution"),
-        "cem": AgentEntry("automl.agents.baselines:CrossEntropy"),
-        "tpe": AgentEntry("automl.agents.tpe:Tpe"),
+        "ddpg": "automl.agents.ddpg.agents:make_ddpg",
+        "surrogate": "automl.agents.baselines:SurrogateSearch",
+        "random": "automl.agents.baselines:RandomSearch",
+        "evolution": "automl.agents.baselines:Evolution",
+        "cem": "automl.agents.baselines:CrossEntropy",
+        "tpe": "automl.agents.tpe:Tpe",
     }
 )
+"""Each is `module:callable`, called as `callable(problem, seed=..., episodes=..., **settings)`."""
 
 
 def make_agent(
@@ -44,7 +37,5 @@ def make_agent(
     """Makes the agent for a search of about `episodes` episodes. `settings` override its own."""
     if name not in AGENTS:
         raise ValueError(f"unknown agent {name!r}; choose from {', '.join(AGENTS)}")
-    agent: Agent = resolve_name(AGENTS[name].factory)(
-        problem, seed=seed, episodes=episodes, **settings
-    )
+    agent: Agent = resolve_name(AGENTS[name])(problem, seed=seed, episodes=episodes, **settings)
     return agent

@@ -18,7 +18,7 @@ from automl.methods.budgeted import BudgetedSpace
 from automl.runs.episodes import Episode
 from automl.runs.storage.locations import open_store
 from automl.runs.work_results import Scores
-from automl.searching.calibration import calibrate
+from automl.searching.sensitivity import calibrate
 from automl.searching.context import RunContext
 from automl.searching.episodes import run_episodes
 from automl.searching.goals import SearchStart
@@ -90,7 +90,7 @@ def timed_episodes(
 def workers(data: Path, folder: Path) -> None:
     lab = Lab(cifar_job(data, "resnet20", folder))
     start, workload, rows = lab.goal(0.5).start(), lab.context.workload, []
-    stats = lab.context.pool.submit(Calibrate()).result().files["study"]
+    stats = lab.context.pool.submit(Calibrate()).result().files["statistics"]
     packed = pack(workload, "model"), pack(lab.task.data, "data")
     with embedded_ray(cpus=2, gpus=0):
         for count in (1, 2):

@@ -31,12 +31,14 @@ class Measured:
     """When each began, by the first word of its progress line."""
 
 
-def run_automl(*arguments: object) -> Measured:
-    command = [sys.executable, "-m", "automl", *map(str, arguments), "--json"]
+def run_automl(*arguments: object, environment: Mapping[str, str] | None = None) -> Measured:
+    command = [sys.executable, "-P", "-m", "automl", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile() as output:
         started, peak = time.monotonic(), 0
         process, stages = (
-            psutil.Popen(command, stdout=output, stderr=subprocess.PIPE, text=True),
+            psutil.Popen(
+                command, stdout=output, stderr=subprocess.PIPE, text=True, env=environment
+            ),
             {},
         )
 

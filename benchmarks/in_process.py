@@ -11,7 +11,7 @@ from automl.api.arguments import gather_inputs
 from automl.commands.prepare import local_device
 from automl.export.shaping import job_and_space
 from automl.runs.storage.store import MemoryStore, Store
-from automl.searching.calibration import calibrate, measure_sensitivity
+from automl.searching.sensitivity import calibrate, measure_sensitivity
 from automl.searching.context import RunContext
 from automl.searching.goals import WithinBudget
 from automl.searching.prior import Curve

@@ -21,7 +21,7 @@ from automl.commands.prepare import local_context, prepare
 from automl.export.gguf.vocabulary import llama_ids
 from automl.export.pretrained import write_files
 from automl.runs.artifacts import Artifact
-from automl.searching.calibration import calibrate, measure_sensitivity
+from automl.searching.sensitivity import calibrate, measure_sensitivity
 from automl.searching.goals import WithinBudget
 from automl.searching.progress import ProgressTracker
 from automl.training.recipe import Recipe

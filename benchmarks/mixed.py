@@ -32,7 +32,7 @@ from automl.methods.budgeted import BudgetedSpace
 from automl.models.placing import moved
 from automl.runs.artifacts import Artifact
 from automl.runs.storage.store import MemoryStore
-from automl.searching.calibration import calibrate, measure_sensitivity
+from automl.searching.sensitivity import calibrate, measure_sensitivity
 from automl.searching.context import RunContext
 from automl.searching.goals import WithinBudget
 from automl.searching.latency_budget import hold_to_latency

@@ -27,8 +27,6 @@ Parts = Callable[[Levels], Vector]
 _BY_METHOD, _BY_SHAPE, _BY_SLOT = 0.4, 0.25, 0.35
 _WITHOUT_PRIOR = 2.5
 """The factor on those three where the parts are only a guess."""
-_BIASED = 4.0
-"""The factor on the first where the rewards favour some methods."""
 _POWER, _SIZE, _OFFSET = 0.3, 0.5, 10.0
 _NOISE, _NOISE_WEIGHT = 0.02, 4.0
 """A first guess at a reward's error, and how many measurements the guess counts for."""
@@ -67,8 +65,6 @@ class Surrogate:
         parts: The prior's error model. Without one, all slots are first taken to be alike.
         prices_size: Whether the reward also falls as the cost rises.
         log_scales: What an earlier search found.
-        keeps_balance: Whether the rewards favour some methods more than the delivered model
-            does. What all slots of a method have in common is then fitted, but not acted on.
     """
 
     def __init__(
@@ -79,7 +75,6 @@ class Surrogate:
         *,
         prices_size: bool = False,
         log_scales: Sequence[float] | None = None,
-        keeps_balance: bool = False,
     ) -> None:
         self._space, self._start = space, start
         self.parts = parts or self._alike
@@ -92,29 +87,38 @@ class Surrogate:
         scales = np.zeros(count) if log_scales is None else np.array(log_scales)
         self._mean = np.append(scales, [power, size, 0.0])
         covariance = np.diag(np.square([*[0.0] * count, _POWER, 2 * size + 1e-6, _OFFSET]))
-        by_method, by_slot = _covariances(space, 1.0 if parts else _WITHOUT_PRIOR)
-        by_method *= _BIASED**2 if keeps_balance else 1.0
-        covariance[:count, :count] = by_method + by_slot
+        covariance[:count, :count] = _covariance(space, 1.0 if parts else _WITHOUT_PRIOR)
         self._precision = np.linalg.inv(covariance)
-        self._bias = np.zeros_like(covariance)
-        """Gives the part of a change in the weights that is put down to the rewards' bias."""
-        self._bias[:count, :count] = keeps_balance * by_method @ self._precision[:count, :count]
+        self._correction = np.zeros(len(self._mean))
         self._fit: _Fit | None = None
 
     def observe(self, levels: Levels, reward: float) -> None:
         """Adds a measured reward, on a log scale."""
         self.rewards[levels], self._rows[levels], self._fit = reward, self._row(levels), None
 
+    def correct(self, log_factors: Vector) -> None:
+        """Says how much more of each slot's error a delivered model has than the rewards show.
+
+        The rewards are fitted as measured. All that the surrogate tells is then corrected.
+        """
+        self._correction[:-3], self._fit = log_factors, None
+
+    def corrected(self, levels: Levels) -> float:
+        """A measured reward, with what the correction adds to it."""
+        mean = self._fitted().mean
+        before, after = (self.predict(levels, w) for w in (Weights.of(mean), self._corrected(mean)))
+        return self.rewards[levels] + after - before
+
     @property
     def weights(self) -> Weights:
         """The most likely ones."""
-        return self._unbiased(self._fitted().mean)
+        return self._corrected(self._fitted().mean)
 
     def draw(self, rng: np.random.Generator) -> Weights:
         """Weights that the measurements allow. Acting on them is Thompson sampling."""
         mean, precision, _ = self._fitted()
         root = np.linalg.cholesky(precision).T
-        return self._unbiased(_bounded(mean + np.linalg.solve(root, rng.normal(size=len(mean)))))
+        return self._corrected(_bounded(mean + np.linalg.solve(root, rng.normal(size=len(mean)))))
 
     def predict(self, levels: Levels, weights: Weights) -> float:
         return float(self._predictions(self._row(levels)[None], weights)[0][0])
@@ -132,8 +136,8 @@ class Surrogate:
         """The policy of the highest estimate, or the start while there is none."""
         return max(self.estimates, key=self.estimates.__getitem__, default=self._start)
 
-    def _unbiased(self, weights: Vector) -> Weights:
-        return Weights.of(weights - self._bias @ (weights - self._mean))
+    def _corrected(self, weights: Vector) -> Weights:
+        return Weights.of(weights + self._correction)
 
     def _alike(self, levels: Levels) -> Vector:
         kept = np.maximum(positions_of(self._space, levels), 0.01)
@@ -180,8 +184,8 @@ class Surrogate:
             predicted, slopes = self._predictions(rows, Weights.of(mean))
             squares = trust @ (rewards - predicted) ** 2
             variance = (squares + _NOISE_WEIGHT * _NOISE**2) / (freedom + _NOISE_WEIGHT)
-        unbiased, _ = self._predictions(rows, self._unbiased(mean))
-        estimates = (unbiased + (rewards - predicted) / 2).tolist()
+        corrected, _ = self._predictions(rows, self._corrected(mean))
+        estimates = (corrected + (rewards - predicted) / 2).tolist()
         return _Fit(mean, precision, dict(zip(policies, estimates, strict=True)))
 
 
@@ -191,11 +195,11 @@ def _bounded(weights: Vector) -> Vector:
     return weights
 
 
-def _covariances(space: SlotSpace, factor: float) -> tuple[Vector, Vector]:
-    """Of the log scales: the part that a method's slots share, and the rest."""
+def _covariance(space: SlotSpace, factor: float) -> Vector:
+    """Of the log scales."""
     features = np.asarray(space.features, dtype=np.float64)
     same_method = features[:, :1] == features[:, 0]
     shapes = np.log1p(features[:, 1:])
     distances = np.square(shapes[:, None] - shapes).sum(2)
     rest = same_method * _BY_SHAPE**2 * np.exp(-distances) + _BY_SLOT**2 * np.eye(len(features))
-    return same_method * (factor * _BY_METHOD) ** 2, factor**2 * rest
+    return np.asarray(factor**2 * (same_method * _BY_METHOD**2 + rest))

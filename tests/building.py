@@ -31,7 +31,7 @@ def evaluator_of(model, data=None, device="cpu", **sections):
     space, task, job = space_of(model, data, **sections)
     workload = make_workload(job, task, space, Recipe(job.finetune))
     evaluator = Evaluator(workload, local_feed(task.data), torch.device(device))
-    evaluator.adopt(Calibrate().run(evaluator).files["study"])
+    evaluator.adopt(Calibrate().run(evaluator).files["statistics"])
     return evaluator
 
 

@@ -66,7 +66,7 @@ def tiny_job(tmp_path_factory):
         "compress": ["channels"],
         "budget": {"flops": 0.4},
         "samples": {"calibration": 256, "screening": 64},
-        "search": {"agent": "random", "episodes": 12, "shortlist": 3, "finalists": 1, "lag": 4},
+        "search": {"agent": "random", "episodes": 12, "lag": 4},
         "export": {"formats": ["pt2"]},
         "workers": {"count": 1},  # Each takes seconds to import torch, and the work takes less.
     }

@@ -34,11 +34,11 @@ from automl.runs.folder import require_unused
 from automl.runs.policy import DIALECTS_FOLDER
 from automl.runs.result import JOB_FILE, MODEL_FOLDER, Origin
 from automl.runs.storage.store import StorageError, Store
-from automl.searching.calibration import calibrate
 from automl.searching.finalists import build_finalists, fine_tune
-from automl.searching.latency_budget import timed
 from automl.searching.progress import ProgressTracker
-from automl.searching.stages import FINALISTS, TRAINING
+from automl.searching.sensitivity import calibrate
+from automl.searching.stages import BUILDING, TRAINING
+from automl.searching.timing import timed
 from automl.task.task import Task
 from automl.training.state import Checkpoint, TrainState
 from automl.workers.workload import make_workload
@@ -75,12 +75,11 @@ def run_apply(
     with store.exclusive(), local_training(workload, task, tracker, store, chosen) as context:
         _require_ours(store)
         calibrate(context, only_to_build=True)
-        context.begin(FINALISTS, 1)
+        context.begin(BUILDING, 1)
         origin: Origin = "uniform" if given == "uniform" else "policy"
         built = build_finalists(context, [(origin, chosen)])
         if not built:
             raise AutomlError("The model that this policy gives outputs NaN. Keep more of it.")
-        context.begin(TRAINING, job.delivery_steps)
         [winner] = fine_tune(context, built, job.delivery_steps, TRAINING)
         if basis and basis.is_local:
             [winner] = timed(context, [winner])

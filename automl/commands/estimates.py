@@ -1,29 +1,33 @@
-"""A search's time and memory on this machine, and the effort that fits a time limit."""
+"""What a run's work is expected to take before any of it has been measured."""
 
 import time
 from typing import NamedTuple
 
+import torch
+
 from automl.analysis.statistics import BLOCK_COLUMNS
 from automl.config.schema import Job
-from automl.errors import InputError
+from automl.config.section import number
+from automl.data.batch import run_model
 from automl.export.weights_file import weight_bytes
+from automl.latency.speedup import Time
+from automl.models.torch_state import torch_threads
 from automl.runs.state import Clock
-from automl.searching.estimator import ThroughputEstimator
-from automl.searching.schedule import least_seconds
-from automl.searching.stages import search_stages
-from automl.task.task import Task
-from automl.units import minutes_and_seconds
-from automl.workers.distributed.demand import this_machine, worker_demand
-from automl.workers.effort import plan_effort
-from automl.workers.workload import Workload, plan_workload
+from automl.searching.deadline import Deadline, Pieces
+from automl.searching.finalists import finalist_steps
+from automl.workers.candidates import Build, Calibrate, ScoreOnTest, Screen
+from automl.workers.exports import Export, ScoreFile
+from automl.workers.finetune import Finetune
+from automl.workers.work import local_threads
+from automl.workers.workload import Workload
 
-_SHARES = (1, 1 / 2, 1 / 4, 1 / 8)
-_MOST_UNCUT = 0.75
-"""The share of a time limit that may go to what cannot be cut, while there are samples to spare."""
-_LOADING_SECONDS = 10.0
-
+_TIMED_FLOPS = 1e10
+# In forward passes over the samples of each. They are right within a factor of two.
+_REPAIRING, _SCREENING, _TRAINING, _TIMING = 16, 3, 3.5, 100
+# What does not depend on the number of samples, in seconds.
+_EXPORTING_A_FORMAT, _TIMING_A_FORMAT = 4.0, 4.0
 # Measured sizes of processes that hold no model yet, and of a repair's working memory.
-_DRIVER_AND_RAY_BYTES, _WORKER_BYTES = 1.5e9, 0.45e9
+_DRIVER_BYTES, _RAY_BYTES, _WORKER_BYTES = 0.9e9, 0.6e9, 0.45e9
 _ACTIVATION_COPIES, _MOST_REPAIR_BYTES = 12, 0.9e9
 
 
@@ -31,32 +35,71 @@ class Estimate(NamedTuple):
     """What a search is expected to take on this machine's processors."""
 
     seconds: float
-    least_seconds: float
-    """Of the stages that a time limit cannot cut."""
     bytes: float
     """The peak of all its processes together."""
-    workers: int
 
 
-def local_workers(job: Job) -> int | None:
-    """How many CPU workers this machine gives a job; None if they would run on GPUs."""
-    machine = this_machine()
-    demand = worker_demand(job, [machine])
-    if "GPU" in demand.resources:
-        return None
-    return max(min(demand.most, demand.capacity([machine])), 1)
+def make_deadline(workload: Workload, limit: float | None, clock: Clock, began: float) -> Deadline:
+    """A deadline whose first guesses come from timing the original here."""
+    job, one, counts = workload.job, _seconds_per_pass(workload), workload.sample_counts
+    formats = len(job.export.formats)
+    step = _TRAINING * job.finetune.batch_size * one
+    repairing, testing = _REPAIRING * counts["calibration"] * one, counts["test"] * one
+    guesses = {
+        Calibrate.kind: repairing,
+        Build.kind: repairing + counts["reward"] * one,
+        Screen.kind: _SCREENING * counts["screening"] * one
+        + number(job.search.candidate_steps) * step,
+        Finetune.kind: step,
+        ScoreOnTest.kind: testing,
+        ScoreFile.kind: testing,
+        Export.kind: _EXPORTING_A_FORMAT * formats,
+        Time.kind: _TIMING_A_FORMAT + _TIMING * one,
+    }
+    ending = {Export.kind: 1, ScoreOnTest.kind: 1, ScoreFile.kind: formats, Time.kind: formats}
+    return Deadline(limit, guesses, ending, clock, began)
 
 
-def estimate_search(workload: Workload, rate: float) -> Estimate:
-    """`rate` is the seconds of a forward pass."""
-    job, stages = workload.job, search_stages(workload)
-    workers = local_workers(job) or 1
-    estimator = ThroughputEstimator(workload, stages, Clock(), time.monotonic(), rate)
-    estimator.workers = lambda: workers
-    least = _LOADING_SECONDS + sum(least_seconds(estimator, name) for name in stages)
-    whole = _LOADING_SECONDS + sum(map(estimator.seconds, stages))
-    whole = min(whole, max(job.time_limit or float("inf"), least))
-    return Estimate(whole, least, _peak_bytes(workload, workers), workers)
+def planned_work(job: Job, slots: int | None) -> Pieces:
+    """A run's work before its ending, if its first round gains nothing. `slots` is of a search."""
+    if slots is None:
+        repairs = int(bool(job.compress))
+        return {Calibrate.kind: repairs, Build.kind: repairs, Finetune.kind: job.delivery_steps}
+    episodes, length = number(job.search.episodes), 4 * number(job.search.lag)
+    episodes = episodes if job.search.patience is None else min(episodes, length)
+    builds = 1 + 2 * (bool(episodes) + -(-episodes // length))
+    return {
+        Calibrate.kind: 1,
+        Export.kind: 1,
+        ScoreOnTest.kind: 1,
+        Screen.kind: min(slots, 48) + episodes,
+        Build.kind: builds,
+        Finetune.kind: job.delivery_steps + finalist_steps(job) * (builds // 2),
+    }
+
+
+def estimate_search(workload: Workload, workers: int, starting_seconds: float) -> Estimate:
+    """`workers` are Ray's, which only a search with episodes has."""
+    job = workload.job
+    deadline = make_deadline(workload, job.time_limit, Clock(), time.monotonic())
+    deadline.threads = max(local_threads(job), workers * job.workers.threads_each)
+    seconds = deadline.seconds_left(planned_work(job, len(workload.space.slots)))
+    seconds += bool(workers) * starting_seconds
+    return Estimate(min(seconds, job.time_limit or seconds), _peak_bytes(workload, workers))
+
+
+@torch.no_grad()
+def _seconds_per_pass(workload: Workload) -> float:
+    """Times the original model's forward pass for one sample, on one thread."""
+    flops = max(workload.space.original["flops"], 1)
+    size = min(max(int(_TIMED_FLOPS / flops), 2), workload.batch_size)
+    batch, times = workload.laid_out(workload.example.resized(size)), []
+    with torch_threads(1):
+        for _ in range(3 if flops < _TIMED_FLOPS else 1):
+            began = time.monotonic()
+            run_model(workload.model, batch.inputs)
+            times.append(time.monotonic() - began)
+    return min(times) / len(batch)
 
 
 def _peak_bytes(workload: Workload, workers: int) -> float:
@@ -66,35 +109,8 @@ def _peak_bytes(workload: Workload, workers: int) -> float:
     samples = counts * workload.example.nbytes / len(workload.example)
     activations = len(workload.calibration) * workload.activation_bytes
     repairing = min(_ACTIVATION_COPIES * activations, _MOST_REPAIR_BYTES)
-    worker = _WORKER_BYTES + 3 * weights + moments + samples + repairing
-    return _DRIVER_AND_RAY_BYTES + 2 * weights + moments + samples + workers * worker
-
-
-def fitted_to_limit(
-    workload: Workload,
-    task: Task,
-    rate: float,
-    spent: float = _LOADING_SECONDS,
-    *,
-    may_refuse: bool,
-) -> Workload:
-    """The planned workload, with fewer samples if the job's time limit would leave no search.
-
-    `spent` is the time that the command has taken so far. If it `may_refuse`, a limit that is too
-    short even for the fewest samples raises `InputError`.
-    """
-    job, space = workload.job, workload.space
-    if (limit := job.time_limit) is None:
-        return workload
-    for share in _SHARES:
-        planned = plan_workload(job, task, space, workload.recipe, plan_effort(job, space, share))
-        least = spent - _LOADING_SECONDS + estimate_search(planned, rate).least_seconds
-        if least <= _MOST_UNCUT * limit:
-            break
-    if least > limit and may_refuse:
-        raise InputError(
-            f"A time_limit of {minutes_and_seconds(limit)} is too short for any result: starting, "
-            f"calibrating, building and exporting take about {minutes_and_seconds(least)} here. "
-            f"Give time_limit={round(1.1 * least + 5, -1):.0f}s or more, or fewer export.formats."
-        )
-    return planned
+    working = 3 * weights + moments + samples + repairing
+    if not workers:
+        return _DRIVER_BYTES + working
+    shared = _DRIVER_BYTES + _RAY_BYTES + 2 * weights + moments + samples
+    return shared + workers * (_WORKER_BYTES + working)

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from automl.analysis.counting import count_flops, count_params
-from automl.commands.estimates import estimate_search, fitted_to_limit, local_workers
+from automl.commands.estimates import estimate_search
 from automl.commands.finish import metric_of
 from automl.commands.inputs import Inputs
+from automl.commands.pools import STARTING_SECONDS
 from automl.commands.preflight import warn_of_randomness
 from automl.commands.prepare import local_context, prepare, read_saved_agent
 from automl.commands.profile import timed_space
@@ -18,10 +19,10 @@ from automl.methods.budgeted import lowest_cost, reachable_limits
 from automl.methods.method import Slot
 from automl.methods.registry import make_space
 from automl.methods.space import Space
-from automl.searching.estimator import seconds_per_pass
 from automl.searching.progress import ProgressTracker
 from automl.training.recipe import Recipe
 from automl.workers.candidates import ScoreOnTest
+from automl.workers.distributed.demand import this_machine, worker_demand
 from automl.workers.workload import make_workload, plan_workload
 
 
@@ -38,10 +39,9 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
     except BudgetError as error:
         unreachable = str(error)
     workload = plan_workload(job, task, space, Recipe(job.finetune))
-    rate = seconds_per_pass(workload)
-    if local_workers(job):
-        workload = fitted_to_limit(workload, task, rate, may_refuse=False)
-    estimate = estimate_search(workload, rate)
+    demand = worker_demand(job, [machine := this_machine()])
+    workers = demand.count([machine]) if job.search.episodes and job.workers.count else 0
+    estimate = estimate_search(workload, workers, STARTING_SECONDS)
     return {
         "metric": metric_of(task.objective).model_dump(),
         "auto": list(describe_picks(space.picks)),
@@ -55,14 +55,16 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
         "sample": first_sample(data),
         "unused": list(data.notes),
         "effort": {
-            **workload.effort.model_dump(include={"screening_repair", "episodes", "finalists"}),
+            "level": job.effort,
+            "episodes": job.search.episodes,
+            "finetune_steps": job.delivery_steps,
             "samples": workload.sample_counts,
         },
         "estimate": {
             "seconds": round(estimate.seconds),
             "bytes": round(estimate.bytes),
-            "workers": estimate.workers,
-            "has_gpu": local_workers(job) is None,
+            "workers": max(workers, 1),
+            "has_gpu": "GPU" in demand.resources,
         },
     }
 

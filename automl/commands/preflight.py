@@ -54,7 +54,7 @@ def require_useful_score(workload: Workload) -> None:
     by_score = job.search.reward != "fidelity" or job.budget.score_drop is not None
     if not by_score or job.task.allow_chance or workload.example.target is None:
         return
-    looks = (min(workload.effort.screening, _FIRST_LOOK), _LAST_LOOK)
+    looks = (min(workload.sample_counts["screening"], _FIRST_LOOK), _LAST_LOOK)
     for samples in sorted({min(count, len(workload.reward)) for count in looks}):
         score, chance = _score_and_chance(workload, workload.reward.slice(0, samples))
         if chance is None or _gain(objective, score, chance) >= _needed(objective, chance, samples):

@@ -4,33 +4,38 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from automl.analysis.counting import count_flops
+from automl.commands.estimates import make_deadline, planned_work
 from automl.commands.inputs import Inputs
 from automl.commands.preflight import warn_of_randomness
 from automl.commands.remote_inputs import with_downloads
 from automl.commands.resume_checks import training_facts
 from automl.config.inputs import is_uri
 from automl.config.schema import Job
+from automl.config.section import with_settings
+from automl.data.batch import run_model
 from automl.errors import InputError
 from automl.export.model_folder import load_model_folder
 from automl.export.shaping import job_and_space
 from automl.methods.space import Space
 from automl.models.checkpoints import read_weights
-from automl.models.torch_state import release_freed_memory
+from automl.models.cloning import share_model
+from automl.models.precision import is_large
+from automl.models.torch_state import release_freed_memory, seeded
 from automl.runs.episodes import AGENT_FILE, AGENT_FILES, SavedAgent
 from automl.runs.policy import Policy
 from automl.runs.state import Clock
 from automl.runs.storage.locations import download, local_path, open_store
 from automl.runs.storage.store import MemoryStore, Store
 from automl.searching.context import RunContext
-from automl.searching.estimator import ThroughputEstimator, seconds_per_pass
 from automl.searching.progress import ProgressTracker
-from automl.searching.stages import apply_stages, train_stages
 from automl.searching.transfer import require_same_methods, with_usable_networks
 from automl.task.task import Task
 from automl.training.augmentation import check_augmentable
@@ -40,8 +45,10 @@ from automl.training.monitor import monitored_layers
 from automl.training.recipe import Recipe, Teacher, make_teacher
 from automl.training.state import Checkpoint
 from automl.workers.devices import gpu_or_cpu
+from automl.workers.distributed.demand import hardware_of, this_machine
+from automl.workers.effort import Hardware, Settings, effort_of, left_open, planned_search
 from automl.workers.evaluator import Evaluator
-from automl.workers.work import LocalPool, Pool
+from automl.workers.work import LocalPool, Pool, local_threads
 from automl.workers.worker_log import WorkerLog
 from automl.workers.workload import Workload
 
@@ -52,16 +59,56 @@ class Prepared(NamedTuple):
     job: Job
     task: Task
     space: Space
+    resolved: Settings
+    """What `effort` made of the settings that were at `auto`."""
 
 
-def prepare(inputs: Inputs, tracker: ProgressTracker) -> Prepared:
-    """Loads and analyses the inputs. The space holds only what the export formats can store."""
+def prepare(inputs: Inputs, tracker: ProgressTracker) -> tuple[Job, Task, Space]:
+    """`resolve` for this machine, for a command that needs no more."""
+    return resolve(inputs, tracker, local_hardware(inputs.job), {})[:3]
+
+
+def resolve(
+    inputs: Inputs, tracker: ProgressTracker, hardware: Hardware, earlier: Settings
+) -> Prepared:
+    """Loads and analyses the inputs, and decides what the job leaves to its effort and formats.
+
+    `earlier` is what a stopped run decided. The space holds only what the formats can store.
+    Sample counts follow in `plan_workload`.
+    """
     task = inputs.load()
     tracker.begin("analysing")
     warn_of_randomness(task)
-    job, space = job_and_space(with_steps(inputs.job, task), task)
+    job = with_steps(inputs.job, task)
+    flops = _training_flops(job, task) if effort_of(job, hardware) == "thorough" else None
+    resolved = left_open(job, {**planned_search(job, hardware, flops), **earlier})
+    job, space = job_and_space(with_settings(job, resolved), task)
     release_freed_memory()
-    return Prepared(job, task, space)
+    return Prepared(job, task, space, resolved)
+
+
+def local_hardware(job: Job) -> Hardware:
+    """The workers that this machine gives the job."""
+    has_gpus = job.workers.gpus_per_worker != 0 and torch.cuda.device_count() > 0
+    if job.workers.count == 0 or effort_of(job, Hardware(1, has_gpus)) != "thorough":
+        return Hardware(1, has_gpus)  # Counting processors as Ray does would import it.
+    return hardware_of(job, [this_machine()])
+
+
+def _training_flops(job: Job, task: Task) -> float | None:
+    """The model's FLOPs, or None if it is not to be trained unless the job says so."""
+    if job.workers.offload is True or is_large(task.model) or "gguf" in job.export.formats:
+        return None
+    try:
+        with torch.no_grad(), seeded(0):
+            outputs = run_model(
+                share_model(task.model).train(), task.example.map(torch.clone).inputs
+            )
+            if task.example.target is not None:
+                task.objective.loss(outputs, task.example.target)
+    except Exception:  # The model may need more than its inputs, or the task have no loss.
+        return None
+    return count_flops(task.model, task.example)
 
 
 def with_steps(job: Job, task: Task) -> Job:
@@ -157,24 +204,23 @@ def local_training(
     Its training goes on from the store's checkpoint, which is deleted when the block ends well.
     """
     checkpoint = Checkpoint(store, training_facts(workload, task, policy))
-    stages = train_stages(workload) if policy is None else apply_stages(workload)
     log = WorkerLog(store, workload.job.cluster.env)
     device = local_device(workload.job, log)
-    rate = seconds_per_pass(workload) if device.type == "cpu" else None
-    estimator = ThroughputEstimator(workload, stages, Clock(), tracker.began, rate)
-    tracker.forecast = estimator.seconds_left
+    deadline = make_deadline(workload, None, Clock(), tracker.began)
+    deadline.threads = local_threads(workload.job)
+    tracker.forecast = partial(deadline.seconds_left, planned_work(workload.job, None))
     pool: Pool = LocalPool(
-        Evaluator(workload, local_feed(task.data), device), estimator.observe, log
+        Evaluator(workload, local_feed(task.data), device), deadline.observe, log
     )
     with ExitStack() as stack, log.explaining():
         if workload.job.finetune.workers > 1 and workload.job.delivery_steps:
             from automl.workers.distributed.data_parallel import data_parallel_pool
 
             pool = stack.enter_context(
-                data_parallel_pool(pool, workload, task.data, estimator.observe, log)
+                data_parallel_pool(pool, workload, task.data, deadline.observe, log)
             )
         yield RunContext(
-            workload, pool, tracker, store, estimator, checkpoint=checkpoint, worker_log=log
+            workload, pool, tracker, store, deadline, checkpoint=checkpoint, worker_log=log
         )
     checkpoint.delete()
 

@@ -68,8 +68,6 @@ def notes_about(
             f"budget.bytes limits {limited}, the file to deploy. {Pt2.path} holds the same model "
             "in floats, to check it against in PyTorch."
         )
-    if winner.tightened:
-        yield "The winner missed the latency budget when measured, and was made smaller."
     if not _wants_speed(result):
         yield from _no_speed_up(result, context)
     if "channels" in context.job.compress and context.job.channels.multiple == 1:
@@ -130,4 +128,4 @@ def odd_width_notes(result: RunResult) -> Iterator[str]:
 
 
 def _had_time_to_train(context: RunContext) -> bool:
-    return context.schedule is None or context.schedule.has_trained
+    return context.deadline is None or not context.deadline.cuts

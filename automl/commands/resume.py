@@ -33,7 +33,7 @@ def stored_inputs(
 ) -> Inputs:
     path = download(store.locate(JOB_FILE))
     job = read_job(path, overrides)
-    require_same_settings(fixed_settings(read_job(path)), job, store)
+    require_same_settings(fixed_settings(read_job(path)), job, store, {})
     for name, given in (("model", model), ("data", data)):
         if given is None and getattr(job, name).source == IN_MEMORY:
             raise InputError(

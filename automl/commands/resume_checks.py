@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,11 @@ from pydantic import BaseModel
 
 from automl.commands.behaviour import some_outputs, task_results
 from automl.config.inputs import IN_MEMORY
-from automl.config.methods import RankSettings
 from automl.config.normalising import plain
 from automl.config.paths import PATH_KEYS
 from automl.config.reading import job_from_mapping
 from automl.config.schema import Job
-from automl.config.structure import ResolutionSettings
+from automl.config.section import with_settings
 from automl.config.task import CODE_KEYS, SCORES
 from automl.errors import InputError
 from automl.methods.space import Space
@@ -41,39 +39,19 @@ _FREE = ("name", "time_limit", "cluster", "workers", *PATH_KEYS)
 _DECISIVE = ("workers.threads",)
 """Threads change the order of floating-point sums."""
 _AFTER_CALIBRATION = (
-    *("budget", "search", "finetune", "export", "sweep", "samples.test"),
-    # A probe's own key says which of these it used.
-    *("repair.screening", "repair.final", "samples.screening"),
+    *("budget", "effort", "search", "finetune", "export", "sweep"),
+    *("samples.test", "samples.screening"),  # A probe's own key has its number of samples.
 )
-
-
-_PLANNED = (
-    *("samples.calibration", "samples.screening", "samples.reward", "samples.test"),
-    *("search.episodes", "search.shortlist", "search.finalists"),
-    *("bits.range", "bits.first_and_last", "codebook.first_and_last"),
-)
-"""At `auto`, these take whatever value a stopped run started with."""
-_OFF_IN_FORMAT_1 = (
-    "bits.matrices",
-    "codebook.matrices",
-    "sparsity.matrices",
-    "model.fold",
-    "model.inherit",
-)
-_ADDED: tuple[tuple[str, Any], ...] = (
-    *(("data.pack", None), ("data.pack", False), ("bits.reduce_range", True)),
-    *(("task.pooling", "auto"), ("task.pooling", "none")),
-    *(("model.dtype", "auto"), ("model.dtype", "float32")),
-    *((key, True) for key in _OFF_IN_FORMAT_1),
-    ("model.keep", "auto"),
-    ("repair.reconstruct", 0),
-    *(("depth.unit", "auto"), ("depth.pins", {})),
-    *((f"resolution.{key}", value) for key, value in ResolutionSettings()),
-    *((f"rank.{key}", value) for key, value in RankSettings()),
-)
-"""Settings that format 1 lacked. At these defaults they leave its digests as they were."""
 _COMMAND = "the command"
-_FREE_IN_TRAINING = ("export.", "finetune.time_limit", "finetune.workers", "finetune.log_every")
+_FREE_IN_TRAINING = (
+    "search.lag",
+    "search.episodes",
+    "search.patience",
+    "export.",
+    "finetune.time_limit",
+    "finetune.workers",
+    "finetune.log_every",
+)
 _ONLY_COMPRESSING = ("budget.", "search.", "repair.", "sweep")
 
 
@@ -124,12 +102,15 @@ def read_identity(store: Store) -> Identity | None:
     return None if content is None else Identity.parse(content, store.locate(IDENTITY_FILE))
 
 
-def require_same_settings(started_with: Mapping[str, Any], job: Job, store: Store) -> None:
+def require_same_settings(
+    started_with: Mapping[str, Any], job: Job, store: Store, resolved: Mapping[str, Any]
+) -> None:
+    """`resolved` is what the run made of the settings that were at `auto`."""
     # A setting that a later release added is at its default, and is not compared.
     for key, value in fixed_settings(job).items():
         # Code that was passed from Python may be named by its file instead.
         is_named_now = started_with.get(key) == IN_MEMORY and value not in (None, *SCORES)
-        is_left_open = key in _PLANNED and value == "auto"
+        is_left_open = value == "auto" or (key in resolved and resolved[key] == value)
         if started_with.get(key, value) != value and not (is_named_now or is_left_open):
             raise InputError(
                 f"The run in {store.location} started with {key}={json.dumps(started_with[key])}, "
@@ -144,20 +125,13 @@ def as_started(job: Job, store: Store) -> Job:
     if (identity := read_identity(store)) is not None:
         started_with = identity.settings
     elif (header := read_checkpoint(store)) is not None and header.state.intervals:
-        started_with = header.facts
-        own = job_for_stopped_run(job.model_dump(exclude_unset=True), started_with)
+        started_with = {k: v for k, v in header.facts.items() if not k.startswith("samples.")}
+        own = job_for_stopped_run(job.model_dump(exclude_unset=True), header.facts)
         job = job_from_mapping(own, Path.cwd())
     else:
         return job
-    for key in _PLANNED:
-        if attrgetter(key)(job) == "auto":
-            job = _with_setting(job, key, started_with.get(key, "auto"))
-    return job
-
-
-def _with_setting(job: Job, key: str, value: Any) -> Job:
-    name, setting = key.split(".")
-    return job.model_copy(update={name: getattr(job, name).model_copy(update={setting: value})})
+    left = (key for key, value in fixed_settings(job).items() if value == "auto")
+    return with_settings(job, {key: started_with[key] for key in left if key in started_with})
 
 
 def require_same_inputs(started_with: Identity, now: Identity, store: Store) -> None:
@@ -190,13 +164,12 @@ def require_same_inputs(started_with: Identity, now: Identity, store: Store) -> 
 def calibration_digest(identity: Identity) -> str:
     """A digest that is equal for searches whose calibration and probes are the same."""
     settings = {k: v for k, v in identity.settings.items() if not _among(k, _AFTER_CALIBRATION)}
-    settings = dict(each for each in settings.items() if each not in _ADDED)
-    if (effort := identity.effort) is not None:
-        settings |= {"samples.calibration": effort.calibration, "samples.reward": effort.reward}
+    sampled = ("samples.calibration", "samples.reward")
+    settings |= {key: identity.resolved.get(key) or settings[key] for key in sampled}
     # Rounded, as another processor's last digits differ.
     scale = max(map(abs, identity.outputs), default=0.0) or 1.0
     outputs = [f"{scale:.2g}", *(round(100 * each / scale) for each in identity.outputs)]
-    described = identity.model_dump(exclude={"effort", "results"}) | {
+    described = identity.model_dump(exclude={"resolved", "results"}) | {
         "settings": settings,
         "outputs": outputs,
     }
@@ -221,7 +194,7 @@ def training_facts(workload: Workload, task: Task, policy: Policy | None) -> Map
         workload.recipe,
         _FREE_IN_TRAINING + (_ONLY_COMPRESSING if policy is None else ()),
     )
-    settings = fixed_settings(workload.job)
+    settings = fixed_settings(workload.job) | dict.fromkeys(workload.open_samples, "auto")
     outputs = some_outputs(task.model, task.example)
     results = {"the model": outputs, **task_results(task), **_teacher_results(recipe.teacher, task)}
     policy_text = "None" if policy is None else canonical_text(policy)

@@ -1,21 +1,23 @@
-"""`search`: everything that can be checked is checked, and only then does Ray start."""
+"""`search`: everything that can be checked is checked, and only then does the work begin."""
 
-import time
-from contextlib import ExitStack
-from dataclasses import replace
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from functools import partial
 
-from automl.commands.estimates import fitted_to_limit, local_workers
-from automl.commands.finish import Finished, Run, conclude
+from automl.commands.estimates import make_deadline, planned_work
+from automl.commands.finish import Finished, Run, conclude, metric_of
 from automl.commands.inputs import Inputs
+from automl.commands.pools import SearchPool
 from automl.commands.preflight import require_sound_samples, require_useful_score
-from automl.commands.prepare import plan_recipe, prepare, read_saved_agent
-from automl.commands.profile import timed_space
+from automl.commands.prepare import plan_recipe, read_saved_agent, resolve
+from automl.commands.profile import TimedSpace, timed_space
 from automl.commands.rehearsal import rehearse
 from automl.commands.resume import reopen, saying_how_to_resume
 from automl.commands.resume_checks import (
     as_started,
     calibration_digest,
+    fixed_settings,
     identity_of,
     read_identity,
     require_same_inputs,
@@ -25,33 +27,39 @@ from automl.commands.resume_checks import (
 )
 from automl.config.reading import dump_job
 from automl.config.schema import Job
+from automl.config.section import number, with_settings
 from automl.envs.rewards import needs_budget
 from automl.errors import InputError
 from automl.methods.budgeted import reachable_limits
 from automl.methods.space import Space
-from automl.models.torch_state import release_freed_memory
 from automl.policies.writing import policy_files, with_ratios
+from automl.reporting import formatting as fmt
+from automl.reporting.verdict import is_large_loss
+from automl.runs.episodes import SavedAgent
 from automl.runs.folder import apply_command, close_run, read_clock, require_unused
 from automl.runs.latency import LATENCY_FILE
+from automl.runs.migrations import FORMAT, forget_old_work
 from automl.runs.policy import POLICY_FILE
 from automl.runs.result import FRONT_FOLDER, JOB_FILE, RESULT_FILE, SearchSummary
-from automl.runs.state import BEST_FOLDER, CLOCK_FILE, IDENTITY_FILE, STATUS_FILE
+from automl.runs.state import BEST_FOLDER, CLOCK_FILE, IDENTITY_FILE, STATUS_FILE, Identity
 from automl.runs.status_writer import writing_status
 from automl.runs.storage.store import MemoryStore, Store
 from automl.searching.context import RunContext, SearchCallbacks
+from automl.searching.deadline import Deadline
 from automl.searching.episodes import forget_hopeless_episodes
-from automl.searching.estimator import ThroughputEstimator, seconds_per_pass
+from automl.searching.finalists import Finalist
+from automl.searching.goals import make_goal
 from automl.searching.progress import ProgressTracker
-from automl.searching.schedule import Schedule
 from automl.searching.search import SearchOutcome, run_stages
-from automl.searching.stages import STARTING, search_stages
+from automl.searching.stages import STARTING
+from automl.task.task import Task
 from automl.workers.caching import CachingPool, Ledger
-from automl.workers.distributed.pickling import pack
-from automl.workers.distributed.pool import RayPool
-from automl.workers.distributed.session import check_machine, ray_session
-from automl.workers.effort import format_1_effort
+from automl.workers.candidates import Score
 from automl.workers.worker_log import WorkerLog
-from automl.workers.workload import plan_workload
+from automl.workers.workload import Workload, make_workload
+
+_REPEATED = ("effort", "finetune.steps", "search.candidate_steps")
+"""What a `thorough` run's job file records, so that `apply` trains as it did on any machine."""
 
 
 def run_search(
@@ -78,140 +86,157 @@ def run_search(
             stack.enter_context(store.exclusive())
             stack.enter_context(saying_how_to_resume(store, inputs))
             if (earlier := read_identity(store)) is not None:
-                require_same_settings(earlier.settings, inputs.recorded or job, store)
+                require_same_settings(
+                    earlier.settings, inputs.recorded or job, store, earlier.resolved
+                )
             if store.exists(RESULT_FILE):
                 return reopen(inputs, store, tracker)
-        check_machine(job, address)
-        search = _Search(inputs, store, tracker, address, shared)
+        pool = stack.enter_context(closing(SearchPool(address)))
+        search = _checked(inputs, store, tracker, pool)
         if not goes_on:
             # Only now, so that bad input leaves nothing behind.
             stack.enter_context(store.exclusive())
             require_unused(store)
             stack.enter_context(saying_how_to_resume(store, inputs))
-        finished = search.run(address, callbacks or SearchCallbacks())
+        finished = _run(search, store, tracker, pool, shared, callbacks or SearchCallbacks())
         close_run(store)
     tracker.finish()
     return finished
 
 
+@dataclass(frozen=True)
 class _Search:
-    """A search whose inputs have passed every check that needs no Ray."""
+    """A search whose inputs have passed every check. Its workload has the resolved job."""
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        store: Store,
-        tracker: ProgressTracker,
-        address: str | None,
-        shared: Store | None,
-    ) -> None:
-        job, task, space = prepare(replace(inputs, job=as_started(inputs.job, store)), tracker)
-        self._inputs, self._store, self._tracker, self._task = inputs, store, tracker, task
-        self._identity = identity_of(inputs.recorded or inputs.job, task, space)
-        if (earlier := read_identity(store)) is not None:
-            require_same_inputs(earlier, self._identity, store)
-        self._timed = None
-        if job.budget.latency is not None:
-            self._timed = timed_space(job, task, space, store, tracker)
-            space = self._timed.space
-        self._limits = reachable_limits(space, job.budget)
-        _require_choice(space)
-        if job.search.reward == "sparsity" and not task.objective.higher_is_better:
-            raise InputError(
-                f"The sparsity reward multiplies the score, and less {task.objective.metric} is "
-                "better. Give budget.nonzeros and keep the accuracy reward."
-            )
-        recipe = plan_recipe(job, task, space, store, is_search=True)
-        effort = None if earlier is None else earlier.effort or format_1_effort(job, space)
-        workload = plan_workload(job, task, space, recipe, effort)
-        # This machine's speed says nothing of a cluster's workers, nor of a GPU.
-        self._workers = local_workers(job) if address is None else None
-        rate = seconds_per_pass(workload) if self._workers else None
-        if rate and earlier is None:
-            spent = time.monotonic() - tracker.began
-            workload = fitted_to_limit(workload, task, rate, spent, may_refuse=shared is None)
-        workload = workload.with_samples(task)
-        self._identity = self._identity.model_copy(update={"effort": workload.effort})
-        self._identity = with_teacher(self._identity, workload.recipe.teacher, task)
-        self._saved_agent = read_saved_agent(job, space)
-        self._identity = with_saved_agent(self._identity, self._saved_agent)
-        self._shared = shared and shared.child(calibration_digest(self._identity))
-        if earlier is not None:
-            require_same_inputs(earlier, self._identity, store)
-        else:  # A resumed run has been through this.
-            require_useful_score(workload)
-            require_sound_samples(workload, task)
-            rehearse(workload)
-        self._workload = workload.without_samples()
-        self._job_text = dump_job(inputs.recorded or inputs.job)
-        self._packed = pack(workload, "model"), pack(task.data, "data")
-        self._estimator = ThroughputEstimator(
-            self._workload, search_stages(workload), read_clock(store), tracker.began, rate
+    inputs: Inputs
+    task: Task
+    workload: Workload
+    limits: dict[str, float]
+    timed: TimedSpace | None
+    identity: Identity
+    saved_agent: SavedAgent | None
+
+
+def _checked(inputs: Inputs, store: Store, tracker: ProgressTracker, pool: SearchPool) -> _Search:
+    earlier = read_identity(store)
+    started = replace(inputs, job=as_started(inputs.job, store))
+    job, task, space, resolved = resolve(
+        started, tracker, pool.hardware(started.job), earlier.resolved if earlier else {}
+    )
+    identity = identity_of(inputs.recorded or inputs.job, task, space)
+    if earlier is not None:
+        require_same_inputs(earlier, identity, store)
+    timed = timed_space(job, task, space, store, tracker) if job.budget.latency else None
+    space = timed.space if timed else space
+    limits = reachable_limits(space, job.budget)
+    _require_searchable(job, task, space)
+    workload = make_workload(job, task, space, plan_recipe(job, task, space, store, is_search=True))
+    settings, saved_agent = fixed_settings(workload.job), read_saved_agent(job, space)
+    resolved = {key: settings[key] for key in (*resolved, *workload.open_samples)}
+    identity = with_teacher(identity, workload.recipe.teacher, task)
+    identity = with_saved_agent(identity, saved_agent).model_copy(update={"resolved": resolved})
+    if earlier is not None:
+        require_same_inputs(earlier, identity, store)
+    else:  # A resumed run has been through this.
+        require_useful_score(workload)
+        require_sound_samples(workload, task)
+        rehearse(workload)
+    pool.load(workload, task.data)
+    return _Search(inputs, task, workload.without_samples(), limits, timed, identity, saved_agent)
+
+
+def _run(
+    search: _Search,
+    store: Store,
+    tracker: ProgressTracker,
+    pool: SearchPool,
+    shared: Store | None,
+    callbacks: SearchCallbacks,
+) -> Finished:
+    workload, timed, job = search.workload, search.timed, search.workload.job
+    _begin(search, store)
+    deadline = make_deadline(workload, job.time_limit, read_clock(store), tracker.began)
+    tracker.forecast = partial(deadline.seconds_left, planned_work(job, len(workload.space.slots)))
+    log = WorkerLog(store, job.cluster.env)
+    # A sweep's other trials would disturb the clock.
+    is_timed = timed is not None and timed.is_local and shared is None
+    with writing_status(store, partial(_status_files, search, tracker, deadline)), log.explaining():
+        pool.start(deadline, log, partial(tracker.begin, STARTING))
+        context = RunContext(
+            workload,
+            CachingPool(pool, Ledger(store, retry_failures=forget_hopeless_episodes(store))),
+            tracker,
+            store,
+            deadline,
+            saved_agent=search.saved_agent,
+            callbacks=callbacks,
+            worker_log=log,
         )
+        searched = run_stages(
+            context,
+            make_goal(context, search.limits, is_timed=is_timed),
+            shared=shared and shared.child(calibration_digest(search.identity)),
+            on_first_build=partial(_warn_of_ruin, context),
+            start_workers=pool.spread_if_time,
+        )
+        result, delivery = conclude(context, searched.winner, searched.rivals, "search")
+        pool.close()
+        command = partial(_apply_command, search.inputs, job, store)
+        facts = {
+            "search": _summary(job, searched, max(len(pool.devices()), 1)),
+            "device": "+".join(sorted(set(pool.devices()))) or result.device,
+            "apply_command": command(POLICY_FILE),
+            "front": with_ratios(context.space, searched.front),
+            "front_command": command(f"{FRONT_FOLDER}/NAME.txt"),
+            "latency_basis": timed and timed.basis(is_timed),
+            "notes": (*result.notes, *deadline.notes(), *_idle_workers_note(job)),
+        }
+        run = Run(search.inputs, search.task, store, deadline.origin)
+        result = result.model_copy(update=facts)
+        return run.finish(context, searched.winner, result, delivery, searched.episodes)
 
-    def run(self, address: str | None, callbacks: SearchCallbacks) -> Finished:
-        store, tracker, job = self._store, self._tracker, self._inputs.job
-        estimator = self._estimator
-        tracker.forecast = estimator.seconds_left
-        estimator.workers = lambda: self._workers or 1
-        tracker.begin(STARTING)
-        schedule = Schedule(estimator, store, job.time_limit)
-        shared = self._shared
-        # A sweep's other trials would disturb the clock.
-        is_local = self._timed is not None and self._timed.is_local and shared is None
-        log = WorkerLog(store, job.cluster.env)
-        with ExitStack() as posting, log.explaining():
-            with (
-                ray_session(job, address) as demand,
-                RayPool(*self._packed, demand, job.workers, estimator.observe, log) as pool,
-            ):
-                del self._packed  # The object store has it now.
-                release_freed_memory()
-                estimator.workers = lambda: self._workers or pool.ready_workers()
-                store.write(JOB_FILE, self._job_text.encode())
-                if not store.exists(IDENTITY_FILE):
-                    store.write(IDENTITY_FILE, self._identity.dump())
-                if self._timed is not None:
-                    store.write(LATENCY_FILE, self._timed.table.dump())
-                posting.enter_context(writing_status(store, self._status_files))
-                ledger = Ledger(store, retry_failures=forget_hopeless_episodes(store))
-                context = RunContext(
-                    self._workload,
-                    CachingPool(pool, ledger),
-                    tracker,
-                    store,
-                    estimator,
-                    schedule,
-                    saved_agent=self._saved_agent,
-                    callbacks=callbacks,
-                    worker_log=log,
-                )
-                searched = run_stages(context, self._limits, shared, times_finalists=is_local)
-                result, delivery = conclude(context, searched.winner, searched.rivals, "search")
-            command = partial(_apply_command, self._inputs, context.job, store)
-            facts = {
-                "search": _summary(job, searched, max(len(pool.devices), 1)),
-                "device": "+".join(sorted(set(pool.devices))) or result.device,
-                "apply_command": command(POLICY_FILE),
-                "front": with_ratios(context.space, searched.front),
-                "front_command": command(f"{FRONT_FOLDER}/NAME.txt"),
-                "latency_basis": self._timed and self._timed.basis(is_local),
-                "notes": (*result.notes, *schedule.notes(), *_idle_workers_note(job)),
-            }
-            result = result.model_copy(update=facts)
-            run = Run(self._inputs, self._task, store, estimator.origin)
-            return run.finish(context, searched.winner, result, delivery, searched.episodes)
 
-    def _status_files(self, error: str | None) -> dict[str, bytes]:
-        """The best policy so far, the status and the clock."""
-        space, identity, files = self._workload.space, self._identity, {}
-        if (values := self._tracker.best) is not None:
-            best = policy_files(
-                space, space.policy(values), identity.architecture, identity.weights
-            )
-            files = {f"{BEST_FOLDER}/{name}": content for name, content in best.items()}
-        status, clock = self._tracker.current().stopped_by(error), self._estimator.clock()
-        return {**files, STATUS_FILE: status.dump(), CLOCK_FILE: clock.dump()}
+def _begin(search: _Search, store: Store) -> None:
+    """Writes what a resume needs."""
+    job, resolved = search.inputs.recorded or search.inputs.job, search.identity.resolved
+    if resolved.get("effort", job.effort) == "thorough":
+        job = with_settings(job, {key: resolved[key] for key in _REPEATED if key in resolved})
+    store.write(JOB_FILE, dump_job(job).encode())
+    if (earlier := read_identity(store)) is None or earlier.format < FORMAT:
+        if earlier is not None:
+            forget_old_work(store)
+        store.write(IDENTITY_FILE, search.identity.dump())
+    if search.timed is not None:
+        store.write(LATENCY_FILE, search.timed.table.dump())
+
+
+def _status_files(
+    search: _Search, tracker: ProgressTracker, deadline: Deadline, error: str | None
+) -> dict[str, bytes]:
+    """The policy that would be delivered now, the status and the clock."""
+    space, identity, files = search.workload.space, search.identity, {}
+    if (values := tracker.best) is not None:
+        best = policy_files(space, space.policy(values), identity.architecture, identity.weights)
+        files = {f"{BEST_FOLDER}/{name}": content for name, content in best.items()}
+    status, clock = tracker.current().stopped_by(error), deadline.clock()
+    return {**files, STATUS_FILE: status.dump(), CLOCK_FILE: clock.dump()}
+
+
+def _warn_of_ruin(context: RunContext, first: Finalist) -> None:
+    """Says at once what the rest of the search is unlikely to mend."""
+    original, metric = context.pool.submit(Score()).result(), metric_of(context.workload.objective)
+    before, after = original.score, first.scores.score
+    if before is None or after is None or context.job.delivery_steps > first.steps:
+        return
+    # Only beyond the sampling error, as the reward samples may be few.
+    margin = (first.scores.margin_from(original) or 0.0) * (1 if metric.higher_is_better else -1)
+    if is_large_loss(metric, before, after + margin):
+        logging.getLogger(__name__).warning(
+            "This budget does much harm: in the first model, %s goes from %s to %s on the reward "
+            "samples. More search seldom wins much of that back. Consider stopping here, to "
+            "loosen the budget or to set effort=thorough, which fine-tunes.",
+            *(metric.name, fmt.score(metric, before), fmt.score(metric, after)),
+        )
 
 
 def require_goal(job: Job) -> None:
@@ -239,7 +264,12 @@ def require_goal(job: Job) -> None:
         )
 
 
-def _require_choice(space: Space) -> None:
+def _require_searchable(job: Job, task: Task, space: Space) -> None:
+    if job.search.reward == "sparsity" and not task.objective.higher_is_better:
+        raise InputError(
+            f"The sparsity reward multiplies the score, and less {task.objective.metric} is "
+            "better. Give budget.nonzeros and keep the accuracy reward."
+        )
     if all(len(slot.values) == 1 for slot in space.slots):
         raise InputError(
             "There is nothing to search: every slot is frozen or pinned. `automl inspect` says "
@@ -250,6 +280,7 @@ def _require_choice(space: Space) -> None:
 def _summary(job: Job, searched: SearchOutcome, workers: int) -> SearchSummary:
     return SearchSummary(
         **job.search.model_dump(include={"agent", "reward", "seed", "prior", "candidate_steps"}),
+        effort=job.effort,
         episodes=len(searched.episodes),
         failed_episodes=sum(episode.reward is None for episode in searched.episodes),
         workers=workers,
@@ -260,8 +291,8 @@ def _summary(job: Job, searched: SearchOutcome, workers: int) -> SearchSummary:
 
 
 def _idle_workers_note(job: Job) -> list[str]:
-    count, lag = job.workers.count, job.search.lag
-    if count == "auto" or count <= lag:
+    count, lag = number(job.workers.count), number(job.search.lag)
+    if count <= lag or not job.search.episodes:
         return []
     return [
         f"Only search.lag={lag} episodes are ever scored at once, so {count - lag} of the "

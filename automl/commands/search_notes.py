@@ -1,6 +1,5 @@
 """What a report says of the search itself: what it gained, and how it ended."""
 
-import math
 from collections.abc import Iterator
 
 from automl.envs.rewards import needs_budget
@@ -13,35 +12,18 @@ def search_notes(result: RunResult) -> Iterator[str]:
     if search.gain is not None:
         yield _gain_note(search.gain, by_divergence=needs_budget(search.reward))
     if search.episodes and result.best_from != "agent":
-        ending = f"did not beat the {result.best_from} policy, so that is the one delivered."
-        if search.gain is not None and search.gain.share > 0:
-            measure = "divergence" if search.reward == "fidelity" else "score"
-            yield f"But by the {measure} on all reward samples, which decides, the agent {ending}"
-        else:
-            yield f"The agent {ending}"
-    if search.reward == "accuracy" and result.budget.keys().isdisjoint({"latency", "score_drop"}):
-        yield from _passed_over(result)
+        yield "The agent did not clearly beat the prior, so that is the one delivered."
     if search.stopped_early:
         yield (
-            f"The search ended after {search.episodes} episodes, as it had stopped finding better "
-            "policies or had none left to try. A number in search.episodes makes it go on longer."
+            f"The search ended after {search.episodes} episodes, as its gains no longer paid for "
+            "their time or it had no policy left to try. A number in search.episodes "
+            "makes it go on longer."
         )
     if search.failed_episodes:
         yield (
             f"{search.failed_episodes} candidates failed and were skipped; "
             "episodes.jsonl has their errors."
         )
-
-
-def _passed_over(result: RunResult) -> Iterator[str]:
-    finalists = {"prior": result.prior, "uniform": result.uniform, "agent": result.agent}
-    rewards = {n: f.reward for n, f in finalists.items() if f and f.reward is not None}
-    for name in ("prior", "uniform"):
-        if rewards.get(name, -math.inf) > rewards.get(result.best_from, math.inf):
-            yield (
-                f"The {name} policy has a better score on the reward samples, but that may be "
-                "chance, and its divergence is clearly higher."
-            )
 
 
 def _gain_note(gain: Gain, *, by_divergence: bool) -> str:

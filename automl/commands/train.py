@@ -16,6 +16,7 @@ from automl.commands.resume import saying_how_to_resume
 from automl.commands.resume_checks import as_started, holds_stopped_train
 from automl.config.reading import dump_job
 from automl.config.schema import Job
+from automl.config.section import number
 from automl.errors import InputError
 from automl.export.weights_file import dump_weights
 from automl.models.cloning import share_model
@@ -38,7 +39,7 @@ def run_train(inputs: Inputs, store: Store, tracker: ProgressTracker) -> Finishe
     started, job_text = time.monotonic(), dump_job(inputs.job)
     inputs = replace(inputs, purpose="train")
     _require_ours(store)
-    if not inputs.job.finetune.steps and not inputs.job.finetune.epochs:
+    if not number(inputs.job.finetune.steps) and not inputs.job.finetune.epochs:
         raise InputError("finetune.steps is 0, so there is nothing to do. Set finetune.steps=1000.")
     job, task, space = prepare(
         replace(inputs, job=_for_training(as_started(inputs.job, store))), tracker
@@ -60,7 +61,6 @@ def run_train(inputs: Inputs, store: Store, tracker: ProgressTracker) -> Finishe
             saying_how_to_resume(store, inputs),
             _resumable(store, context.checkpoint, job_text),
         ):
-            context.begin(TRAINING, job.finetune.steps)
             start = share_model(task.model)
             if not is_new:
                 space.inherited.zeros.attach(start)
@@ -69,7 +69,7 @@ def run_train(inputs: Inputs, store: Store, tracker: ProgressTracker) -> Finishe
                 context.pool.submit(Score()).result(),
             )
             untrained = Finalist.untrained("training", (), weights, scores)
-            [trained] = fine_tune(context, [untrained], job.finetune.steps, TRAINING)
+            [trained] = fine_tune(context, [untrained], job.delivery_steps, TRAINING)
             if trained.diverged and trained.steps == 0:
                 raise InputError(
                     f"The loss became NaN at a learning rate of {recipe.peak_lr:g}. "
@@ -96,7 +96,9 @@ def _for_training(job: Job) -> Job:
     search = job.search.model_copy(update={"reward": "accuracy", "candidate_steps": 0})
     limits = [each for each in (job.time_limit, job.finetune.time_limit) if each is not None]
     finetune = job.finetune.model_copy(update={"time_limit": min(limits, default=None)})
-    return job.model_copy(update={"compress": [], "search": search, "finetune": finetune})
+    return job.model_copy(
+        update={"compress": [], "effort": "standard", "search": search, "finetune": finetune}
+    )
 
 
 @contextmanager

@@ -43,9 +43,11 @@ TimeLimit = Duration
 class WorkerSettings(Section):
     """`workers`: the number of Ray workers, their resources, retries and arithmetic."""
 
-    count: PositiveInt | Auto = "auto"
+    count: NonNegativeInt | Auto = "auto"
+    """With 0 there is no Ray, and all work runs in the process that searches."""
     gpus_per_worker: NonNegativeFloat | Auto = "auto"
-    threads: PositiveInt = 1
+    threads: PositiveInt | Auto = "auto"
+    """`auto` is one for a Ray worker, and all of torch's for work in this process."""
     resources: dict[str, PositiveFloat] = Field(default_factory=dict)
     start_timeout: Duration = 600.0
     work_timeout: Duration = 3600.0
@@ -56,6 +58,11 @@ class WorkerSettings(Section):
     """Whether a GPU uses only kernels that give the same result every time, which is slower."""
     offload: bool | Auto = "auto"
     """Whether the weights stay in host memory, and go to the GPU only while they are used."""
+
+    @property
+    def threads_each(self) -> int:
+        """Of a Ray worker."""
+        return 1 if self.threads == "auto" else self.threads
 
     @model_validator(mode="after")
     def _ray_can_give_it(self) -> Self:

@@ -15,16 +15,14 @@ from automl.config.methods import (
     MethodName,
     RankSettings,
 )
-from automl.config.section import Auto, Fraction, Section
+from automl.config.section import Auto, Fraction, Section, number
 from automl.config.sparsity import SparsitySettings
 from automl.config.structure import DepthSettings, ResolutionSettings
 from automl.config.sweep import SweepSettings
 from automl.config.task import TaskSettings
 from automl.config.training import FinetuneSettings
 
-Repair = Literal["none", "cached", "quick", "light", "sequential"]
-JOINT_REPAIRS = ("light", "sequential")
-"""Those that fit layers jointly. The others favour some methods, so they misrank mixes."""
+Repair = Literal["none", "cached", "sequential"]
 ExportFormat = Literal["pt2", "onnx", "hf", "gguf"]
 _Rate = Annotated[float, Field(gt=0, le=1)]
 if TYPE_CHECKING:
@@ -33,6 +31,8 @@ else:
     AgentName = Literal[tuple(AGENTS)]
 
 MOST_CALIBRATION, MOST_REWARD = 1024, 4096
+LAG = 8
+"""The episodes in flight, unless a job has more workers than these would keep busy."""
 
 
 class SampleSettings(Section):
@@ -56,9 +56,8 @@ class SampleSettings(Section):
 
 
 class RepairSettings(Section):
-    """How a compressed model's weights are refitted: for screening, and for the finalists."""
+    """How the weights of a model that may be delivered are refitted."""
 
-    screening: Repair | Auto = "auto"
     final: Repair = "sequential"
     reconstruct: NonNegativeInt = 0
     """Passes of gradient reconstruction that `sequential` repair gives every later branch."""
@@ -110,21 +109,19 @@ class TpeSettings(Section):
 
 
 class SearchSettings(Section):
-    """The agent, its reward, and how many policies each stage of the search evaluates."""
+    """The agent, its reward, and how long it searches."""
 
     agent: AgentName = "ddpg"
-    episodes: PositiveInt | Auto = "auto"
+    episodes: NonNegativeInt | Auto = "auto"
     patience: PositiveInt | Auto | None = "auto"
-    """None never stops early, and nor does `auto` if `episodes` is a number."""
+    """Episodes without a gain that pays, after which no new round begins. None never stops."""
     seed: NonNegativeInt = 0
     reward: Literal["accuracy", "flops", "sparsity", "fidelity"] = "accuracy"
     tolerance: Fraction = 0.15
-    candidate_steps: NonNegativeInt = 0
+    candidate_steps: NonNegativeInt | Auto = "auto"
     prior: bool = True
     start_from: str | None = None
-    lag: PositiveInt = 8
-    shortlist: PositiveInt | Auto = "auto"
-    finalists: PositiveInt | Auto = "auto"
+    lag: PositiveInt | Auto = "auto"
     ddpg: DdpgSettings = DdpgSettings()
     random: RandomSettings = RandomSettings()
     cem: CemSettings = CemSettings()
@@ -169,6 +166,7 @@ class Job(Section):
     bits: BitsSettings = BitsSettings()
     codebook: CodebookSettings = CodebookSettings()
     budget: Budget = Budget()
+    effort: Literal["quick", "standard", "thorough", Auto] = "auto"
     latency: LatencySettings = LatencySettings()
     samples: SampleSettings = SampleSettings()
     repair: RepairSettings = RepairSettings()
@@ -183,7 +181,7 @@ class Job(Section):
     @property
     def delivery_steps(self) -> int:
         """The delivered model is fine-tuned at least as long as the candidates that were ranked."""
-        return max(self.finetune.steps, self.search.candidate_steps)
+        return max(number(self.finetune.steps), number(self.search.candidate_steps))
 
     @property
     def trains_from_scratch(self) -> bool:
@@ -196,6 +194,12 @@ class Job(Section):
                 "workers.offload keeps the weights off the GPU, where fine-tuning needs them. "
                 "Turn it off, or set finetune.steps and search.candidate_steps to 0"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _quick_has_no_agent(self) -> Self:
+        if self.effort == "quick" and number(self.search.episodes):
+            raise ValueError("effort=quick runs no episodes. Set search.episodes=auto")
         return self
 
     @model_validator(mode="after")

@@ -13,7 +13,7 @@ from pydantic import (
 
 from automl.config.execution import Duration
 from automl.config.inputs import ModelSettings
-from automl.config.section import Auto, Fraction, Section
+from automl.config.section import Auto, Fraction, Section, number
 
 PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 
@@ -64,7 +64,7 @@ class MonitorSettings(Section):
 class FinetuneSettings(Section):
     """`finetune`: the length, optimiser, schedule, distillation and checkpoints of training."""
 
-    steps: NonNegativeInt = 0
+    steps: NonNegativeInt | Auto = "auto"
     epochs: PositiveFloat | None = None
     finalist_steps: NonNegativeInt = 300
     time_limit: Duration | None = None
@@ -98,7 +98,7 @@ class FinetuneSettings(Section):
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:
-        if self.steps and self.epochs:
+        if number(self.steps) and self.epochs:
             raise ValueError("steps and epochs both give the length. Set steps=0 or epochs=null")
         if self.batch_size % (parts := self.workers * self.micro_batches):
             raise ValueError(

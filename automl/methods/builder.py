@@ -17,21 +17,16 @@ from automl.repair.cached import CachedRepair
 from automl.repair.candidate import Candidate, Resized, TrainingHooks
 from automl.repair.constraints import CachedConstraints
 from automl.repair.resized import ResizedRepair
-from automl.repair.sequential import (
-    LIGHT,
-    QUICK,
-    THOROUGH,
-    SequentialRepair,
-    light_samples,
-    quick_samples,
-)
+from automl.repair.sequential import THOROUGH, SequentialRepair
 from automl.runs.policy import Policy
 
 CalibrationStats = Mapping[str, Tensor]
 """The layers' statistics and every method's own, in one flat mapping that can be stored."""
 
 _STATISTICS = "statistics"
-_KEPT_REPAIRS = 3
+_FEW_SAMPLES = 64
+"""For what a method or the cheap repair measures on a candidate itself."""
+_KEPT_REPAIRS = 2
 """Each may hold its targets, and each input size needs its own."""
 
 
@@ -70,8 +65,7 @@ class Builder:
     ) -> None:
         """`reconstruct` is the job's `repair.reconstruct`."""
         longer = THOROUGH._replace(joint_passes=reconstruct, reconstructs=True)
-        final = longer if reconstruct else THOROUGH
-        self._configs = {"quick": QUICK, "light": LIGHT, "sequential": final}
+        self._config = longer if reconstruct else THOROUGH
         self._original, self._space = original, space
         stats = load_stats()
         self._method_stats = {method.name: stats_of(stats, method.name) for method in space.methods}
@@ -83,13 +77,12 @@ class Builder:
         self._cached = CachedRepair(original, space.layers, statistics)
         self._constraints = CachedConstraints(statistics)
         self._blind_constraints = CachedConstraints({})
-        self._few_samples = few = samples.slice(0, quick_samples(space.layers))
-        more = samples.slice(0, light_samples(space.layers))
-        self._samples = {"cached": few, "quick": few, "light": more, "sequential": samples}
+        self._samples, self._few_samples = samples, samples.slice(0, _FEW_SAMPLES)
         self._resized = {
-            k: ResizedRepair(original, space.layers, v) for k, v in self._samples.items()
+            "cached": ResizedRepair(original, space.layers, self._few_samples),
+            "sequential": ResizedRepair(original, space.layers, samples),
         }
-        self._sequential = LRUCache[tuple[Repair, str], SequentialRepair](_KEPT_REPAIRS)
+        self._sequential = LRUCache[str, SequentialRepair](_KEPT_REPAIRS)
 
     def build(
         self, policy: Policy, repair: Repair, training_hooks: TrainingHooks | None = None
@@ -113,7 +106,7 @@ class Builder:
             for choice in method.apply(choices, candidate, self._method_stats[method.name])
         )
         self._space.inherited.apply(candidate)
-        sequential = self._sequential_repair(repair, candidate.resized)
+        sequential = self._sequential_repair(candidate.resized) if repair == "sequential" else None
         constrained = [
             layer
             for layer in (*candidate.layers, *self._space.matrices)
@@ -128,7 +121,7 @@ class Builder:
             self._constraints.impose(candidate, constrained)
         is_changed = candidate.kept or candidate.edits or candidate.constraints
         if sequential and is_changed and candidate.layers:
-            if repair == "sequential" and self._has_large_stats:
+            if self._has_large_stats:
                 self._make_room()
             sequential.repair(candidate)
         for change in candidate.after_repair:
@@ -140,15 +133,12 @@ class Builder:
         for each in (self._statistics, self._cached, self._constraints):
             each.release()
 
-    def _sequential_repair(
-        self, repair: Repair, resized: Resized | None
-    ) -> SequentialRepair | None:
+    def _sequential_repair(self, resized: Resized | None) -> SequentialRepair:
         """The repair that fits a candidate to the original at the candidate's input size."""
-        if (config := self._configs.get(repair)) is None:
-            return None
-        if (key := (repair, repr(resized and resized.edit))) not in self._sequential:
+        if (key := repr(resized and resized.edit)) not in self._sequential:
             model, layers = self._original, self._space.layers
             if resized:
-                model, layers = self._resized[repair].reference(resized.edit), tuple(resized.layers)
-            self._sequential[key] = SequentialRepair(model, layers, self._samples[repair], config)
+                model = self._resized["sequential"].reference(resized.edit)
+                layers = tuple(resized.layers)
+            self._sequential[key] = SequentialRepair(model, layers, self._samples, self._config)
         return self._sequential[key]

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from automl.analysis.statistics import Statistics
-from automl.config.schema import Repair
 from automl.data.batch import Batch
 from automl.methods.cost import Plan
 from automl.repair.candidate import Candidate, TrainingHooks
@@ -40,6 +39,12 @@ class Slot:
     """Why the slot can only take its full value."""
     follows: str | None = None
     """An earlier slot of its method whose value it takes, as an export format may demand."""
+    removes: bool = False
+    """Whether its lower value takes its layers out, and all their other slots' errors with them."""
+    factorises: bool = False
+    """Whether its value is a rank, of which a layer that lost channels needs less."""
+    is_repaired: bool = True
+    """Whether sequential repair has later layers make up for its error."""
 
 
 def leaders_of(slots: Sequence[Slot]) -> list[int]:
@@ -67,10 +72,6 @@ class Method(Protocol):
     @property
     def measure(self) -> str:
         """The cost that the method is meant to lower."""
-
-    @property
-    def screening_repair(self) -> Repair:
-        """The cheapest repair that ranks this method's policies as the final one would."""
 
     @property
     def speed_advice(self) -> str:

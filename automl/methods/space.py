@@ -4,13 +4,12 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from automl.analysis.layers import Layer
 from automl.config.budget import Budget
-from automl.config.schema import Repair
 from automl.methods.cost import Cost, CostModel, Plan
 from automl.methods.inherited import Inherited
 from automl.methods.method import Method, Slot
@@ -65,11 +64,6 @@ class Space:
     def measure(self) -> str:
         """The cost by which one model counts as smaller than another."""
         return self.methods[-1].measure
-
-    @property
-    def screening_repair(self) -> Repair:
-        """The most careful repair that any of the methods needs in order to rank policies."""
-        return max((method.screening_repair for method in self.methods), key=get_args(Repair).index)
 
     @property
     def has_own_start(self) -> bool:

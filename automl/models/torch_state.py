@@ -14,6 +14,7 @@ from torch import Tensor
 from automl.models.offloading import offloading_device
 
 _LARGE_WEIGHT = 2**22
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
@@ -46,6 +47,14 @@ def channels_last(tensor: Tensor) -> Tensor:
     # Unlike contiguous(), this also sets the strides of a one-channel image.
     blank = torch.empty_like(tensor, memory_format=torch.channels_last)
     return tensor if blank.stride() == tensor.stride() else blank.copy_(tensor)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each layer's activations to the kernel, only to fault them in."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def release_freed_memory() -> None:

@@ -31,30 +31,7 @@ _VARIED_SAMPLES = 48
 """Neighbouring positions are alike, so a few large samples are not enough however many rows."""
 
 
-QUICK = RepairConfig(rows_per_column=6, rounds=1, joint_passes=0)
-LIGHT = RepairConfig(rows_per_column=6, rounds=1, joint_passes=1)
 THOROUGH = RepairConfig(rows_per_column=48, rounds=4, joint_passes=4)
-_QUICK_SAMPLES = (32, 64, 128)
-_QUICK_ROWS_PER_COLUMN = 3
-_LIGHT_SAMPLE_FACTOR = 5
-
-
-def quick_samples(layers: Sequence[Layer]) -> int:
-    """The fewest samples that give enough rows to the layers that do nine tenths of the work."""
-
-    def work(some: Iterable[Layer]) -> float:
-        return sum(math.prod(layer.weight_shape) * layer.positions for layer in some)
-
-    for count in _QUICK_SAMPLES:
-        fed = (e for e in layers if count * e.positions >= _QUICK_ROWS_PER_COLUMN * e.columns)
-        if work(fed) >= 0.9 * work(layers):
-            break
-    return count
-
-
-def light_samples(layers: Sequence[Layer]) -> int:
-    """Enough for a joint fit, which would only learn the quick repair's few samples by heart."""
-    return _LIGHT_SAMPLE_FACTOR * quick_samples(layers)
 
 
 class _Step(NamedTuple):

@@ -99,7 +99,8 @@ def _estimate(effort: Mapping[str, Any], estimate: Mapping[str, Any]) -> str:
     samples = ", ".join(f"{number:,} {use}" for use, number in effort["samples"].items())
     where = "one CPU worker, and less on this machine's GPU" if estimate["has_gpu"] else None
     return (
-        f"A search uses {effort['episodes']} episodes and these samples: {samples}.\n"
+        f"A {effort['level']} search uses up to {effort['episodes']} episodes and these "
+        f"samples: {samples}.\n"
         f"It takes about {minutes_and_seconds(estimate['seconds'])} minutes and "
         f"{estimate['bytes'] / 1e9:.1f} GB on {where or count(estimate['workers'], 'CPU worker')}."
     )

@@ -101,7 +101,10 @@ def _basis(basis: LatencyBasis) -> str:
 
 def _search(search: SearchSummary) -> str:
     failed = f" ({search.failed_episodes:,} failed)" if search.failed_episodes else ""
+    if search.effort == "quick":
+        return "quick effort: the prior, with no episodes"
     parts = [
+        f"{search.effort} effort",
         search.agent,
         fmt.count(search.episodes, "episode") + failed,
         f"{search.reward} reward",

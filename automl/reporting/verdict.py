@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from automl.reporting import formatting as fmt
-from automl.runs.result import Latency, RunResult
+from automl.runs.result import Latency, MetricInfo, RunResult
 from automl.units import with_unit
 
 Loss = Literal["unknown", "none", "unclear", "small", "possibly-large", "large"]
@@ -52,11 +52,16 @@ def _measured_loss(result: RunResult, before: float, after: float) -> Loss:
         return "small"
     if not (before or metric.is_share):  # An error against the original has no scale.
         return "unknown"
+    return "large" if is_large_loss(metric, before, after) else "small"
+
+
+def is_large_loss(metric: MetricInfo, before: float, after: float) -> bool:
+    if (metric.name, before) == ("psnr", _EXACT_PSNR):
+        return after < _VISIBLE_PSNR
     large = _LARGE_RELATIVE_LOSS * abs(before)
     large = min(large, _LARGE_SHARE_DROP) if metric.is_share else large
-    if (metric.name, before) == ("psnr", _EXACT_PSNR):
-        return "large" if after < _VISIBLE_PSNR else "small"
-    return "large" if drop > _LARGE_DROPS.get(metric.name, large) else "small"
+    drop = before - after if metric.higher_is_better else after - before
+    return bool(before) and drop > _LARGE_DROPS.get(metric.name, large)
 
 
 def excess_drop(result: RunResult) -> float:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from automl.config.yaml_text import WrittenScalar
+from automl.runs.storage.store import Journal, Store
 from automl.text import read_text
 
 FORMAT = 3
@@ -101,6 +102,13 @@ def _job_to_format_2(job: _Settings) -> None:
 
 def _job_to_format_3(job: _Settings) -> None:
     job.default("compress", ["channels"])
+    job.default("effort", "standard")
+    job.default("finetune.steps", 0)
+    job.default("search.candidate_steps", 0)
+    job.default("workers.threads", 1)
+    job.remove("search.shortlist", "search.finalists", "repair.screening")
+    if job.get("repair.final") in ("quick", "light"):
+        job.set("repair.final", "sequential")
     job.default("model.random_weights", True)
     if job.get("data.length") is None:
         job.set("data.length", "most")
@@ -184,3 +192,16 @@ OLD_AGENT_FILE = "agent.json"
 def old_agent_text(path: Path) -> str | None:
     """The record of an agent that was saved as JSON; None for today's kind of file."""
     return None if path.suffix == ".safetensors" else read_text(path, _MOST_AGENT_BYTES)
+
+
+def forget_old_work(store: Store) -> None:
+    """Readies a stopped search of an earlier format to go on: its work is computed again.
+
+    Its episodes' rewards were of another repair, so they are kept only for people to read.
+    """
+    if episodes := Journal(store, "episodes").read():
+        store.write("earlier-episodes.jsonl", b"".join(line + b"\n" for line in episodes))
+    for journal in ("episodes", "work/ledger"):
+        Journal(store, journal).clear()
+    for name in (*store.names("work/files"), "work/decisions.json", "work/clock.json"):
+        store.delete(name)

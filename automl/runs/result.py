@@ -172,6 +172,7 @@ class SearchSummary(Part):
     stopped_early: bool = False
     """Whether it ended before its last episode, as it found no better or no new policy."""
     gain: Gain | None = None
+    effort: str = "standard"
 
 
 class Failure(Part):

@@ -1,11 +1,11 @@
-"""The state of an unfinished run: its identity, status, clock and time decisions."""
+"""The state of an unfinished run: its identity, status and clock."""
 
 import math
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
-from automl.config.schema import Repair
-from automl.runs.migrations import StoredSettings
-from automl.runs.record import Part, Record
+from automl.runs.migrations import FORMAT, StoredSettings
+from automl.runs.record import Record
 
 WORK_FOLDER = "work"
 IDENTITY_FILE = f"{WORK_FOLDER}/identity.json"
@@ -21,33 +21,6 @@ BEST_FOLDER = f"{WORK_FOLDER}/best"
 
 
 CLOCK_FILE = f"{WORK_FOLDER}/clock.json"
-DECISIONS_FILE = f"{WORK_FOLDER}/decisions.json"
-
-
-class Effort(Part):
-    """How much work a run does: the job's own numbers, and the planned ones in place of `auto`.
-
-    Fewer samples are used where the data holds fewer.
-    """
-
-    calibration: int
-    screening: int
-    reward: int
-    test: int | None
-    screening_repair: Repair
-    probes: int
-    """The most that measure the slots' sensitivity."""
-    episodes: int
-    shortlist: int
-    finalists: int
-    gives_up: bool = True
-    """Whether a clearly poor episode is scored on fewer samples."""
-    temperature: float = 1.0
-    """Softens class probabilities in the divergence by which episodes are ranked."""
-    patience: int | None = None
-    """How many episodes without a gain end the search."""
-    confirms: bool = False
-    """Whether half the reward samples or more are kept from the search, to confirm its winner."""
 
 
 Numbers = tuple[float | None, ...]
@@ -65,6 +38,9 @@ def are_close(mine: Sequence[float | None], theirs: Sequence[float | None]) -> b
 class Identity(Record):
     """work/identity.json: which model, data and settings a run belongs to."""
 
+    NEWEST_FORMAT: ClassVar[int] = FORMAT
+
+    format: int = FORMAT
     architecture: str
     weights: str
     data: str
@@ -73,8 +49,8 @@ class Identity(Record):
     slots: tuple[str, ...]
     settings: StoredSettings
     """Those that the result depends on, by `key.path`."""
-    effort: Effort | None = None
-    """Kept for a resume, as a time limit or a later release may plan another."""
+    resolved: dict[str, Any] = {}
+    """What its `auto` settings became, as a resume on other workers would plan others."""
     results: dict[str, Numbers] = {}
     """A few results of the user's score, loss, divergence and teacher, by their settings."""
 
@@ -121,12 +97,6 @@ class Clock(Record):
     seconds: float = 0.0
     """Summed over every process that has worked on the run."""
     rates: dict[str, float] = {}
-    """A worker's measured seconds per unit of effort, by kind of work."""
-
-
-class Decisions(Record):
-    """work/decisions.json: what a search cut to fit its time limit."""
-
-    time_limit: float | None = None
-    amounts: dict[str, int] = {}
-    """How much of each piece of optional work is done, by `stage/piece`."""
+    """The measured seconds for a piece of each kind of work, times its threads."""
+    decisions: dict[str, int] = {}
+    """How much was done of what a time limit may cut, where later work rests on that."""

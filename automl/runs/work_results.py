@@ -2,17 +2,20 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from automl.runs.artifacts import Artifact
+from automl.runs.migrations import FORMAT
 from automl.runs.policy import Policy
 from automl.runs.record import Record
 from automl.runs.result import Latency
 from automl.runs.training import IntervalLog
 
-_FEWEST_BATCHES = 5
+FEWEST_BATCHES = 5
+"""With fewer, their spread says too little about a sampling error."""
 
 
 class WorkResult(BaseModel):
@@ -37,8 +40,7 @@ class Scores(WorkResult):
     score: float | None = None
     smooth_score: float | None = None
     divergence: float | None = None
-    soft_divergence: float | None = None
-    """At the effort's temperature, for a candidate that was scored on some of the samples."""
+    """On the reward samples it is between softened outputs, which steadies it."""
     batches: tuple[BatchScores, ...] = Field(default=(), repr=False)
     """For a model that was scored on all the reward samples."""
     left_out: tuple[float, ...] = Field(default=(), repr=False)
@@ -52,11 +54,27 @@ class Scores(WorkResult):
 
     def margin_from(self, other: "Scores") -> float | None:
         """Half the 95% interval of the difference between two scores, by the jackknife."""
-        if (count := len(self.left_out)) < _FEWEST_BATCHES or count != len(other.left_out):
+        if (count := len(self.left_out)) < FEWEST_BATCHES or count != len(other.left_out):
             return None
-        changes = [a - b for a, b in zip(self.left_out, other.left_out, strict=True)]
         student = 1.96 + 2.8 / (count - 1)  # Within 4% of t's quantile.
-        return student * math.sqrt((count - 1) * statistics.pvariance(changes))
+        return student * paired_error(self.left_out, other.left_out)
+
+    def smoothed(self) -> "Scores":
+        """The same with the smooth score for the score, if the batches have one."""
+        if len(self.batches) < 2 or self.batches[0].smooth_score is None:
+            return self
+        sums = [(each.samples, each.samples * (each.smooth_score or 0.0)) for each in self.batches]
+        count, total = map(sum, zip(*sums, strict=True))
+        left_out = tuple((total - own) / (count - size) for size, own in sums)
+        return self.model_copy(update={"score": total / count, "left_out": left_out})
+
+
+def paired_error(mine: Sequence[float], theirs: Sequence[float]) -> float:
+    """The standard error of a difference, from both figures without each batch in turn."""
+    changes = [a - b for a, b in zip(mine, theirs, strict=True)]
+    if not all(map(math.isfinite, changes)):
+        return math.inf
+    return math.sqrt((len(changes) - 1) * statistics.pvariance(changes))
 
 
 class FileScores(Scores):
@@ -95,16 +113,6 @@ class Exported(WorkResult):
     def files_of(self, format_name: str) -> dict[str, Artifact]:
         return {path: self.files[path] for path in self.paths.get(format_name, ())}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, content: Any) -> Any:
-        """There a format was one file, which was stored under the format's name."""
-        if "paths" in content:
-            return content
-        files = content.get("files", {})
-        paths = {name: (f"model.{name}",) for name in files}
-        return content | {"paths": paths, "files": {paths[n][0]: files[n] for n in files}}
-
 
 class Timings(WorkResult):
     """The times of one format's files, at each batch size."""
@@ -115,14 +123,12 @@ class Timings(WorkResult):
 class CacheEntry(Record):
     """A finished piece of work: a line of work/ledger.jsonl, or a file that trials share."""
 
-    NEWEST_FORMAT: ClassVar[int] = 2
+    NEWEST_FORMAT: ClassVar[int] = FORMAT
 
-    format: int = 2
+    format: int = FORMAT
     key: str
     product: dict[str, Any] = {}
     """The result's fields."""
-    files: tuple[str, ...] = ()
-    """The result's files, each stored as `KEY.NAME`."""
-    digests: dict[str, tuple[str, int]] = {}
-    """Each file's SHA-256 and size. Format 1 has none."""
+    files: dict[str, tuple[str, int]] = {}
+    """The SHA-256 and the size of each of the result's files, which is stored as `KEY.NAME`."""
     failure: str | None = None

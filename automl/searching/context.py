@@ -6,15 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from automl.config.schema import Job
+from automl.config.section import number
 from automl.envs.rewards import Outcome, reward
 from automl.methods.space import Space
 from automl.runs.episodes import SavedAgent
 from automl.runs.storage.store import MemoryStore, Store
 from automl.runs.work_results import Scores
-from automl.searching.estimator import ThroughputEstimator
+from automl.searching.deadline import Deadline, Pieces
 from automl.searching.progress import ProgressTracker
-from automl.searching.schedule import Schedule
-from automl.searching.stages import SHORTLIST_SAMPLE_FACTOR
 from automl.training.state import Checkpoint
 from automl.workers.candidates import Screen
 from automl.workers.work import Pool, R, Work, WorkFailed
@@ -26,11 +25,11 @@ class SearchCallbacks:
     """How a caller, such as a sweep, steers a search. Any method may raise to stop it."""
 
     def calibrating(self) -> AbstractContextManager[object]:
-        """Is held while the search calibrates and probes."""
+        """Is held while the search calibrates and makes its first probes."""
         return nullcontext()
 
     def on_episode(self, episodes: int, wanted: int, best_reward: float | None) -> None:
-        """Is called after each episode, with their number so far and in all."""
+        """Is called after each episode, with their number so far and at most."""
 
     def on_result(self) -> None:
         """Is called after each other piece of work."""
@@ -44,9 +43,7 @@ class RunContext:
     pool: Pool
     tracker: ProgressTracker
     store: Store = field(default_factory=MemoryStore)
-    estimator: ThroughputEstimator | None = None
-    schedule: Schedule | None = None
-    """Only a search has one."""
+    deadline: Deadline | None = None
     checkpoint: Checkpoint | None = None
     """Of a command that trains one model. A search has one for each training."""
     saved_agent: SavedAgent | None = None
@@ -64,9 +61,11 @@ class RunContext:
 
     def begin(self, stage: str, pieces: int = 0) -> None:
         """Announces a stage, now that its number of pieces is known."""
-        if self.estimator is not None:
-            self.estimator.revise(stage, pieces)
         self.tracker.begin(stage, pieces)
+
+    def has_time(self, what: str, pieces: Pieces, seconds: float = 0.0) -> bool:
+        """Whether this work fits before the time limit. If not, the report names `what`."""
+        return self.deadline is None or self.deadline.allows(what, pieces, seconds)
 
     def gather(self, works: Sequence[Work[R]], pieces: int = 1) -> list[R | None]:
         """Runs the works side by side. Each counts as so many pieces of the stage."""
@@ -83,37 +82,21 @@ class RunContext:
         return result
 
     def screen(self, values: Sequence[int]) -> Screen:
-        """The work of the first rung, which gives episodes their rewards."""
-        effort, steps = self.workload.effort, self.job.search.candidate_steps
-        return Screen(tuple(values), effort.screening_repair, effort.screening, steps)
-
-    def recheck(self, values: Sequence[int]) -> Screen:
-        """The work of the second rung: the final repair, and more samples."""
-        repair, steps = self.job.repair.final, self.job.search.candidate_steps
-        return Screen(tuple(values), repair, self.recheck_samples, steps)
-
-    @property
-    def recheck_samples(self) -> int:
-        """The first so many reward samples are all that the first two rungs use."""
-        effort, half = self.workload.effort, len(self.workload.reward) // 2
-        wanted = SHORTLIST_SAMPLE_FACTOR * effort.screening
-        return min(wanted, max(half, effort.screening)) if effort.confirms else wanted
-
-    def rewards(self, works: Sequence[Screen]) -> list[float | None]:
-        results = zip(works, self.gather(works), strict=True)
-        return [self.reward(work.values, scores) for work, scores in results]
+        """The work that gives an episode its reward."""
+        samples, steps = self.job.samples.screening, self.job.search.candidate_steps
+        return Screen(tuple(values), number(samples), number(steps))
 
     def reward(
         self, values: Sequence[int], scores: Scores | None, *, final: bool = False
     ) -> float | None:
-        """The job's reward for a policy with these scores; `final` on the last rung."""
+        """The job's reward for a policy with these scores; `final` for a built model's."""
         if scores is None or scores.divergence is None:
             return None
         cost = self.space.cost(values)
         outcome = Outcome(
             score=scores.score,
             smooth_score=scores.smooth_score,
-            divergence=scores.soft_divergence or scores.divergence,
+            divergence=scores.divergence,
             flops=cost["flops"],
             sparsity=1 - cost["nonzeros"] / max(self.space.original["nonzeros"], 1),
             higher_is_better=self.workload.objective.higher_is_better,

@@ -1,134 +1,171 @@
-"""The search loop: the agent proposes policies, workers score them, and a journal records them."""
+"""The agent's search: it proposes policies, workers screen them, and a journal records them."""
 
-import math
-import time
 from collections import deque
-from collections.abc import Iterable
 from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from automl.agents.protocol import Agent, SearchProblem
-from automl.agents.registry import AGENTS, make_agent
+from automl.agents.registry import make_agent
+from automl.config.section import number
 from automl.envs.budget import positions_of
 from automl.envs.moves import untried
 from automl.envs.protocol import Levels
 from automl.envs.rewards import log_scale
+from automl.envs.surrogate import Surrogate
 from automl.errors import AutomlError
 from automl.methods.budgeted import BudgetedSpace
 from automl.models.torch_state import torch_threads
-from automl.runs.episodes import AGENT_FILE, EPISODES_JOURNAL, Episode
+from automl.runs.episodes import EPISODES_JOURNAL, Episode
 from automl.runs.folder import read_episodes
 from automl.runs.storage.store import Journal, Store
 from automl.runs.work_results import Scores
 from automl.searching.context import RunContext
-from automl.searching.goals import SearchStart
-from automl.searching.problem import make_problem
-from automl.searching.stages import SEARCHING, WorkKind
-from automl.searching.transfer import save_agent
+from automl.searching.deadline import Pieces
+from automl.searching.error_model import ErrorModel
+from automl.searching.goals import WithinBudget
+from automl.searching.planner import Planner
+from automl.searching.stages import SEARCHING
+from automl.searching.transfer import SearchStart, carried_over, carried_scales, save_agent
+from automl.workers.candidates import Screen
 from automl.workers.work import WorkFailed
 
 _HOPELESS_EPISODES = 24
 """A search whose first episodes all fail is stopped, with their error."""
-_CLEARLY_WORSE = 3.0
-"""Times the prior's divergence."""
-_GAIN = 0.01
-_FEWEST_EPISODES = 64
-"""Before `search.patience: auto` may end a search. The surrogate needs some to learn from."""
-_WANTED = f"{SEARCHING} wanted"
+_TIME_CUT = "more episodes"
 
 
-def run_episodes(context: RunContext, store: Store, start: SearchStart) -> list[Episode]:
-    """Runs the search's episodes, or those that its journal lacks, and returns them all."""
-    wanted, schedule = context.workload.effort.episodes, context.schedule
-    context.begin(SEARCHING, wanted)
-    log = _EpisodeLog(context, store)
-    is_done = len(log.episodes) >= wanted and store.exists(AGENT_FILE)
-    if not is_done and _has_time_to_begin(context):
-        wanted = _ask_and_tell(context, store, start, log)
-    if schedule is not None:
-        wanted = schedule.decide(_WANTED, lambda: wanted)
-        schedule.report("episodes", schedule.decide(SEARCHING, lambda: len(log.episodes)), wanted)
-    log.journal.merge()
-    return log.episodes
+class AgentSearch:
+    """An agent with its episodes, which it plays a round at a time.
 
-
-def stopped_early(context: RunContext) -> bool:
-    """Whether the episodes ended because they found no better policy, or no new one."""
-    wanted = context.schedule.decided(_WANTED) if context.schedule else None
-    return wanted is not None and wanted < context.workload.effort.episodes
-
-
-def _ask_and_tell(context: RunContext, store: Store, start: SearchStart, log: "_EpisodeLog") -> int:
-    """The loop. It returns how many episodes it would have run with no time limit.
-
-    Proposal k is made from the rewards of exactly the episodes up to k - lag, so the result does
-    not depend on the number of workers or their speed. A resumed search tells a new agent the
-    journal's episodes in place of what it proposes, at no cost to the workers.
+    Proposal k is made from the rewards of exactly the episodes up to k - lag and of earlier rounds,
+    so the result does not depend on the number of workers or their speed. A resumed search tells a
+    new agent the journal's episodes in place of what it proposes, at no cost to the workers.
     """
-    search, schedule, space = context.job.search, context.schedule, start.space
-    began, wanted = (
-        schedule.estimator.elapsed if schedule else 0.0,
-        context.workload.effort.episodes,
-    )
-    problem, hopeless = make_problem(context, start), _hopeless_divergence(context, start)
-    tried, asked, told = {start.prior, start.uniform}, 0, 0
 
-    def tell_next() -> None:
-        nonlocal told
-        episode, told = log.wait_for(told), told + 1
-        levels, reward = space.levels(episode.values), log_scale(search.reward, episode.reward)
-        problem.surrogate.observe(levels, reward)
-        agent.tell(levels, reward)
+    def __init__(self, context: RunContext, goal: WithinBudget, planner: Planner) -> None:
+        self._context, self._planner, self._log = context, planner, _EpisodeLog(context)
+        self._search, self._curves = context.job.search, planner.sensitivity.curves
+        sensitivities = [float(curve[len(curve) // 2]) ** 0.5 for curve in self._curves]
+        self._space = BudgetedSpace(context.space, goal.limits, sensitivities)
+        sized = self._space if goal.fills_limits else goal.space_of(goal.race.incumbent)
+        self._start = SearchStart(self._space, planner.guess(sized), goal.fills_limits)
+        self._to_beat = self._start.prior if self._search.prior else sized.uniform()
+        self._tried = {self._to_beat}
+        self._wanted = number(self._search.episodes)
+        self.told, self.stopped_early = 0, False
+        self.prior_reward: float | None = None
 
-    # One thread: the cores belong to the workers, and the result must not depend on them.
-    with torch_threads(1), closing(_make_agent(context, problem)) as agent:
-        while asked < wanted:
-            if schedule and not schedule.allows(SEARCHING, len(log.in_flight) + 1, began):
-                break
-            before = time.thread_time()  # which leaves out the waits for workers
-            if asked >= search.lag:
-                tell_next()
-            if asked < len(log.episodes):
-                agent.ask(tried)
-                tried.add(space.levels(log.episodes[asked].values))
-            elif levels := _propose(context, problem, agent, tried, asked):
-                tried.add(levels)
-                log.submit(space, levels, hopeless)
-            else:
-                wanted = asked
-                break
-            asked += 1
-            if schedule:
-                schedule.estimator.record(WorkKind.PROPOSING, time.thread_time() - before)
-        while told < asked:
-            tell_next()
-        if asked:
-            save_agent(store, search, start, problem, agent.networks(), asked)
-    return wanted
+    @property
+    def episodes(self) -> list[Episode]:
+        return self._log.episodes
 
+    def run(self, count: int, afterwards: Pieces) -> bool:
+        """Plays up to so many more episodes, if they leave time for `afterwards`. False if none."""
+        first, lag = self.told, number(self._search.lag)
+        asked, last = first, min(first + count, self._wanted)
+        if first == last or not self._has_time(asked, lag, afterwards):
+            return False
+        self._context.begin(SEARCHING, last - first)
+        # One thread: the cores belong to the workers, and the result must not depend on them.
+        with torch_threads(1):
+            self._problem.surrogate.correct(self._planner.correction.log_factors)
+            while asked < last and self._has_time(asked, asked - self.told + 1, afterwards):
+                if asked - self.told >= lag:
+                    self._tell_next()
+                if not self._ask(asked):
+                    self.stop(asked)
+                    break
+                asked += 1
+            while self.told < asked:
+                self._tell_next()
+        return asked > first
 
-def _propose(
-    context: RunContext, problem: SearchProblem, agent: Agent, tried: set[Levels], number: int
-) -> Levels | None:
-    """A policy that is new. None if the search has stopped gaining, or none is left."""
-    search, patience = context.job.search, context.workload.effort.patience
-    may_stop = patience and (search.patience != "auto" or number >= _FEWEST_EPISODES)
-    if may_stop and episodes_since_gain(problem.surrogate.rewards.values()) >= (patience or 0):
-        return None
-    rng = np.random.default_rng([search.seed, number])
-    return untried(problem.space, agent.ask(tried), tried, rng, spends=problem.spends_leftover)
+    def stop(self, after: int | None = None) -> None:
+        """Ends the search, though the job would allow more episodes."""
+        after = self.told if after is None else after
+        self.stopped_early |= after < self._wanted
+        self._wanted = after
 
+    def best_policies(self) -> list[Levels]:
+        """Its policies that did not fail, the most promising first."""
+        estimates = self._problem.surrogate.estimates
+        own = (levels for levels in estimates if levels != self._to_beat)
+        return sorted(own, key=lambda levels: -estimates[levels])
 
-def episodes_since_gain(rewards: Iterable[float]) -> int:
-    """How many of these rewards, on a log scale, came after the best last rose by 1%."""
-    mark, since = -math.inf, 0
-    for reward in rewards:
-        mark, since = (reward, 0) if reward > mark + _GAIN else (mark, since + 1)
-    return since
+    def close(self) -> None:
+        """Saves the agent."""
+        if "_agent" in vars(self):
+            if self.told and not self._log.in_flight:
+                networks, store = self._agent.networks(), self._context.store
+                save_agent(store, self._search, self._start, self._problem, networks, self.told)
+                self._log.journal.merge()
+            self._agent.close()
+
+    def _has_time(self, asked: int, screens: int, afterwards: Pieces) -> bool:
+        needed = {**afterwards, Screen.kind: afterwards.get(Screen.kind, 0) + screens}
+        return asked < len(self.episodes) or self._context.has_time(_TIME_CUT, needed)
+
+    def _ask(self, index: int) -> bool:
+        """Starts an episode with a policy that is new. False if none is left."""
+        levels: Levels | None = self._agent.ask(self._tried)
+        if index < len(self.episodes):
+            levels = self._space.levels(self.episodes[index].values)
+        elif levels is not None:
+            rng, spends = (
+                np.random.default_rng([self._search.seed, index]),
+                self._start.spends_leftover,
+            )
+            if levels := untried(self._space, levels, self._tried, rng, spends=spends):
+                self._log.submit(self._space, levels)
+        if levels:
+            self._tried.add(levels)
+        return bool(levels)
+
+    def _tell_next(self) -> None:
+        episode, surrogate = self._log.wait_for(self.told), self._problem.surrogate
+        levels = self._space.levels(episode.values)
+        surrogate.observe(levels, log_scale(self._search.reward, episode.reward))
+        self._agent.tell(levels, surrogate.corrected(levels))
+        self.told += 1
+
+    @cached_property
+    def _problem(self) -> SearchProblem:
+        context, search, start = self._context, self._search, self._start
+        saved, to_beat = context.saved_agent, self._to_beat
+        is_alike = saved is not None and saved.prior == search.prior
+        surrogate = Surrogate(
+            self._space,
+            to_beat,
+            ErrorModel(self._space, self._curves).parts if search.prior else None,
+            prices_size=not start.spends_leftover,
+            log_scales=carried_scales(saved, start) if saved and is_alike else None,
+        )
+        works = [context.screen(self._space.values(each)) for each in (start.prior, to_beat)]
+        pairs = zip(works, context.gather(works, 0), strict=True)
+        self.prior_reward, first = (context.reward(work.values, scores) for work, scores in pairs)
+        surrogate.observe(to_beat, log_scale(search.reward, first))
+        return SearchProblem(
+            self._space,
+            carried_over(saved, start, corrects_prior=search.prior) if saved else to_beat,
+            surrogate,
+            is_guided=search.prior or saved is not None,
+            spends_leftover=start.spends_leftover,
+            networks=saved.networks if saved else {},
+        )
+
+    @cached_property
+    def _agent(self) -> Agent:
+        search = self._search
+        return make_agent(
+            search.agent,
+            self._problem,
+            seed=search.seed,
+            episodes=number(search.episodes),
+            settings=search.agent_settings,
+        )
 
 
 def forget_hopeless_episodes(store: Store) -> bool:
@@ -144,35 +181,6 @@ def forget_hopeless_episodes(store: Store) -> bool:
     return True
 
 
-def _hopeless_divergence(context: RunContext, start: SearchStart) -> float | None:
-    """Above this, an episode is scored on fewer samples.
-
-    None where the reward prices the size, as a far smaller model may then be worth its error.
-    """
-    if not (context.workload.effort.gives_up and start.spends_leftover):
-        return None
-    [scores] = context.gather([context.screen(start.space.values(start.prior))], 0)
-    return _CLEARLY_WORSE * scores.divergence if scores and scores.divergence else None
-
-
-def _has_time_to_begin(context: RunContext) -> bool:
-    if (schedule := context.schedule) is None:
-        return True
-    needed = AGENTS[context.job.search.agent].loading_seconds + schedule.seconds(SEARCHING, 1)
-    return schedule.decided(SEARCHING) is None and needed < schedule.allowance(SEARCHING)
-
-
-def _make_agent(context: RunContext, problem: SearchProblem) -> Agent:
-    search = context.job.search
-    return make_agent(
-        search.agent,
-        problem,
-        seed=search.seed,
-        episodes=context.workload.effort.episodes,
-        settings=search.agent_settings,
-    )
-
-
 class _InFlight(NamedTuple):
     values: tuple[int, ...]
     actions: tuple[float, ...]
@@ -182,24 +190,25 @@ class _InFlight(NamedTuple):
 class _EpisodeLog:
     """A search's episodes in order: those recorded in the journal, then those being scored."""
 
-    def __init__(self, context: RunContext, store: Store) -> None:
-        self.journal, self.episodes = Journal(store, EPISODES_JOURNAL), read_episodes(store)
+    def __init__(self, context: RunContext) -> None:
+        self.journal = Journal(context.store, EPISODES_JOURNAL)
+        self.episodes = read_episodes(context.store)
         self.in_flight: deque[_InFlight] = deque()
-        self._context = context
+        self._context, self._wanted = context, number(context.job.search.episodes)
         self._best: Episode | None = None
         for episode in self.episodes:
             self._announce(episode)
 
-    def submit(self, space: BudgetedSpace, levels: Levels, give_up: float | None) -> None:
-        work = replace(self._context.screen(space.values(levels)), give_up=give_up)
+    def submit(self, space: BudgetedSpace, levels: Levels) -> None:
+        work = self._context.screen(space.values(levels))
         scores = self._context.pool.submit(work)
         self.in_flight.append(_InFlight(work.values, positions_of(space, levels), scores))
 
-    def wait_for(self, number: int) -> Episode:
+    def wait_for(self, index: int) -> Episode:
         """An episode, once it is recorded. Later ones that have finished are recorded too."""
-        while len(self.episodes) <= number or (self.in_flight and self.in_flight[0].scores.done()):
+        while len(self.episodes) <= index or (self.in_flight and self.in_flight[0].scores.done()):
             self._record_oldest()
-        return self.episodes[number]
+        return self.episodes[index]
 
     def _record_oldest(self) -> None:
         """Waits for the oldest episode in flight, and writes it to the journal."""
@@ -222,7 +231,7 @@ class _EpisodeLog:
         self.journal.append(episode.model_dump_json().encode())
         self.episodes.append(episode)
         self._announce(episode)
-        hopeless = min(_HOPELESS_EPISODES, self._context.workload.effort.episodes)
+        hopeless = min(_HOPELESS_EPISODES, self._wanted)
         if self._best is None and len(self.episodes) >= hopeless:
             hint = " Lower finetune.lr." if self._context.job.search.candidate_steps else ""
             raise AutomlError(f"The first {hopeless} candidates all failed: {error}.{hint}")
@@ -232,10 +241,8 @@ class _EpisodeLog:
             self._best is None or self._best.reward is None or episode.reward > self._best.reward
         ):
             self._best = episode
-            self._context.tracker.offer(episode.values, episode.reward)
         best = self._best or episode
         self._context.tracker.advance(
             episodes=episode.episode + 1, best_reward=best.reward, best_score=best.score
         )
-        wanted = self._context.workload.effort.episodes
-        self._context.callbacks.on_episode(episode.episode + 1, wanted, best.reward)
+        self._context.callbacks.on_episode(episode.episode + 1, self._wanted, best.reward)

@@ -38,8 +38,9 @@ class ErrorModel:
 
     def __init__(self, space: BudgetedSpace, curves: Sequence[Curve]) -> None:
         self._space, self.curves = space, list(curves)
-        methods = {slot.method for slot in space.space.slots}
-        self.is_sum = len(methods) == 1 or methods.isdisjoint({"depth", "rank"})
+        self.is_sum = len({slot.method for slot in space.space.slots}) == 1 or not any(
+            slot.removes or slot.factorises for slot in space.space.slots
+        )
         """Whether no slot changes another's error."""
         rows = {layer.name: row for row, layer in enumerate(space.space.layers)}
         self._layers = np.zeros((len(space.slots), len(rows)))
@@ -47,8 +48,8 @@ class ErrorModel:
         for number, slot in enumerate(space.slots):
             own = [rows[name] for name in slot.layers if name in rows]
             # A removal's own error is there because its layers are not.
-            self._layers[number, own] = (slot.method != "depth") / max(len(own), 1)
-        self._ranks = [n for n, slot in enumerate(space.slots) if slot.method == "rank"]
+            self._layers[number, own] = (not slot.removes) / max(len(own), 1)
+        self._ranks = [n for n, slot in enumerate(space.slots) if slot.factorises]
         self._rank_rows = [rows[space.slots[number].layers[0]] for number in self._ranks]
         self._full_ranks = _full_ranks(space.space.plan(space.space.full_values))
 

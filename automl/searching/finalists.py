@@ -1,10 +1,13 @@
-"""The last rung of a search: candidates built and fine-tuned as they would be delivered."""
+"""Finalists: policies built and fine-tuned as they would be delivered."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from automl.config.schema import Job, Repair
+from automl.config.section import number
 from automl.runs.artifacts import Artifact
 from automl.runs.policy import Policy, values_of
 from automl.runs.result import Origin, Timing
@@ -12,12 +15,13 @@ from automl.runs.state import FILES_FOLDER
 from automl.runs.work_results import Finetuned, Scores
 from automl.searching.context import RunContext, worst_if_none
 from automl.searching.stages import TRAINING
-from automl.searching.step_budget import StepBudget
 from automl.training.logs import TrainingLogger
 from automl.training.loop import Training, run_trainings
 from automl.training.state import Checkpoint, TrainState
 from automl.workers.candidates import Build
 from automl.workers.finetune import Finetune
+
+_TRIAL_STEPS, _INTERVALS_WHEN_CUT = 8, 4
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,6 @@ class Finalist:
     """What the report says about its fine-tuning."""
     timing: Timing | None = None
     """Its measured latency, where a budget asks for that."""
-    tightened: int = 0
-    """How often it was made smaller after missing that budget."""
 
     @classmethod
     def untrained(
@@ -63,11 +65,17 @@ class Finalist:
         return context.reward(self.values, self.scores, final=True)
 
 
+def finalist_steps(job: Job) -> int:
+    """How long a finalist is fine-tuned before it enters the race."""
+    wanted = min(job.delivery_steps, job.finetune.finalist_steps)
+    return max(wanted, number(job.search.candidate_steps))
+
+
 def build_finalists(
-    context: RunContext, entrants: Sequence[tuple[Origin, Policy]]
+    context: RunContext, entrants: Sequence[tuple[Origin, Policy]], repair: Repair | None = None
 ) -> list[Finalist]:
-    """Builds each policy with the final repair. One that fails, or gives NaN, is left out."""
-    builds = context.gather([Build(policy) for _, policy in entrants])
+    """Builds each policy, by default with the final repair. One that gives NaN is left out."""
+    builds = context.gather([Build(policy, repair) for _, policy in entrants])
     return [
         Finalist.untrained(
             origin, each.policy, each.files["weights"], each.scores, each.files.get("start")
@@ -85,23 +93,72 @@ def fine_tune(
     In the stage `TRAINING` the one model gets all of `finetune.workers`. In any other, finalists
     are trained side by side with one each.
     """
+    if not (steps and finalists):
+        return list(finalists)
     settings, is_final = context.job.finetune, stage == TRAINING
-    workers = settings.workers if is_final else 1
-    budget = StepBudget(context, stage, [each.untuned for each in finalists], steps)
+    workers, interval = settings.workers if is_final else 1, settings.checkpoint_every
+    if (wanted := steps) > (steps := _affordable(context, finalists, steps)):
+        if steps <= max(each.steps for each in finalists):
+            return list(finalists)
+        interval = min(interval, math.ceil(steps / _INTERVALS_WHEN_CUT))
+    context.begin(stage, steps * len(finalists))
+
+    def intervals() -> Iterator[tuple[int, int]]:
+        for start in range(0, steps, interval):
+            stop = min(start + interval, steps)
+            is_done = all(each.state.step >= stop for each in trainings)
+            if not (is_done or context.has_time(_steps_cut(wanted), {Finetune.kind: stop - start})):
+                return
+            yield start, stop
 
     def train(states: Sequence[TrainState], start: int, stop: int) -> Iterator[Finetuned | None]:
-        works = [Finetune.after(each, stop, budget.steps, settings, workers) for each in states]
+        works = [Finetune.after(each, stop, steps, settings, workers) for each in states]
         for future in [context.pool.submit(work) for work in works]:
             yield context.collect(future, stop - start)
         if skipped := len(finalists) - len(states):
             context.tracker.advance(skipped * (stop - start))
 
-    trainings = [_training(context, each, budget.steps, is_final) for each in finalists]
-    run_trainings(trainings, budget.intervals(), train, settings)
+    trainings = [_training(context, each, steps, is_final) for each in finalists]
+    run_trainings(trainings, intervals(), train, settings)
     return [
-        _trained(context, finalist, training.state, training.close(budget.steps, settings))
+        _trained(context, finalist, training.state, training.close(steps, settings))
         for finalist, training in zip(finalists, trainings, strict=True)
     ]
+
+
+def _affordable(context: RunContext, finalists: Sequence[Finalist], steps: int) -> int:
+    """The steps that there is time for. Fewer get a whole, shorter learning-rate schedule."""
+    deadline, weights = context.deadline, finalists[0].start or finalists[0].untuned
+    if deadline is None or deadline.limit is None:
+        return steps
+
+    def choose() -> int:
+        trial = Finetune(weights, None, 0, _TRIAL_STEPS, _TRIAL_STEPS)
+        rounds, spare = math.ceil(len(finalists) / deadline.workers), deadline.spare()
+        if 4 * rounds * deadline.seconds({Finetune.kind: steps}) < spare:
+            return steps
+        if spare <= 0:
+            return 0
+        began = deadline.elapsed
+        [tuned] = context.gather([trial], 0)
+        if tuned is None or tuned.log is None:
+            return steps
+        # Each interval also loads, saves and scores the model.
+        overhead, step = (
+            deadline.elapsed - began - tuned.log.seconds,
+            tuned.log.seconds / trial.stop,
+        )
+        seconds = deadline.spare() / rounds - (_INTERVALS_WHEN_CUT + 1) * overhead
+        step += overhead / context.job.finetune.checkpoint_every
+        return min(max(int(seconds / step), 0), steps)
+
+    if (count := deadline.decide(f"{steps} steps from {weights.digest[:12]}", choose)) < steps:
+        deadline.cuts[_steps_cut(steps)] = None
+    return count
+
+
+def _steps_cut(wanted: int) -> str:
+    return f"all {wanted:,} steps of fine-tuning"
 
 
 def _training(context: RunContext, finalist: Finalist, steps: int, is_final: bool) -> Training:

@@ -1,246 +1,260 @@
-"""What a search aims for: a fixed budget, a trade-off, or the smallest model within a drop."""
+"""What a search aims for: a budget, the smallest model within a drop, or the best trade-off.
 
+A goal finds the size of the first model, and says which of two models is nearer to it.
+"""
+
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
+from automl.config.schema import Repair
 from automl.envs.budget import fit, positions_of, spend
 from automl.envs.protocol import Levels
 from automl.envs.rewards import needs_budget
-from automl.errors import AutomlError, BudgetError
+from automl.errors import BudgetError
 from automl.methods.budgeted import BudgetedSpace, lowest_cost
+from automl.runs.policy import Policy
 from automl.runs.result import Origin
-from automl.searching.balance import balanced_curves
-from automl.searching.calibration import first_probes
-from automl.searching.confirmation import confirmed
+from automl.runs.work_results import Scores
 from automl.searching.context import RunContext, worst_if_none
-from automl.searching.error_model import ErrorModel
-from automl.searching.finalists import Finalist, build_finalists, fine_tune
-from automl.searching.prior import Curve, prior_policy
-from automl.searching.stages import (
-    FINALISTS,
-    PLANNING,
-    PROBING,
-    TUNING_FINALISTS,
-    finalist_steps,
-    probe_repair,
-)
+from automl.searching.finalists import Finalist, build_finalists, finalist_steps, fine_tune
+from automl.searching.race import Race
+from automl.searching.sizing import largest_passing
+from automl.searching.stages import BUILDING, TUNING_FINALISTS
+from automl.searching.timing import latency_excess, timed
 from automl.workers.candidates import Build, Score
 
 Allocate = Callable[[BudgetedSpace], Levels]
+"""A family of policies: one for any limits."""
 
-_TRADE_OFF_SHARES = (0.05, 0.1, 0.2, 0.35, 0.55, 0.8)
-_DROP_BISECTIONS = 6
-
-
-@dataclass(frozen=True)
-class SearchStart:
-    """The space that the agent searches, and the two policies that it has to beat."""
-
-    space: BudgetedSpace
-    prior: Levels
-    uniform: Levels
-    errors: ErrorModel | None = None
-    """What the prior rests on. The agent's surrogate begins as this."""
-    spends_leftover: bool = True
+_TRIES = 4
+SAME_SIZE = 1.01
+"""Policies fill their limit to within a hair, and a worse one is no bargain for that hair."""
 
 
 class WithinBudget:
-    """The goal of the best reward that the limits allow. The other goals extend it."""
+    """The goal of the best reward that the limits allow. The other goals extend it.
 
-    def __init__(self, context: RunContext, limits: Mapping[str, float], curves: Sequence[Curve]):
-        self.context, self.limits, self._curves = context, limits, curves
-
-    def start(self) -> SearchStart:
-        space, context = self.budgeted(), self.context
-        is_mixed = len({slot.method for slot in space.slots}) > 1
-        is_rough = probe_repair(context.workload) != context.job.repair.final
-        if is_mixed and is_rough:
-            self._curves = balanced_curves(context, space, self._curves)
-        return SearchStart(space, self.prior(space), space.uniform(), self.errors)
-
-    @property
-    def errors(self) -> ErrorModel:
-        return ErrorModel(self.budgeted(), self._curves)
-
-    def build_ahead(self, start: SearchStart) -> None:
-        """Starts on the finalists that are known, which keeps workers busy beside the episodes.
-
-        The uniform policy waits if the agent's one finalist would otherwise be built alone.
-        """
-        context = self.context
-        for levels in (start.prior, start.uniform)[: context.workload.effort.finalists]:
-            context.pool.submit(Build(context.space.policy(start.space.values(levels))))
-
-    def finalists(self, start: SearchStart, proposals: Sequence[Levels]) -> list[Finalist]:
-        """Builds and fine-tunes the prior, the uniform policy and the agent's proposals."""
-        entrants: list[tuple[Origin, Levels]] = [("prior", start.prior), ("uniform", start.uniform)]
-        entrants += [("agent", levels) for levels in proposals]
-        entrants = self._within_time(entrants)
-        self.context.begin(FINALISTS, len(entrants))
-        built, steps = self.build(entrants), finalist_steps(self.context.workload)
-        self.context.begin(TUNING_FINALISTS, len(built) * steps)
-        return fine_tune(self.context, built, steps, TUNING_FINALISTS)
-
-    def _within_time(self, entrants: list[tuple[Origin, Levels]]) -> list[tuple[Origin, Levels]]:
-        """One of the first two is left out first, and then the last ones.
-
-        A prior whose slots have all been probed stays, as screening may rank it below the uniform
-        policy for errors that the final repair undoes. Otherwise the one that screened better does.
-        """
-        context, schedule = self.context, self.context.schedule
-        if schedule is None:
-            return entrants
-        count = schedule.decide(FINALISTS, lambda: schedule.most(FINALISTS, len(entrants)))
-        schedule.report("finalists", count, len(entrants))
-        if count >= len(entrants):
-            return entrants
-        slots, most = BudgetedSpace(context.space, {}).slots, context.workload.effort.probes
-        if (schedule.decided(PROBING) or 0) >= first_probes(slots, most):
-            return [entrants[0], *entrants[2:]][:count]
-        works = [context.screen(self.budgeted().values(levels)) for _, levels in entrants[:2]]
-        prior, uniform = map(worst_if_none, context.rewards(works))
-        return [entrants[uniform > prior], *entrants[2:]][:count]
-
-    def accepts(self, finalist: Finalist) -> bool:
-        return True
-
-    def merit(self, finalist: Finalist) -> tuple[float, ...]:
-        return (worst_if_none(finalist.reward(self.context)),)
-
-    def winner(self, finalists: Sequence[Finalist]) -> Finalist:
-        """The finalist of most merit. The agent's come last, so they win only by being better."""
-        if not finalists:
-            raise AutomlError("Every finalist failed or gave NaN.")
-        return max(confirmed(self.context, finalists), key=self.merit)
-
-    def budgeted(self, size: float | None = None) -> BudgetedSpace:
-        """The space under the job's limits, and under `size` in the space's own measure."""
-        space, limits = self.context.space, dict(self.limits)
-        if size is not None:
-            size = max(size, lowest_cost(space)[space.measure])
-            limits[space.measure] = min(size, limits.get(space.measure, size))
-        return BudgetedSpace(space, limits, [float(c[len(c) // 2]) ** 0.5 for c in self._curves])
-
-    def prior(self, space: BudgetedSpace) -> Levels:
-        return prior_policy(space, self._curves)
-
-    def build(self, entrants: Sequence[tuple[Origin, Levels]]) -> list[Finalist]:
-        values, policy = self.budgeted().values, self.context.space.policy
-        return build_finalists(self.context, [(o, policy(values(each))) for o, each in entrants])
-
-
-class TradeOff(WithinBudget):
-    """The goal of a reward that prices the cost itself. Prior and uniform get their best size."""
-
-    def start(self) -> SearchStart:
-        context, space = self.context, self.budgeted()
-        original = context.space.original[context.space.measure]
-        sized = [self.budgeted(share * original) for share in _TRADE_OFF_SHARES]
-        priors, uniforms = [self.prior(s) for s in sized], [s.uniform() for s in sized]
-        context.begin(PLANNING, 2 * len(sized))
-        works = [context.recheck(space.values(levels)) for levels in priors + uniforms]
-        measured = map(worst_if_none, context.rewards(works))
-        rewards = dict(zip(priors + uniforms, measured, strict=True))
-        best = partial(max, key=rewards.__getitem__)
-        return SearchStart(space, best(priors), best(uniforms), self.errors, spends_leftover=False)
-
-
-class WithinDrop(WithinBudget):
-    """The goal of the smallest model whose score drops by at most `budget.score_drop`.
-
-    Only the last rung can tell a drop, so each policy's size is found there, by bisection.
+    Attributes:
+        limits: Those under which the incumbent was found, and its challengers are.
+        race: It has every model that the goal builds.
     """
 
-    def start(self) -> SearchStart:
-        self.context.begin(PLANNING, 2 * _DROP_BISECTIONS)
-        self._smallest = self._shrink(
-            [("prior", self.prior), ("uniform", BudgetedSpace.uniform)], PLANNING
-        )
-        sizes = [self._size(each) for each in self._smallest if self.accepts(each)]
-        space = self.budgeted(min(sizes, default=None))
-        return SearchStart(space, self.prior(space), space.uniform(), self.errors)
+    fills_limits = True
 
-    def build_ahead(self, start: SearchStart) -> None:
-        """`start` has built the prior."""
-
-    def finalists(self, start: SearchStart, proposals: Sequence[Levels]) -> list[Finalist]:
-        def scaled(shape: Levels, space: BudgetedSpace) -> Levels:
-            return spend(space, fit(space, positions_of(space, shape)))
-
-        self.context.begin(FINALISTS, _DROP_BISECTIONS * len(proposals))
-        families: list[tuple[Origin, Allocate]] = [("agent", partial(scaled, p)) for p in proposals]
-        return self._smallest + self._shrink(families, FINALISTS)
-
-    def merit(self, finalist: Finalist) -> tuple[float, ...]:
-        holds = self.accepts(finalist)
-        return (holds, -self._size(finalist) * holds, *super().merit(finalist))
-
-    def winner(self, finalists: Sequence[Finalist]) -> Finalist:
-        best = super().winner(finalists)
-        if not self.accepts(best):
-            raise BudgetError(
-                f"No policy within the bounds keeps the score within {self._allowed:g}: the best "
-                f"drops it by {self._drop(best):.3g}. Raise budget.score_drop, loosen the other "
-                "limits, or set finetune.steps."
-            )
-        return best
-
-    def _shrink(self, families: Sequence[tuple[Origin, Allocate]], stage: str) -> list[Finalist]:
-        """Each family's smallest member that holds the score, or else its largest."""
-        space, budgeted = self.context.space, self.budgeted()
-        largest = space.cost(budgeted.values(budgeted.highest))[space.measure]
-        largest = min(largest, self.limits.get(space.measure, largest))
-        ranges = [[lowest_cost(space)[space.measure], largest] for _ in families]
-        found: dict[int, Finalist] = {}
-        for _ in range(_DROP_BISECTIONS):
-            middles = [sum(bounds) / 2 for bounds in ranges]
-            for index, finalist in enumerate(self._try(families, middles, stage)):
-                holds = finalist is not None and self.accepts(finalist)
-                ranges[index][holds] = middles[index]
-                if finalist is not None and holds:
-                    found[index] = finalist
-        missing = [family for index, family in enumerate(families) if index not in found]
-        fallbacks = self._try(missing, [largest] * len(missing), stage)
-        return [*(found[index] for index in sorted(found)), *filter(None, fallbacks)]
-
-    def _try(
-        self, families: Sequence[tuple[Origin, Allocate]], sizes: Sequence[float], stage: str
-    ) -> list[Finalist | None]:
-        entrants = [
-            (origin, allocate(self.budgeted(size)))
-            for (origin, allocate), size in zip(families, sizes, strict=True)
-        ]
-        tuned = fine_tune(
-            self.context, self.build(entrants), finalist_steps(self.context.workload), stage
-        )
-        by_entry = {(each.origin, each.values): each for each in tuned}
-        values = self.budgeted().values
-        return [by_entry.get((origin, tuple(values(levels)))) for origin, levels in entrants]
+    def __init__(
+        self, context: RunContext, limits: Mapping[str, float], *, is_timed: bool = False
+    ) -> None:
+        """With `is_timed`, budget.latency holds as measured here, and not only as predicted."""
+        self.context, self.limits, self._is_timed = context, dict(limits), is_timed
+        self.race = Race(context, self.prefers)
+        self._built: dict[tuple[int, ...], Finalist | None] = {}
 
     @property
-    def _allowed(self) -> float:
-        return self.context.job.budget.score_drop or 0.0
+    def space(self) -> BudgetedSpace:
+        return BudgetedSpace(self.context.space, self.limits)
+
+    def space_of(self, finalist: Finalist) -> BudgetedSpace:
+        """The space of the policies that are no larger than this model."""
+        space = self.context.space
+        size = {space.measure: space.cost(finalist.values)[space.measure]}
+        return BudgetedSpace(space, self.limits | size)
+
+    def pursue(self, origin: Origin, allocate: Allocate) -> None:
+        """Builds policies of one family until one meets the goal."""
+        self._attempt(origin, allocate, self.limits)
+
+    def refine(self) -> None:
+        """Uses the room that a better policy than the first has made."""
+
+    def require_met(self) -> None:
+        """Raises BudgetError if the incumbent is not worth delivering."""
+
+    def prefers(self, own: Finalist, other: Finalist) -> bool | None:
+        """The model that misses the goal by less. None if both meet it."""
+        mine, theirs = (max(self.excess(each), 1.0) for each in (own, other))
+        return None if mine == theirs else mine < theirs
+
+    def excess(self, finalist: Finalist) -> float:
+        """What was measured over what the goal allows."""
+        return latency_excess(self.context, finalist)
+
+    def is_new(self, levels: Levels) -> bool:
+        return tuple(self.space.values(levels)) not in self._built
+
+    def build(self, entrants: Sequence[tuple[Origin, Levels]]) -> list[Finalist | None]:
+        """Builds, fine-tunes and times policies side by side, and enters them in the race."""
+        context, space = self.context, self.space
+        wanted = [tuple(space.values(levels)) for _, levels in entrants]
+        new = {v: o for v, (o, _) in zip(wanted, entrants, strict=True) if v not in self._built}
+        if new:
+            context.begin(BUILDING, len(new))
+            policies = [(origin, context.space.policy(values)) for values, origin in new.items()]
+            built = build_finalists(context, policies, self._repair(policies[0][1]))
+            built = fine_tune(context, built, finalist_steps(context.job), TUNING_FINALISTS)
+            built = timed(context, built) if self._is_timed else built
+            self._built |= dict.fromkeys(new) | {each.values: each for each in built}
+            self.race.enter(built)
+        return [self._built[values] for values in wanted]
+
+    def _repair(self, policy: Policy) -> Repair | None:
+        """The screen's, for a first model that has no time for the final one."""
+        context = self.context
+        if self.race.entered or context.pool.has(Build(policy)):
+            return None
+        is_cheap = context.job.repair.final != "sequential"
+        return None if is_cheap or context.has_time("a full repair", {Build.kind: 1}) else "cached"
+
+    def _attempt(
+        self, origin: Origin, allocate: Allocate, limits: Mapping[str, float]
+    ) -> Finalist | None:
+        """Builds a family's policy for the limits. A latency's is moved until the clock agrees."""
+        space, found = self.context.space, list[tuple[Finalist, dict[str, float]]]()
+
+        def test(latency: float | None) -> float | None:
+            if found and self._may_stop():
+                return None
+            own = dict(limits) if latency is None else {**limits, "latency": max(latency, lowest)}
+            [finalist] = self.build([(origin, allocate(BudgetedSpace(space, own)))])
+            if finalist is None:
+                return None
+            found.append((finalist, own))
+            return latency_excess(self.context, finalist)
+
+        if self._is_timed and "latency" in limits:
+            lowest = lowest_cost(space)["latency"]
+            most = max(space.cost(self.space.values(self.space.highest))["latency"], lowest)
+            largest_passing(test, limits["latency"], most, power=1, tries=_TRIES)
+        else:
+            test(None)
+        for finalist, own in found:
+            if finalist is self.race.incumbent:
+                self.limits = own
+                return finalist
+        return found[-1][0] if found else None
+
+    def _may_stop(self) -> bool:
+        """Time cuts the sizing short only once some model meets the goal."""
+        is_met = bool(self.race.entered) and self.excess(self.race.incumbent) <= 1
+        return is_met and not self.context.has_time("a closer fit to the goal", {Build.kind: 1})
+
+
+class _Sized(WithinBudget):
+    """A goal that decides the size itself. Its amounts are shares of what can be removed."""
+
+    def _pursue(
+        self,
+        origin: Origin,
+        allocate: Allocate,
+        first: float,
+        excess: Callable[[Finalist], float],
+    ) -> float | None:
+        def test(share: float) -> float | None:
+            if self._may_stop():
+                return None
+            finalist = self._attempt(origin, allocate, self._limits_at(share))
+            return math.inf if finalist is None else excess(finalist)
+
+        return largest_passing(test, first, 1.0, power=2, tries=_TRIES)
 
     @cached_property
-    def _original_score(self) -> float:
-        return self.context.pool.submit(Score()).result().score or 0.0
+    def _bounds(self) -> tuple[dict[str, float], float, float]:
+        """The job's own limits, and the smallest and the largest size within them."""
+        space, measure = self.space, self.context.space.measure
+        largest = space.space.cost(space.values(space.highest))[measure]
+        lowest = lowest_cost(space.space)[measure]
+        return dict(self.limits), lowest, min(largest, self.limits.get(measure, largest))
 
-    def _drop(self, finalist: Finalist) -> float:
-        fall = self._original_score - (finalist.scores.score or 0.0)
-        return fall if self.context.workload.objective.higher_is_better else -fall
-
-    def accepts(self, finalist: Finalist) -> bool:
-        return self._drop(finalist) <= self._allowed + 1e-9
+    def _limits_at(self, share: float) -> dict[str, float]:
+        limits, lowest, largest = self._bounds
+        return limits | {self.context.space.measure: lowest + (1 - share) * (largest - lowest)}
 
     def _size(self, finalist: Finalist) -> float:
         return self.context.space.cost(finalist.values)[self.context.space.measure]
 
+    @cached_property
+    def _original(self) -> Scores:
+        return self.context.pool.submit(Score()).result()
+
+
+class TradeOff(_Sized):
+    """The goal of a reward that prices the cost itself: smaller, while the reward rises."""
+
+    fills_limits = False
+
+    def pursue(self, origin: Origin, allocate: Allocate) -> None:
+        context, limits = self.context, self._bounds[0]
+        best = worst_if_none(context.reward(context.space.full_values, self._original))
+
+        def excess(finalist: Finalist) -> float:
+            nonlocal best
+            reward = worst_if_none(context.reward(finalist.values, finalist.scores))
+            best = max(best, reward)
+            return 0.5 if reward == best else 2.0
+
+        self._pursue(origin, allocate, 0.5, excess)
+        self.limits = limits
+
+
+class WithinDrop(_Sized):
+    """The goal of the smallest model whose score drops by at most `budget.score_drop`."""
+
+    def pursue(self, origin: Origin, allocate: Allocate) -> None:
+        if self._pursue(origin, allocate, 0.4, self.excess) is None:
+            self._attempt(origin, allocate, self._limits_at(0.0))
+        self._sized = self.race.incumbent
+
+    def refine(self) -> None:
+        if (best := self.race.incumbent) is self._sized or (excess := self.excess(best)) > 1:
+            return
+        shape, (_, lowest, largest) = self.space.levels(best.values), self._bounds
+        share = (largest - self._size(best)) / max(largest - lowest, 1e-12)
+
+        def scaled(space: BudgetedSpace) -> Levels:
+            return spend(space, fit(space, positions_of(space, shape)))
+
+        self._pursue(best.origin, scaled, share / max(excess, 0.25) ** 0.5, self.excess)
+
+    def prefers(self, own: Finalist, other: Finalist) -> bool | None:
+        if (nearer := super().prefers(own, other)) is not None:
+            return nearer
+        mine, theirs = self._size(own), self._size(other)
+        return mine < theirs if max(mine, theirs) > SAME_SIZE * min(mine, theirs) else None
+
+    def excess(self, finalist: Finalist) -> float:
+        allowed = max(self.context.job.budget.score_drop or 0.0, 1e-9)
+        drop = self._drop_at_most(finalist.scores) / allowed
+        return max(drop, slow) if (slow := super().excess(finalist)) > 1 else drop
+
+    def _drop_at_most(self, scores: Scores) -> float:
+        """The drop with a margin for its sampling error, as it has to hold on other samples.
+
+        Where few answers change, a count of them shows no error at all, and a smooth score does.
+        """
+        sign = 1 if self.context.workload.objective.higher_is_better else -1
+
+        def drop(before: Scores, after: Scores) -> float:
+            return sign * ((before.score or 0.0) - (after.score or 0.0))
+
+        before, after = self._original.smoothed(), scores.smoothed()
+        return max(
+            drop(self._original, scores), drop(before, after) + (after.margin_from(before) or 0.0)
+        )
+
+    def require_met(self) -> None:
+        best, allowed = self.race.incumbent, self.context.job.budget.score_drop or 0.0
+        if (drop := self._drop_at_most(best.scores)) > allowed + 1e-9:
+            raise BudgetError(
+                f"No policy within the bounds is sure to keep the score within {allowed:g}: on "
+                f"{len(self.context.workload.reward):,} reward samples, the best may drop it by "
+                f"{drop:.3g}. Raise budget.score_drop, loosen the other limits, give more data, "
+                "or set finetune.steps."
+            )
+
 
 def make_goal(
-    context: RunContext, limits: Mapping[str, float], curves: Sequence[Curve]
+    context: RunContext, limits: Mapping[str, float], *, is_timed: bool = False
 ) -> WithinBudget:
-    if context.job.budget.score_drop is not None:
-        return WithinDrop(context, limits, curves)
     kind = WithinBudget if needs_budget(context.job.search.reward) else TradeOff
-    return kind(context, limits, curves)
+    kind = kind if context.job.budget.score_drop is None else WithinDrop
+    return kind(context, limits, is_timed=is_timed)

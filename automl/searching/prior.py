@@ -4,36 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from automl.envs.budget import bisect_budget, nearest_level, spend
+from automl.envs.budget import bisect_budget, spend
 from automl.envs.protocol import Levels
 from automl.methods.budgeted import BudgetedSpace
-from automl.methods.method import Slot
-from automl.searching.error_model import Curve as Curve
-from automl.searching.error_model import ErrorModel, sampled_levels
+from automl.searching.error_model import Curve, ErrorModel, sampled_levels
 
-_PROBE_POSITIONS = (0.5, 0.25)
-_FAILED_PROBE = 1e6
 _LINEARISATIONS = 4
-_JUMPING = ("depth", "rank", "resolution")
-"""Methods with steps that change a large part of the cost at once."""
-
-
-def probe_levels(slot: Slot) -> list[int]:
-    """The levels at which a slot's sensitivity is measured, highest first."""
-    levels = {nearest_level(slot.positions, position) for position in _PROBE_POSITIONS}
-    return sorted({min(level, len(slot.values) - 2) for level in levels}, reverse=True)
-
-
-def scaled_errors(
-    errors: Curve, levels: Sequence[int], divergences: Sequence[float | None]
-) -> Curve:
-    """A slot's estimated errors, scaled to pass through the divergences that probes measured."""
-    errors = np.maximum(errors, 1e-12)
-    probed = np.log(errors[list(levels)])
-    measured = np.log([_FAILED_PROBE if d is None else max(d, 1e-9) for d in divergences])
-    order = probed.argsort()
-    scales = np.interp(np.log(errors), probed[order], (measured - probed)[order])
-    return np.minimum.accumulate(errors * np.exp(scales))
 
 
 def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
@@ -43,13 +19,14 @@ def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
     that meet in a layer. Both are therefore linearised round the latest answer, several times over.
     """
     model, best = ErrorModel(space, curves), space.uniform()
-    has_jumps = any(slot.method in _JUMPING for slot in space.slots)
-    errors, costs = list(curves), _costs_around(space, best)
-    if has_jumps:  # At the uniform policy, one method may hide what another would save.
-        costs = _halfway(costs, _costs_around(space, space.highest))
+    # At the uniform policy, one method may hide what another would save.
+    errors, costs = (
+        list(curves),
+        _halfway(*(_costs_around(space, e) for e in (best, space.highest))),
+    )
     for left in reversed(range(_LINEARISATIONS)):
         current = _knapsack(space, errors, costs)
-        current = spend(space, _upgraded(space, current, errors, costs) if has_jumps else current)
+        current = spend(space, _upgraded(space, current, errors, costs))
         best = min(best, current, key=model.total)
         if left:
             costs = _halfway(costs, _costs_around(space, current))

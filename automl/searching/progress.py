@@ -1,7 +1,5 @@
 """The progress of a run. It only listens: nothing that a run decides depends on it."""
 
-import math
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +7,8 @@ from typing import Any
 from automl.runs.state import Status
 
 Listener = Callable[[Status], None]
-Forecast = Callable[[Status, float], float | None]
-"""The time that is left so many seconds after a status, if that can be told yet."""
+Forecast = Callable[[], float]
+"""The time that was left when the latest piece of work ended."""
 
 
 class ProgressTracker:
@@ -24,14 +22,7 @@ class ProgressTracker:
         self.forecast: Forecast | None = None
         """Gives the time left, from which the share that is done follows."""
         self.best: tuple[int, ...] | None = None
-        """The values of the best policy so far."""
-        self._best_reward, self._offering = -math.inf, threading.Lock()
-
-    def offer(self, values: Sequence[int], reward: float | None) -> None:
-        """Notes a policy if it is the best so far. It may be called from any thread."""
-        with self._offering:
-            if reward is not None and reward >= self._best_reward:
-                self.best, self._best_reward = tuple(values), reward
+        """The values of the policy that would be delivered now."""
 
     def begin(self, stage: str, pieces: int = 0) -> None:
         self._update(stage=stage, done=0, total=pieces)
@@ -47,8 +38,11 @@ class ProgressTracker:
     def current(self) -> Status:
         """The status with its time left brought up to now. It may be called from any thread."""
         status, forecast, now = self.status, self.forecast, time.monotonic()
-        if forecast is None or (left := forecast(status, now - self._updated)) is None:
+        if forecast is None:
             return status
+        # Work that takes longer than expected is given ever less time, but never none.
+        expected, waited = forecast(), now - self._updated
+        left = max(expected - waited, expected**2 / (5 * expected + 4 * waited + 1e-9))
         self._fraction = max(self._fraction, (now - self.began) / (now - self.began + left + 1e-9))
         return status.model_copy(update={"fraction": self._fraction, "seconds_left": left})
 

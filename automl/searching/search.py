@@ -1,40 +1,40 @@
-"""A search from its first look at the data to its winner.
+"""A search, from its first look at the data to its winner.
 
-Candidates climb three rungs, each dearer and more exact than the last: episodes are screened
-with a cheap repair on few samples, the shortlist is rechecked with the final repair, and the
-finalists are built and fine-tuned as they would be delivered.
+A policy is either *screened*, with a cheap repair on few samples, or *built* as it would be
+delivered. The first build is the prior's. All later work looks for a model that clearly beats it,
+so a search that is cut short at any point delivers what a shorter one would have.
 """
 
-import logging
-import math
-from collections.abc import Mapping
-from concurrent.futures import Future, wait
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from itertools import chain
 
-from automl.export.format import ExportSource
-from automl.export.registry import write_formats
+from automl.config.section import number
+from automl.envs.protocol import Levels
 from automl.runs.episodes import Episode
 from automl.runs.result import Gain, Origin, Point
 from automl.runs.storage.store import Store
-from automl.runs.work_results import Exported, Scores
-from automl.searching.calibration import calibrate, measure_sensitivity
-from automl.searching.confirmation import gain_over
 from automl.searching.context import RunContext
-from automl.searching.episodes import run_episodes, stopped_early
-from automl.searching.finalists import Finalist, fine_tune
-from automl.searching.front import other_sizes, trade_off_front
-from automl.searching.goals import SearchStart, WithinBudget, make_goal
-from automl.searching.latency_budget import hold_to_latency, overshoot
-from automl.searching.prior import Curve
-from automl.searching.shortlist import choose_proposals
-from automl.searching.stages import CALIBRATING, TRAINING, finalist_steps, search_stages
+from automl.searching.deadline import Pieces
+from automl.searching.episodes import AgentSearch
+from automl.searching.finalists import Finalist, finalist_steps, fine_tune
+from automl.searching.front import trade_off_front
+from automl.searching.goals import WithinBudget
+from automl.searching.planner import Planner
+from automl.searching.race import gain_over
+from automl.searching.sensitivity import Sensitivity, calibrate
+from automl.searching.stages import TRAINING
 from automl.workers.caching import CachingPool, SharedCache
-from automl.workers.candidates import Calibrate, ScoreOnTest, Screen
+from automl.workers.candidates import Build, ScoreOnTest, Screen
 from automl.workers.exports import Export
-from automl.workers.work import Work
-from automl.workers.workload import Workload
+from automl.workers.finetune import Finetune
+
+_EPISODES_PER_LAG, _LAG_PER_BUILD = 4, 4
+"""A round grows with `search.lag`, so that it keeps as many workers busy."""
+_GAIN_PER_DOUBLING = 0.1
+"""What twice the builds must take off the divergence, for more rounds to pay for their time."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class SearchOutcome:
     """The best finalist of each origin."""
     episodes: list[Episode]
     screening_rewards: dict[str, float | None]
-    """Of the uniform and the prior policy, to compare the episodes with."""
+    """Of the prior, to compare the episodes with."""
     front: list[Point]
     gain: Gain | None
     stopped_early: bool
@@ -54,105 +54,130 @@ class SearchOutcome:
 
 def run_stages(
     context: RunContext,
-    limits: Mapping[str, float],
-    shared: Store | None = None,
+    goal: WithinBudget,
     *,
-    times_finalists: bool = False,
+    shared: Store | None = None,
+    on_first_build: Callable[[Finalist], None] = lambda _: None,
+    start_workers: Callable[[Pieces], bool] = lambda _: True,
 ) -> SearchOutcome:
-    """Runs a search within the limits. `shared` holds other searches' calibration and probes."""
-    goal = make_goal(context, limits, _sensitivity(context, shared))
-    start = goal.start()
-    # Submitted now, they keep the workers busy while the agent's libraries load.
-    baselines = _submit_baselines(context, goal, start)
-    if context.job.time_limit is None:
-        goal.build_ahead(start)
-    episodes = run_episodes(context, context.store, start)
-    screened = {name: (work.values, context.collect(f, 0)) for name, (work, f) in baselines.items()}
+    """Runs a search.
 
-    finalists = goal.finalists(start, choose_proposals(context, start, episodes))
-    winner = goal.winner(finalists)
-    if times_finalists:
-        winner, finalists = hold_to_latency(context, goal, finalists)
-    context.tracker.offer(winner.values, math.inf)
+    Args:
+        context: The run.
+        goal: What to search for.
+        shared: Holds other searches' calibration and probes.
+        on_first_build: Is shown the first model that could be delivered.
+        start_workers: Brings in all the workers, unless that leaves no time for this work.
+    """
+    race, job = goal.race, context.job
+    planner = _calibrated(context, shared)
+    goal.pursue("prior", planner.prior)
+    on_first_build(race.incumbent)
 
-    def rank(finalist: Finalist) -> tuple[Any, ...]:
-        return not overshoot(context, finalist), goal.merit(finalist)
+    agent: AgentSearch | None = None
+    if job.search.episodes and _goes_on(context, goal, start_workers):
+        _round(goal, planner, [])
+        with closing(AgentSearch(context, goal, planner)) as agent:
+            _search_rounds(context, goal, planner, agent)
+        goal.refine()
+    goal.require_met()
 
-    rivals = {
-        origin: max((each for each in finalists if each.origin == origin), key=rank)
-        for origin in dict.fromkeys(each.origin for each in finalists)
-    } | {winner.origin: winner}
-    gain = None
-    if {"agent", "prior"} <= rivals.keys():
-        gain = gain_over(context, rivals["agent"], rivals["prior"])
-    if (steps := context.job.delivery_steps) > finalist_steps(context.workload):
-        context.begin(TRAINING, steps)
-        [winner] = fine_tune(context, [winner], steps, TRAINING)
-    rewards = {name: context.reward(*screened[name]) for name in ("uniform", "prior")}
-    front = trade_off_front(context, episodes, screened)
-    return SearchOutcome(winner, rivals, episodes, rewards, front, gain, stopped_early(context))
-
-
-def _sensitivity(context: RunContext, shared: Store | None) -> list[Curve]:
-    # The report needs these anyway. Done now, they use a worker that calibration leaves idle,
-    # show early what cannot be exported, and tell a time limit how long the ending takes.
-    exporting = [Export(None)] if context.job.export.formats else []
-    testing = [ScoreOnTest(None)] if _tests_early(context.workload) else []
-    ending: list[Work[Any]] = [*exporting, *testing]
-    pool = context.pool
-    if shared is not None:
-        context = replace(context, pool=CachingPool(pool, SharedCache(shared)))
-    with context.callbacks.calibrating():
-        context.pool.submit(Calibrate())
-        futures = [pool.submit(work) for work in ending]
-        stats = calibrate(context)
-        if context.job.time_limit is not None:
-            wait(futures)
-        curves = measure_sensitivity(context, stats)
-    if exporting and futures[0].exception() is None:
-        _warn_of_failures(context.workload, futures[0].result())
-    return curves
-
-
-def _tests_early(workload: Workload) -> bool:
-    """Not where a test would outlast calibration, unless a time limit needs its speed."""
-    calibrating = search_stages(workload)[CALIBRATING].passes
-    return workload.job.time_limit is not None or 2 * workload.test_samples <= calibrating
-
-
-def _warn_of_failures(workload: Workload, original: Exported) -> None:
-    # They are tried again here, where the cause can name a line of the user's own files.
-    source = ExportSource(
-        workload.model, workload.space.layers, workload.example, workload.job.export
+    winner = _trained(context, goal)
+    rivals = race.rivals
+    has_both = {"agent", "prior"} <= rivals.keys() and job.budget.score_drop is None
+    return SearchOutcome(
+        winner,
+        rivals,
+        episodes=agent.episodes if agent else [],
+        screening_rewards={"prior": agent.prior_reward} if agent else {},
+        front=trade_off_front(context, goal, planner, agent.episodes) if agent else [],
+        gain=gain_over(context, rivals["agent"], rivals["prior"]) if has_both else None,
+        stopped_early=bool(agent and agent.stopped_early),
     )
-    failed = [each for each in workload.space.formats if each.name in original.failures]
-    _, causes = write_formats(source, failed)
-    for name, cause in (original.failures | causes).items():
-        logging.getLogger(__name__).warning(
-            "The original model cannot be written as %s, so expect no such file: %s. "
-            "The search goes on, and its weights will load with automl.load.",
-            name,
-            cause.rstrip("."),
-        )
 
 
-def _submit_baselines(
-    context: RunContext, goal: WithinBudget, start: SearchStart
-) -> dict[str, tuple[Screen, Future[Scores]]]:
-    """Screens the uniform policy, the prior, and the prior at other sizes for the front."""
+def _calibrated(context: RunContext, shared: Store | None) -> Planner:
+    """Calibrates and surveys the slots, beside the work on the original that the report needs.
 
-    def submit(values: list[int]) -> tuple[Screen, Future[Scores]]:
-        work = context.screen(values)
-        return work, context.pool.submit(work)
+    Done now, that work shows early what cannot be exported, and how long the ending will take.
+    """
+    own, sharing = context.pool, context
+    if shared is not None:
+        sharing = replace(context, pool=CachingPool(own, SharedCache(shared)))
+    with context.callbacks.calibrating():
+        own.submit(Export(None))
+        sensitivity = Sensitivity(sharing, calibrate(sharing))
+        own.submit(ScoreOnTest(None))
+        sensitivity.survey()
+    return Planner(context, sensitivity)
 
-    uniform, prior = start.space.values(start.uniform), start.space.values(start.prior)
-    context.tracker.offer(prior, -math.inf)
-    baselines = {"uniform": submit(uniform), "prior": submit(prior)}
-    for work, future in baselines.values():
-        future.add_done_callback(partial(_offer, context, work.values))
-    return baselines | {name: submit(v) for name, v in other_sizes(context, goal, start).items()}
+
+def _builds(context: RunContext) -> int:
+    return max(number(context.job.search.lag) // _LAG_PER_BUILD, 2)
 
 
-def _offer(context: RunContext, values: tuple[int, ...], done: Future[Scores]) -> None:
-    if done.exception() is None:
-        context.tracker.offer(values, context.reward(values, done.result()))
+def _round_and_training(context: RunContext) -> Pieces:
+    """A round's builds, and the winner's training, which the rounds must leave its time."""
+    job, builds = context.job, _builds(context)
+    steps, width = finalist_steps(job), context.deadline.workers if context.deadline else 1
+    training = job.delivery_steps * (job.delivery_steps > steps)
+    return Counter(
+        {
+            Build.kind: builds,
+            Screen.kind: 2 * builds,
+            Finetune.kind: steps * -(-builds // width) + training,
+        }
+    )
+
+
+def _goes_on(
+    context: RunContext, goal: WithinBudget, start_workers: Callable[[Pieces], bool]
+) -> bool:
+    """Whether there is any choice left within the limits, and time for a round."""
+    has_choice = goal.space.budget_fraction(goal.space.highest) > 1 or not goal.fills_limits
+    return has_choice and start_workers(_round_and_training(context))
+
+
+def _round(goal: WithinBudget, planner: Planner, proposals: list[Levels]) -> None:
+    """Builds the agent's best new policy beside priors that test the correction, and races them."""
+    space, count = goal.space, _builds(goal.context)
+    space = space if goal.fills_limits else goal.space_of(goal.race.incumbent)
+    own: list[tuple[Origin, Levels]] = [("agent", each) for each in proposals if goal.is_new(each)]
+    entrants = dict[Levels, Origin]()
+    priors: Iterator[tuple[Origin, Levels]] = (
+        ("prior", each) for each in planner.varied(space) if goal.is_new(each)
+    )
+    for origin, levels in chain(own[: count // 2], priors):
+        entrants.setdefault(levels, origin)
+        if len(entrants) == count:
+            break
+    goal.build([(origin, levels) for levels, origin in entrants.items()])
+    planner.learn(goal.race.entered)
+
+
+def _search_rounds(
+    context: RunContext, goal: WithinBudget, planner: Planner, agent: AgentSearch
+) -> None:
+    """Rounds of episodes and builds, until their gains no longer pay or time runs out."""
+    search, race = context.job.search, goal.race
+    length, last_gain = _EPISODES_PER_LAG * number(search.lag), 0
+    while agent.run(length, _round_and_training(context)):
+        before, builds = race.incumbent, len(race.entered)
+        _round(goal, planner, agent.best_policies())
+        gain = gain_over(context, race.incumbent, before)
+        needed = _GAIN_PER_DOUBLING * (1 - builds / len(race.entered))
+        if race.incumbent is not before and (gain is None or gain.share >= needed):
+            last_gain = agent.told
+        if search.patience is not None and agent.told - last_gain >= number(search.patience):
+            agent.stop()
+
+
+def _trained(context: RunContext, goal: WithinBudget) -> Finalist:
+    """The incumbent after all of the job's training. What `thorough` adds has to win its place."""
+    race, steps = goal.race, context.job.delivery_steps
+    if steps <= finalist_steps(context.job):
+        return race.incumbent
+    [trained] = fine_tune(context, [race.incumbent], steps, TRAINING)
+    is_raced = context.job.effort == "thorough" and context.job.finetune.keep == "best"
+    is_kept = trained.weights == race.incumbent.weights or not is_raced
+    return trained if is_kept or race.beats(trained, race.incumbent) else race.incumbent

@@ -1,6 +1,7 @@
 """Saving what an agent has learnt, and carrying it over to another budget or model."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,17 @@ from automl.methods.budgeted import BudgetedSpace
 from automl.methods.space import Space
 from automl.runs.episodes import AGENT_FILE, SavedAgent, SavedStep
 from automl.runs.storage.store import Store
-from automl.searching.goals import SearchStart
 
 _SMALLEST_POSITION = 0.02
 _POWERS = np.geomspace(1 / 8, 8, 129)
+
+
+class SearchStart(NamedTuple):
+    """The space that an agent searches, and the prior in it."""
+
+    space: BudgetedSpace
+    prior: Levels
+    spends_leftover: bool = True
 
 
 def save_agent(

@@ -28,6 +28,8 @@ from automl.task.top_logits import (
 )
 
 NO_LABEL = -100
+TEMPERATURE = 2.0
+"""Of every divergence that guides a search. At 1, the few samples near a class boundary decide."""
 _MARGIN_SCALE = 0.5
 _MIN_PROBABILITY = 1e-30
 
@@ -327,7 +329,6 @@ def _kl(logits: Tensor, reference: Tensor, temperature: float) -> Tensor:
 
 
 def _noisy_kl(logits: Tensor) -> Tensor:
-    # Softened, or the few samples that the model is unsure of would decide everything.
-    probabilities = functional.softmax(logits.detach() / 2, 1)
+    probabilities = functional.softmax(logits.detach() / TEMPERATURE, 1)
     noise = probabilities.sqrt() * torch.randn_like(probabilities)
     return logits * (noise - probabilities * noise.sum(1, keepdim=True))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from automl.analysis.layers import BatchNorm
+from automl.config.section import number
 from automl.data.batch import run_model
 from automl.errors import InputError
 from automl.models.attachments import TrainingStep, attachments_of
@@ -120,7 +121,7 @@ class Trainer:
     ) -> Tensor:
         """Returns the loss and the penalty."""
         # A candidate's short training passes through the phases of the full one.
-        full = max(self._recipe.settings.steps, self._steps)
+        full = max(number(self._recipe.settings.steps), self._steps)
         progress = TrainingStep(step * full // self._steps, full)
         self._freeze_norms(progress.step)
         stand_ins: dict[str, Tensor] = {}

@@ -31,14 +31,10 @@ class Ledger:
         origin = f"{store.location}'s ledger"
         entries = [CacheEntry.parse(line, origin) for line in self._journal.read()]
         self._entries = {e.key: e for e in entries if e.failure is None or not retry_failures}
-        self._format_1_kinds = {e.key.partition("-")[0] for e in entries if e.format == 1}
         self._appending = threading.Lock()
 
     def find(self, work: Work[Any]) -> CacheEntry | None:
-        entry = self._entries.get(work.key())
-        if entry is None and work.kind in self._format_1_kinds:
-            return self._entries.get(work.key(by_content=True))
-        return entry
+        return self._entries.get(work.key())
 
     def add(self, entry: CacheEntry) -> None:
         with self._appending:
@@ -76,6 +72,9 @@ class CachingPool:
     def share(self, stats: Artifact) -> None:
         self._pool.share(stats)
 
+    def has(self, work: Work[Any]) -> bool:
+        return self._cache.find(work) is not None or self._pool.has(work)
+
     def submit(self, work: Work[R]) -> Future[R]:
         key, future = work.key(), Future[R]()
         with self._lock:
@@ -108,26 +107,14 @@ class CachingPool:
         # The files go first, as the entry promises that they are there.
         files = {n: file.saved(self._cache.files, f"{key}.{n}") for n, file in result.files.items()}
         digests = {name: (file.digest, file.size) for name, file in files.items()}
-        self._cache.add(
-            CacheEntry(key=key, product=result.model_dump(), files=tuple(files), digests=digests)
-        )
+        self._cache.add(CacheEntry(key=key, product=result.model_dump(), files=digests))
         return result.model_copy(update={"files": files})
 
     def _load(self, work: Work[R], entry: CacheEntry) -> R | None:
         """None if one of its files is gone."""
-        if not all(self._cache.files.exists(f"{entry.key}.{name}") for name in entry.files):
+        store, paths = self._cache.files, {name: f"{entry.key}.{name}" for name in entry.files}
+        if not all(map(store.exists, paths.values())):
             return None
-        result: WorkResult = work.result_type.model_validate(
-            entry.product | {"files": self._files_of(entry)}
-        )
+        files = {n: Artifact.in_store(store, path, *entry.files[n]) for n, path in paths.items()}
+        result: WorkResult = work.result_type.model_validate(entry.product | {"files": files})
         return cast(R, result)
-
-    def _files_of(self, entry: CacheEntry) -> dict[str, Artifact]:
-        store, files = self._cache.files, {}
-        for name in entry.files:
-            path = f"{entry.key}.{name}"
-            if (known := entry.digests.get(name)) is None:
-                held = Artifact.of(store.read(path) or b"")
-                known = held.digest, held.size
-            files[name] = Artifact.in_store(store, path, *known)
-        return files

@@ -13,7 +13,6 @@ from automl.config.schema import Repair
 from automl.export.weights_file import weights_artifact
 from automl.methods.builder import calibration_stats
 from automl.models.tensors import to_file
-from automl.models.torch_state import torch_threads
 from automl.repair.candidate import TrainingHooks
 from automl.runs.artifacts import Artifact
 from automl.runs.policy import Policy, canonical_text
@@ -22,8 +21,8 @@ from automl.training.initialisation import reinitialise
 from automl.workers.evaluator import Evaluator
 from automl.workers.work import Work
 
-STATS_FILE = "study"
-"""The calibration statistics among a result's files. Stored runs hold this name."""
+STATS_FILE = "statistics"
+"""The calibration statistics among a result's files."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +34,12 @@ class Calibrate(Work[WorkResult]):
     only_to_build: bool = False
     """Leaves out the backward passes where only a search's prior would use them."""
 
-    def key_parts(self) -> list[Any]:
-        return [True] if self.only_to_build else []
-
     def run(self, evaluator: Evaluator) -> WorkResult:
         workload, model = evaluator.workload, evaluator.original
         is_needed = any(method.builds_by_importance for method in workload.space.methods)
         objective = workload.objective if is_needed or not self.only_to_build else None
         batches = evaluator.calibration.chunks(workload.batch_size)
-        with torch_threads(workload.job.workers.threads), torch.no_grad():
+        with torch.no_grad():
             statistics = collect_statistics(model, workload.space.layers, objective, batches)
             statistics = {
                 **statistics,
@@ -57,29 +53,24 @@ class Calibrate(Work[WorkResult]):
 
 @dataclass(frozen=True)
 class Screen(Work[Scores]):
-    """Builds a candidate, fine-tunes it if there are steps, scores it and throws it away."""
+    """Scores a candidate that gets only the cheap repair, and any steps of fine-tuning."""
 
     kind = "screen"
     result_type = Scores
     caches_failure = True  # The agent has learnt from it.
     values: tuple[int, ...]
-    repair: Repair
     samples: int
     steps: int = 0
-    give_up: float | None = None
-    """Scoring ends after a quarter of the samples if the divergence is then above this."""
-
-    def key_parts(self) -> list[Any]:
-        return [part for part in super().key_parts() if part is not None]
 
     def run(self, evaluator: Evaluator) -> Scores:
         policy = evaluator.workload.space.policy(self.values)
+        repair: Repair = "none" if evaluator.workload.job.repair.final == "none" else "cached"
         if self.steps:
-            model = _start_of_training(evaluator, policy, self.repair)
+            model = _start_of_training(evaluator, policy, repair)
             _train(evaluator, model, self.steps)
         else:
-            model, _ = evaluator.builder.build(policy, self.repair)
-        return evaluator.reward_scores(evaluator.folded(model), self.samples, self.give_up)
+            model, _ = evaluator.builder.build(policy, repair)
+        return evaluator.reward_scores(evaluator.folded(model), self.samples)
 
 
 @dataclass(frozen=True)
@@ -89,22 +80,21 @@ class Build(Work[Built]):
     kind = "build"
     result_type = Built
     policy: Policy
+    repair: Repair | None = None
+    """None is the job's."""
 
     def key_parts(self) -> list[Any]:
-        return [canonical_text(self.policy).encode()]
+        return [canonical_text(self.policy).encode(), self.repair]
 
     def run(self, evaluator: Evaluator) -> Built:
         job, space = evaluator.workload.job, evaluator.workload.space
-        files, trains = {}, job.delivery_steps > 0
-        evaluator.release_screening()
-        # The order of floating-point sums depends on the threads, and `apply` must match a search.
-        with torch_threads(job.workers.threads):
-            policy = space.settle(self.policy, _training_hooks(evaluator))
-            model, policy = evaluator.builder.build(policy, job.repair.final)
-            evaluator.align(model)
-            if trains and (space.has_own_start or evaluator.workload.recipe.from_scratch):
-                start = _start_of_training(evaluator, policy, job.repair.final)
-                files["start"] = weights_artifact(start, resumable=True)
+        files, trains, repair = {}, job.delivery_steps > 0, self.repair or job.repair.final
+        policy = space.settle(self.policy, _training_hooks(evaluator))
+        model, policy = evaluator.builder.build(policy, repair)
+        evaluator.align(model)
+        if trains and (space.has_own_start or evaluator.workload.recipe.from_scratch):
+            start = _start_of_training(evaluator, policy, repair)
+            files["start"] = weights_artifact(start, resumable=True)
         files["weights"] = weights_artifact(model, resumable=trains)
         scores = evaluator.reward_scores(evaluator.folded(model))
         return Built(policy=policy, scores=scores, files=files)

@@ -1,108 +1,100 @@
-"""How many samples, episodes and finalists a job gets where it leaves them at `auto`.
+"""What a job's `effort` gives the settings that it leaves at `auto`.
 
-Each kind of work has an allowance of multiply-accumulates, so a small model gets the most and a
-large one fewer. Nothing here is timed: the same job always gets the same effort.
+Each kind of work has an allowance of multiply-accumulates, so a small model gets the most samples
+and a large one fewer. `quick` and `standard` get the same, so they begin with the same model on any
+machine. `thorough` follows the workers that there are.
 """
 
 import math
-from collections.abc import Sequence
-from typing import TypeVar, get_args
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from automl.analysis.layers import Layer
-from automl.config.schema import MOST_CALIBRATION, MOST_REWARD, Job, Repair
-from automl.config.section import Auto
-from automl.methods.space import Space
-from automl.repair.sequential import light_samples, quick_samples
-from automl.runs.state import Effort
+from automl.config.schema import LAG, MOST_CALIBRATION, MOST_REWARD, Job
+from automl.config.section import number
 
-T = TypeVar("T")
+Settings = Mapping[str, Any]
+"""Values by `key.path`."""
 
-REPAIR_PASSES = 5
-"""About what a repair from samples costs, in forward passes over them."""
-
-# The allowances: for one pass over each kind of samples, and for whole stages.
+# The allowances: for one pass over each kind of samples, and for one CPU worker's distillation.
 _CALIBRATION, _SCREENING, _REWARD, _TEST = 4e11, 6e10, 6e11, 1.5e12
-_QUICK_REPAIR, _PROBES, _EPISODES = 3e11, 6e12, 1.2e13
-_FINAL_REPAIRS = 4e11
-"""For each method: a search has little to gain with one, and a cheap repair misranks several."""
-_JOINT_SCREENING = 5e10
-_MOST_REWARD_FOR_ONE_METHOD = 2048
-"""Its finalists differ so little that a wrong choice among them costs less than more samples."""
-_FEWEST_TO_CONFIRM = 16
-"""With fewer reward samples, the half that the search leaves unused has too few batches."""
-
+_DISTILLATION = 2.5e12
+_THOROUGH_SAMPLES = 4
+_CPUS_PER_GPU = 50
+"""About how many CPU workers do as much training as one GPU."""
+_STEPS = (50, 20_000)
+_STEPS_PER_CANDIDATE_STEP, _CANDIDATE_STEPS = 100, (4, 100)
+_MOST_SCREENING = 512
+_FEWEST_TO_COMPARE = 16
+"""With fewer reward samples, two models have too few batches to be told apart."""
 _ROWS_PER_COLUMN = 3
 _MOST_FOR_ROWS = 192
 """Wide layers may ask for more calibration samples than the allowance gives, up to so many."""
 _OUTPUTS_SCREENED = 1024
 """A model with an output for each token or pixel needs fewer samples for a steady reward."""
-_TEMPERATURE = 4.0
-"""At 1, the few samples near a class boundary decide the divergence, and it ranks by chance."""
-_PATIENCE = 32
+_LAG_PER_WORKER = 4
+_EPISODES_PER_LAG = {"quick": 0, "standard": 24, "thorough": 12}
+"""`standard` ends sooner, unless its rounds go on gaining."""
 
 
-def plan_effort(job: Job, space: Space, share: float = 1.0) -> Effort:
-    """The job's own numbers, and the model's for the rest. `share` thins the samples out."""
-    flops, samples, search = max(space.original["flops"], 1), job.samples, job.search
-    outputs = space.layers[-1].positions if space.layers else 1
+class Hardware(NamedTuple):
+    """The workers that a run can have."""
+
+    workers: int = 1
+    has_gpus: bool = False
+
+
+def effort_of(job: Job, hardware: Hardware) -> str:
+    default = "thorough" if hardware.has_gpus else "standard"
+    return default if job.effort == "auto" else job.effort
+
+
+def planned_search(job: Job, hardware: Hardware, training_flops: float | None) -> Settings:
+    """The length of the search and of training. A model that cannot be trained has no FLOPs."""
+    effort, search = effort_of(job, hardware), job.search
+    is_thorough, steps, brief = effort == "thorough", 0, 0
+    lag = number(search.lag) or max(LAG, is_thorough * _LAG_PER_WORKER * hardware.workers)
+    if is_thorough and training_flops:
+        power = hardware.workers * (_CPUS_PER_GPU if hardware.has_gpus else 1)
+        steps = _within(power * _DISTILLATION / (training_flops * job.finetune.batch_size), *_STEPS)
+        given = job.finetune.steps
+        brief = _within(
+            (given if given != "auto" else steps) / _STEPS_PER_CANDIDATE_STEP, *_CANDIDATE_STEPS
+        )
+        brief = brief if given == "auto" else min(brief, given)
+    return {
+        "effort": effort,
+        "finetune.steps": steps,
+        "search.candidate_steps": brief,
+        "search.lag": lag,
+        "search.episodes": _EPISODES_PER_LAG[effort] * lag,
+        "search.patience": 1 if effort == "standard" and search.episodes == "auto" else None,
+    }
+
+
+def planned_samples(job: Job, layers: Sequence[Layer], flops: float) -> Settings:
+    """How many samples each use gets, at most."""
+    flops = max(flops, 1) / (_THOROUGH_SAMPLES if job.effort == "thorough" else 1)
+    outputs = layers[-1].positions if layers else 1
     fewest = _within(math.ceil(_OUTPUTS_SCREENED / outputs), 2, 32)
 
-    def count(wanted: float, least: int, most: int) -> int:
-        return max(_whole_batches(share * min(wanted, most)), least)
+    def count(wanted: float, least: int, most: float = math.inf) -> int:
+        whole = int(min(wanted, most))
+        return max(whole if whole < 8 else whole // 8 * 8, least)
 
-    for_rows = min(_samples_for_rows(space.layers), _MOST_FOR_ROWS)
-    calibration = count(max(_CALIBRATION / flops, for_rows, 32), 16, MOST_CALIBRATION)
-    calibration = _or_auto(samples.calibration, calibration)
-    quick = REPAIR_PASSES * quick_samples(space.layers) * flops
-    light = REPAIR_PASSES * light_samples(space.layers) * flops
-    finalist = REPAIR_PASSES * calibration * flops
-    repair = _screening_repair(job, space, affords_quick=quick <= _QUICK_REPAIR)
-    # A cheap repair favours some methods over others, so it misranks policies that mix them.
-    if job.repair.screening == "auto" and len(space.methods) > 1:
-        if finalist <= _JOINT_SCREENING:
-            repair = job.repair.final
-        elif light <= _JOINT_SCREENING and job.repair.final == "sequential":
-            repair = "light"
-    # Beside a joint fit more samples cost little, and their error would hide what it shows.
-    most_screening = 1024 if repair == "light" else 256
-    screening = _or_auto(samples.screening, count(_SCREENING / flops, fewest, most_screening))
-    # Cached repair runs no samples, and costs about twice what scoring does.
-    probe = (2 * screening * flops if repair in ("none", "cached") else quick) + screening * flops
-    episode = probe + (light if repair == "light" else 0)
-    repairs = int(_FINAL_REPAIRS * len(space.methods) / finalist)
-    most_reward = MOST_REWARD if len(space.methods) > 1 else _MOST_REWARD_FOR_ONE_METHOD
-    least_reward = max(2 * fewest, _FEWEST_TO_CONFIRM)
-    return Effort(
-        calibration=calibration,
-        screening=screening,
-        reward=_or_auto(samples.reward, count(_REWARD / flops, least_reward, most_reward)),
-        test=_or_auto(samples.test, max(_whole_batches(share * _TEST / flops), 4 * fewest)),
-        screening_repair=repair,
-        probes=max(int(_PROBES / probe), 24),
-        episodes=_or_auto(search.episodes, _within(_whole_batches(_EPISODES / episode), 32, 200)),
-        shortlist=_or_auto(search.shortlist, _within(repairs, 1, 8)),
-        finalists=_or_auto(search.finalists, _within(repairs, 1, 2)),
-        temperature=_TEMPERATURE,
-        patience=_or_auto(search.patience, _PATIENCE if search.episodes == "auto" else None),
-        confirms=True,
-    )
+    for_rows = min(_samples_for_rows(layers), _MOST_FOR_ROWS)
+    return {
+        "samples.calibration": count(max(_CALIBRATION / flops, for_rows), 32, MOST_CALIBRATION),
+        "samples.screening": count(_SCREENING / flops, fewest, _MOST_SCREENING),
+        "samples.reward": count(_REWARD / flops, max(2 * fewest, _FEWEST_TO_COMPARE), MOST_REWARD),
+        "samples.test": count(_TEST / flops, 4 * fewest),
+    }
 
 
-def format_1_effort(job: Job, space: Space) -> Effort:
-    """The effort of a run that stored none: every slot probed, and every episode scored in full."""
-    repair = _screening_repair(job, space, affords_quick=True)
-    unlimited = {"screening_repair": repair, "probes": 2 * len(space.slots), "gives_up": False}
-    plain = {"temperature": 1.0, "patience": None, "confirms": False}
-    return plan_effort(job, space).model_copy(update=unlimited | plain)
-
-
-def _screening_repair(job: Job, space: Space, *, affords_quick: bool) -> Repair:
-    if job.repair.screening != "auto":
-        return job.repair.screening
-    needed: list[Repair] = [method.screening_repair for method in space.methods] or ["none"]
-    order = get_args(Repair).index
-    allowed: Repair = "sequential" if affords_quick else "cached"
-    return min(max(needed, key=order), job.repair.final, allowed, key=order)
+def left_open(job: Job, planned: Settings) -> dict[str, Any]:
+    """Those of the planned settings that the job leaves at `auto`. Its own numbers always stand."""
+    return {key: value for key, value in planned.items() if attrgetter(key)(job) == "auto"}
 
 
 def _samples_for_rows(layers: Sequence[Layer]) -> float:
@@ -116,13 +108,5 @@ def _samples_for_rows(layers: Sequence[Layer]) -> float:
     return 0
 
 
-def _or_auto(setting: T | Auto, planned: T) -> T:
-    return planned if setting == "auto" else setting
-
-
-def _within(value: int, least: int, most: int) -> int:
-    return min(max(value, least), most)
-
-
-def _whole_batches(count: float) -> int:
-    return int(count) if count < 8 else int(count) // 8 * 8
+def _within(value: float, least: int, most: int) -> int:
+    return min(max(int(value), least), most)

@@ -28,6 +28,7 @@ from automl.models.torch_state import autocast, release_freed_memory
 from automl.models.upcasting import Upcast
 from automl.runs.artifacts import Artifact
 from automl.runs.work_results import BatchScores, Scores
+from automl.task.objective import TEMPERATURE
 from automl.task.outputs import has_nan, main_output
 from automl.task.top_logits import TokenReference
 from automl.task.user_objective import UserObjective
@@ -40,12 +41,10 @@ from automl.training.batches import (
 )
 from automl.training.trainer import Trainer
 from automl.workers.devices import offloads
-from automl.workers.prefix_cache import PrefixCache
 from automl.workers.workload import Workload
 
 _ALIGNING_SAMPLES = 256
 _SHARED_BYTES = 2**19
-_FLOPS_WORTH_REUSING = 2e10
 _FEWEST_BATCHES = 16
 """Of all the reward or test samples. Their spread gives the error of a difference in score."""
 _REFERENCE_BYTES = 2**30
@@ -96,11 +95,6 @@ class Evaluator:
     def release(self) -> None:
         """Frees what only building and screening need. It is made again if they go on."""
         vars(self).pop("builder", None)
-        self.release_screening()
-
-    def release_screening(self) -> None:
-        """Frees the activations that screened candidates share."""
-        vars(self).pop("_prefix_cache", None)
         release_freed_memory()
 
     @property
@@ -134,25 +128,6 @@ class Evaluator:
     @cached_property
     def _has_upcast_weights(self) -> bool:
         return any(isinstance(each, Upcast) for each in self.original.parameters())
-
-    def _screening_runner(self, model: nn.Module, count: int, size: int) -> Runner:
-        """`run`, for the first `count` reward samples in order, from cached activations if any."""
-        is_small = count * self.workload.space.original["flops"] < _FLOPS_WORTH_REUSING
-        # A last batch of one is run twice, at other sizes.
-        if is_small or self.device.type != "cpu" or 1 in (size, count % size):
-            return partial(self.run, model)
-        prefixes, starts = self._prefix_cache.prefixes(model), iter(range(0, count, size))
-
-        def run(inputs: Any) -> Any:
-            batch = next(starts), len(Batch(inputs))
-            with self._scoring(model, inputs):
-                return self._prefix_cache.run(model, prefixes, batch, inputs)
-
-        return run
-
-    @cached_property
-    def _prefix_cache(self) -> PrefixCache:
-        return PrefixCache(self.original, self.workload.space.layers, self._reward)
 
     @cached_property
     @torch.no_grad()
@@ -193,37 +168,21 @@ class Evaluator:
         )
 
     @torch.no_grad()
-    def reward_scores(
-        self, model: nn.Module, samples: int | None = None, give_up: float | None = None
-    ) -> Scores:
-        """Scores on the first reward samples, or on all of them.
-
-        It stops at the first batch beyond a quarter of them if the divergence is above `give_up`.
-        """
-        # Half precision would drown the small errors of quantisation, and blur the last rung.
+    def reward_scores(self, model: nn.Module, samples: int | None = None) -> Scores:
+        """Scores on the first reward samples, or on all of them and then batch by batch too."""
+        # Half precision would drown the small errors of quantisation, and blur the race.
         is_rough = samples is not None and not attachments_of(model)
 
         def run(inputs: Any) -> Any:
             with autocast(self.device, is_rough and self._is_mixed):
-                return forward(inputs)
+                return self.run(model, inputs)
 
-        count = min(samples or len(self._reward), len(self._reward))
-        size = self.workload.batch_size
-        if give_up is not None:
-            size = min(size, max(count // 4, 2))
-        forward = (
-            self._screening_runner(model, count, size) if samples else partial(self.run, model)
-        )
-        if samples is None:
-            size = min(size, max(count // _FEWEST_BATCHES, 2))
-            return self._scores(run, self._reward_batches(count, size), by_batch=True)
-        batches, temperature = self._reward_batches(count, size), self.workload.effort.temperature
-        return self._scores(run, batches, give_up, count / 4, temperature)
+        return self._scores(run, self._reward_batches(samples), by_batch=samples is None)
 
     @torch.no_grad()
     def original_scores(self) -> Scores:
         """The original's scores on all the reward samples."""
-        return self._scores(None, self._reward_batches(len(self._reward), self.workload.batch_size))
+        return self._scores(None, self._reward_batches(None), by_batch=True)
 
     def test_score(self, runner: Runner) -> float | None:
         return self.test_scores(runner).score
@@ -257,7 +216,13 @@ class Evaluator:
         labelled = batch.target is not None
         return None if labelled else self._reference(self.place(batch))
 
-    def _reward_batches(self, samples: int, size: int) -> Iterator[DistillationBatch]:
+    def _reward_batches(self, wanted: int | None) -> Iterator[DistillationBatch]:
+        samples, size = (
+            min(wanted or len(self._reward), len(self._reward)),
+            self.workload.batch_size,
+        )
+        if wanted is None:
+            size = min(size, max(samples // _FEWEST_BATCHES, 2))
         for start in range(0, samples, size):
             span = (start, min(start + size, samples))
             batch = self._reward.slice(*span)
@@ -285,16 +250,13 @@ class Evaluator:
         self,
         runner: Runner | None,
         training_batches: Iterable[DistillationBatch],
-        give_up: float | None = None,
-        after: float = 0,
-        temperature: float = 1.0,
         *,
         by_batch: bool = False,
         is_test: bool = False,
     ) -> Scores:
         objective, count, is_smooth = self.workload.objective, 0, False
         metric, sizes, rows = objective.new_metric(), [], []
-        totals = torch.zeros(4, dtype=torch.float64, device=self.device)
+        totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         for batch, reference in training_batches:
             if runner is None:
                 outputs = self._original_outputs(batch, reference)
@@ -310,24 +272,17 @@ class Evaluator:
             if (smooth := objective.smooth_score(outputs, target)) is not None:
                 row[0], is_smooth = smooth, True
             if reference is not None:
-                row[1] = row[2] = objective.divergence(outputs, reference)
                 # A language model's many tokens make its divergence steady as it is.
-                if temperature != 1 and not isinstance(reference, TokenReference):
-                    row[2] = objective.divergence(outputs, reference, temperature)
-            row[3] = has_nan(outputs)
+                is_plain = is_test or isinstance(reference, TokenReference)
+                row[1] = objective.divergence(outputs, reference, 1.0 if is_plain else TEMPERATURE)
+            row[2] = has_nan(outputs)
             totals += row * len(batch)
             sizes.append(len(batch))
             rows.append(row)
             metric.add(outputs, target, len(batch))
             count += len(batch)
-            if (
-                give_up is not None
-                and count - len(batch) < after <= count
-                and totals[1] / count > give_up
-            ):
-                break
         # With a built-in score, the first wait for the device.
-        smooth_score, divergence, soft, broken = (totals / count).tolist()
+        smooth_score, divergence, broken = (totals / count).tolist()
         score = math.nan if broken else metric.result()
         batches = [
             BatchScores(size, row[0] if is_smooth else None, row[1])
@@ -338,7 +293,6 @@ class Evaluator:
             score,
             smooth_score if is_smooth else score,
             divergence,
-            soft_divergence=None if temperature == 1 else soft,
             batches=batches if by_batch else (),
             left_out=left_out if all(map(math.isfinite, left_out)) else (),
         )

@@ -10,8 +10,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+import torch
+
+from automl.config.schema import Job
+from automl.config.section import number
 from automl.errors import AutomlError, is_out_of_memory
-from automl.models.torch_state import release_freed_memory
+from automl.models.torch_state import keep_freed_memory, release_freed_memory, torch_threads
 from automl.runs.artifacts import Artifact
 from automl.runs.work_results import WorkResult
 from automl.workers.devices import cuda_arithmetic
@@ -40,7 +44,7 @@ class Work(Generic[R]):
     """
 
     kind: ClassVar[str]
-    """The start of its key. Stored runs hold these, so a renamed class keeps its kind."""
+    """The start of its key, and the name under which its time is measured."""
     result_type: ClassVar[type[WorkResult]]
     caches_result: ClassVar[bool] = True
     caches_failure: ClassVar[bool] = False
@@ -51,15 +55,15 @@ class Work(Generic[R]):
         raise NotImplementedError
 
     def key_parts(self) -> list[Any]:
-        """What its key is a digest of. Stored runs rely on their order and their `repr`."""
+        """What its key is a digest of."""
         return [getattr(self, field.name) for field in fields(self)]
 
-    def key(self, *, by_content: bool = False) -> str:
-        """The name of its result in a cache. Format 1 hashed artifacts `by_content`."""
+    def key(self) -> str:
+        """The name of its result in a cache."""
         digest = hashlib.sha256()
         for part in self.key_parts():
             if isinstance(part, Artifact):
-                digest.update(part.read() if by_content else part.digest.encode())
+                digest.update(part.digest.encode())
             else:
                 digest.update(part if isinstance(part, bytes) else repr(part).encode())
         return f"{self.kind}-{digest.hexdigest()[:20]}"
@@ -77,6 +81,15 @@ class Pool(Protocol):
     def share(self, stats: Artifact) -> None:
         """Gives every worker the calibration statistics, before any work submitted later."""
 
+    def has(self, work: Work[Any]) -> bool:
+        """Whether the work's result is known already, so that it takes no time."""
+        return False
+
+
+def local_threads(job: Job) -> int:
+    """The threads of work that runs in this process."""
+    return number(job.workers.threads) or torch.get_num_threads()
+
 
 def perform(work: Work[R], evaluator: Evaluator) -> R:
     """Runs work with the arithmetic that the job asks of a GPU."""
@@ -92,7 +105,7 @@ def perform(work: Work[R], evaluator: Evaluator) -> R:
     return result
 
 
-class LocalPool:
+class LocalPool(Pool):
     """A pool that runs each piece of work at once, in this process.
 
     Work that runs out of memory is tried again with smaller batches, which later work keeps.
@@ -105,6 +118,8 @@ class LocalPool:
         self._workload, self._feed = evaluator.workload, evaluator.feed
         self._device, self._divisor = evaluator.device, 1
         self._stats: Artifact | None = None
+        self._threads = local_threads(self._workload.job)
+        keep_freed_memory()
 
     def submit(self, work: Work[R]) -> Future[R]:
         first = self._divisor
@@ -127,7 +142,8 @@ class LocalPool:
 
     def _unless_out_of_memory(self, work: Work[R]) -> R | None:
         try:
-            return perform(work, self._evaluator)
+            with torch_threads(self._threads):
+                return perform(work, self._evaluator)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -9,14 +9,14 @@ from torch import nn
 
 from automl.analysis.counting import largest_activation
 from automl.config.schema import Job
+from automl.config.section import number, with_settings
 from automl.data.batch import Batch
 from automl.methods.space import Space
 from automl.models.torch_state import channels_last
-from automl.runs.state import Effort
 from automl.task.objective import Objective
 from automl.task.task import Task
 from automl.training.recipe import Recipe
-from automl.workers.effort import plan_effort
+from automl.workers.effort import left_open, planned_samples
 
 _ACTIVATION_BYTES = 768 * 2**20
 """A method may calibrate on one batch; this bounds that batch's largest tensor."""
@@ -29,7 +29,6 @@ class Workload:
     """The job with its model, objective, space and samples: the inputs of every piece of work."""
 
     job: Job
-    effort: Effort
     model: nn.Module
     objective: Objective
     space: Space
@@ -41,6 +40,8 @@ class Workload:
     activation_bytes: int
     """Of the largest tensor in one sample's forward pass."""
     accepts_channels_last: bool
+    open_samples: tuple[str, ...] = ()
+    """The sample counts that the job left at `auto`, by their keys."""
 
     @property
     def batch_size(self) -> int:
@@ -56,7 +57,7 @@ class Workload:
     def sample_counts(self) -> Mapping[str, int]:
         return {
             "calibration": len(self.calibration),
-            "screening": min(self.effort.screening, len(self.reward)),
+            "screening": min(number(self.job.samples.screening), len(self.reward)),
             "reward": len(self.reward),
             "test": self.test_samples,
         }
@@ -71,8 +72,8 @@ class Workload:
         """A planned workload with its samples drawn."""
         return replace(
             self,
-            calibration=self.laid_out(task.draw(task.data.calibration, self.effort.calibration)),
-            reward=self.laid_out(task.draw(task.data.reward, self.effort.reward)),
+            calibration=self.laid_out(task.draw(task.data.calibration, len(self.calibration))),
+            reward=self.laid_out(task.draw(task.data.reward, len(self.reward))),
         )
 
     def without_samples(self) -> Self:
@@ -81,29 +82,29 @@ class Workload:
         return replace(self, calibration=calibration, reward=reward)
 
 
-def plan_workload(
-    job: Job, task: Task, space: Space, recipe: Recipe, effort: Effort | None = None
-) -> Workload:
+def plan_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workload:
     """A workload whose samples are counted but not yet drawn, which is enough for estimates."""
-    effort, data = effort or plan_effort(job, space), task.data
+    planned = planned_samples(job, space.layers, space.original["flops"])
+    job = with_settings(job, planned := left_open(job, planned))
+    samples, data = job.samples, task.data
     return Workload(
         job=job,
-        effort=effort,
         model=task.model,
         objective=task.objective,
         space=space,
         recipe=recipe,
         example=task.example,
-        calibration=_empty(min(effort.calibration, len(data.calibration))),
-        reward=_empty(min(effort.reward, len(data.reward))),
-        test_samples=min(effort.test or len(data.test), len(data.test)),
+        calibration=_empty(min(number(samples.calibration), len(data.calibration))),
+        reward=_empty(min(number(samples.reward), len(data.reward))),
+        test_samples=min(number(samples.test) or len(data.test), len(data.test)),
         activation_bytes=largest_activation(task.model, task.example),
         accepts_channels_last=task.accepts_channels_last,
+        open_samples=tuple(planned),
     )
 
 
 def make_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workload:
-    """A workload with the effort that fits its model, and its samples."""
+    """A workload with its samples."""
     return plan_workload(job, task, space, recipe).with_samples(task)
 
 

@@ -16,7 +16,7 @@ from automl.runs.episodes import AGENT_FILE
 from automl.runs.storage.locations import open_store
 from automl.runs.storage.store import MemoryStore
 from automl.runs.work_results import Scores
-from automl.searching.calibration import calibrate
+from automl.searching.sensitivity import calibrate
 from automl.searching.context import SearchCallbacks
 from automl.searching.episodes import episodes_since_gain, run_episodes
 from automl.searching.goals import SearchStart

@@ -121,7 +121,7 @@ def written(job, ratio_of, export_format, folder=None, **sections):
     require_held(space, space.formats, space.policy(values))
     workload = make_workload(own, task, space, Recipe(own.finetune))
     evaluator = Evaluator(workload, local_feed(task.data), torch.device("cpu"))
-    evaluator.adopt(Calibrate().run(evaluator).files["study"])
+    evaluator.adopt(Calibrate().run(evaluator).files["statistics"])
     model, _ = build(evaluator, values, own.repair.final)
     folder = folder or job.parent / "written"
     folder.mkdir()

@@ -86,7 +86,7 @@ def test_the_expected_error_is_the_real_one_and_goes_by_the_inputs_that_occur(in
     data = TensorDataset(torch.randn(2000, 3) @ torch.randn(3, inputs) + 1)
     evaluator = evaluator_of(model, data, compress=["rank"])
     space = evaluator.workload.space
-    stats = stats_of(from_bytes(Calibrate().run(evaluator).files["study"].read()), "rank")
+    stats = stats_of(from_bytes(Calibrate().run(evaluator).files["statistics"].read()), "rank")
     errors = dict(
         zip(space.slots[0].values, space.methods[0].errors(space.slots[0], stats), strict=True)
     )

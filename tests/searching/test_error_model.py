@@ -6,7 +6,7 @@ from building import evaluator_of, noise, space_of
 
 from automl.methods.budgeted import BudgetedSpace
 from automl.searching.balance import balanced_curves, scaled_curves
-from automl.searching.calibration import Probe, calibrate, measure_sensitivity, sensitivity_curves
+from automl.searching.sensitivity import Probe, calibrate, measure_sensitivity, sensitivity_curves
 from automl.searching.context import RunContext
 from automl.searching.error_model import ErrorModel
 from automl.searching.prior import prior_policy

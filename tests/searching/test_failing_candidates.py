@@ -12,7 +12,7 @@ from automl.methods.budgeted import BudgetedSpace, reachable_limits
 from automl.methods.registry import make_space
 from automl.runs.storage.store import MemoryStore
 from automl.runs.work_results import Scores
-from automl.searching.calibration import calibrate
+from automl.searching.sensitivity import calibrate
 from automl.searching.context import RunContext
 from automl.searching.episodes import forget_hopeless_episodes, run_episodes
 from automl.searching.goals import SearchStart

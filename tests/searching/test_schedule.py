@@ -12,7 +12,7 @@ from automl.methods.registry import make_space
 from automl.runs.artifacts import Artifact
 from automl.runs.state import Clock, Status
 from automl.runs.storage.store import MemoryStore
-from automl.searching.calibration import calibrate, measure_sensitivity
+from automl.searching.sensitivity import calibrate, measure_sensitivity
 from automl.searching.context import RunContext
 from automl.searching.estimator import ThroughputEstimator
 from automl.searching.goals import SearchStart, WithinBudget

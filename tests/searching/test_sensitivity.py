@@ -4,7 +4,7 @@ from building import evaluator_of, noise
 from torch import nn
 
 from automl.methods.method import Slot
-from automl.searching.calibration import (
+from automl.searching.sensitivity import (
     Probe,
     calibrate,
     first_probes,

@@ -12,7 +12,7 @@ from torch import nn
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
 from automl.config.methods import ChannelSettings
-from automl.config.schema import Job, Repair
+from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.channels.cutting import cut_channels
@@ -125,9 +125,7 @@ class Channels:
     unit = "channels"
     measure = "flops"
     attachments = ()
-    # Cached repair cannot see what later layers make up for, and misranks good policies.
     builds_by_importance = True
-    screening_repair: Repair = "quick"
     speed_advice = (
         "Small layers are limited by overhead, and runtimes favour round widths: "
         "try channels.multiple=8 or 16."

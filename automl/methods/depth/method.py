@@ -12,7 +12,7 @@ from torch import nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
-from automl.config.schema import Job, Repair
+from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Plan
@@ -43,7 +43,6 @@ class Depth:
     attachments = ()
     has_own_start = False
     builds_by_importance = False
-    screening_repair: Repair = "quick"
     speed_advice = "Removing blocks saves nothing in a model's embeddings, stem and head."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
@@ -74,7 +73,16 @@ class Depth:
         fixed = _KEPT if branch.frozen else pin
         values = np.array([_REMOVED, _KEPT] if fixed is None else [fixed])
         positions = values.astype(float)
-        return Slot(self.name, branch.name, tuple(layers), _KEPT, values, positions, branch.frozen)
+        return Slot(
+            self.name,
+            branch.name,
+            tuple(layers),
+            _KEPT,
+            values,
+            positions,
+            branch.frozen,
+            removes=True,
+        )
 
     @property
     def recorded_settings(self) -> dict[str, Any]:

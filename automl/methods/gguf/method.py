@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import LayerStatistics, Statistics
 from automl.config.methods import FLOAT_BITS
-from automl.config.schema import Job, Repair
+from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Plan
@@ -52,7 +52,6 @@ class TensorTypes:
     attachments = (GgufWeights,)
     has_own_start = False
     builds_by_importance = False
-    screening_repair: Repair = "cached"
     speed_advice = "Smaller types speed up generation more than prompts. Time both by llama-bench."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:

@@ -18,7 +18,7 @@ from automl.config.methods import (
     CodebookSettings,
     QuantisationSettings,
 )
-from automl.config.schema import Job, Repair
+from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Plan
@@ -128,7 +128,6 @@ class WeightMethod:
     has_own_start = False
     builds_by_importance = False
     # Rounding errors are small and nearly independent, so cached repair ranks them well.
-    screening_repair: Repair = "cached"
     speed_advice = "Quantised weights alone save storage, and seldom time."
 
     def __init__(

@@ -11,7 +11,7 @@ from torch import nn
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
 from automl.config.methods import RankSettings
-from automl.config.schema import Job, Repair
+from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Amounts, Layout, Plan
@@ -42,7 +42,6 @@ class Rank:
     attachments = ()
     has_own_start = False
     builds_by_importance = True
-    screening_repair: Repair = "quick"
     speed_advice = (
         "Two thin layers have twice the overhead of one, so factors pay only where they are much "
         "cheaper: try rank.multiple=16, or a latency budget."
@@ -84,7 +83,9 @@ class Rank:
                 ranks = _between(name, full, even, settings.model_copy(update=own))
             values = np.array(ranks)
             positions = np.minimum(values / even, 1.0)  # The share of the layer's FLOPs.
-            slots.append(Slot(self.name, name, (name,), full, values, positions, reason))
+            slots.append(
+                Slot(self.name, name, (name,), full, values, positions, reason, factorises=True)
+            )
         return slots
 
     @property

@@ -13,7 +13,7 @@ from torch import nn
 from automl.analysis.blocks import even_spans
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
-from automl.config.schema import Job, Repair
+from automl.config.schema import Job
 from automl.data.batch import Batch, run_model
 from automl.errors import InputError
 from automl.methods.cost import Plan
@@ -29,6 +29,7 @@ from automl.methods.resolution.sizes import (
 from automl.models.edits import Resize, resized_copy
 from automl.repair.candidate import Candidate, TrainingHooks
 from automl.runs.policy import Choice
+from automl.task.objective import TEMPERATURE
 from automl.task.task import Task
 
 _SLOT = "input"
@@ -36,8 +37,6 @@ _NO_IMAGES = "the model does not take one batch of images as [sample, channel, h
 _SAMPLES, _BATCH = 96, 16
 _MEASURED_AREAS = (0.5, 0.75, 0.25)
 """The first also decides whether to crop."""
-_TEMPERATURE = 2.0
-"""Of the divergence, so that a few samples near a class boundary do not decide."""
 
 
 class Resolution:
@@ -52,7 +51,6 @@ class Resolution:
     attachments = ()
     has_own_start = False
     builds_by_importance = False
-    screening_repair: Repair = "cached"
     speed_advice = "Layers on small maps are limited by reading their weights, which stay."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
@@ -64,7 +62,18 @@ class Resolution:
         frozen = fault if len(self._sizes) < 2 else None
         values = np.array([pinned or self._full] if pinned or frozen else self._within_bounds())
         areas = (values / self._full) ** 2
-        self.slots = [Slot(self.name, _SLOT, (layers[0].name,), self._full, values, areas, frozen)]
+        self.slots = [
+            Slot(
+                self.name,
+                _SLOT,
+                (layers[0].name,),
+                self._full,
+                values,
+                areas,
+                frozen,
+                is_repaired=False,
+            )
+        ]
 
     def _within_bounds(self) -> list[int]:
         most = self._settings.max * self._full
@@ -110,13 +119,13 @@ class Resolution:
         objective, some = self._objective, samples.resized(min(max(len(samples), 2), _SAMPLES))
         batches = [some.slice(*span) for span in even_spans(len(some), _BATCH)]
         references = [
-            objective.reference(run_model(model, b.inputs), b, _TEMPERATURE) for b in batches
+            objective.reference(run_model(model, b.inputs), b, TEMPERATURE) for b in batches
         ]
 
         def divergence(side: int, crop: bool) -> float:
             resized = resized_copy(model, self._edit(side, crop))
             pairs = zip((run_model(resized, b.inputs) for b in batches), references, strict=True)
-            return fmean(float(objective.divergence(*pair, _TEMPERATURE)) for pair in pairs)
+            return fmean(float(objective.divergence(*pair, TEMPERATURE)) for pair in pairs)
 
         wanted = (self._full * math.sqrt(area) for area in _MEASURED_AREAS)
         first, *others = dict.fromkeys(_nearest(smaller, each) for each in wanted)

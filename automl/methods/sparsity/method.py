@@ -14,7 +14,7 @@ from torch import nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
-from automl.config.schema import Job, Repair
+from automl.config.schema import Job
 from automl.config.sparsity import WHOLE_DIMENSION
 from automl.data.batch import Batch
 from automl.errors import InputError
@@ -42,7 +42,6 @@ class Sparsity:
     measure = "nonzeros"
     attachments = (SparseWeights,)
     builds_by_importance = True
-    screening_repair: Repair = "cached"
     speed_advice = "Zeros save storage, not time: ordinary runtimes multiply them like any weight."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:

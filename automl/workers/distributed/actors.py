@@ -1,7 +1,5 @@
 """The processes that a job runs on Ray: workers, and the reader that feeds them."""
 
-import ctypes
-import platform
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +10,7 @@ from cachetools import LRUCache
 
 from automl.data.batch import Batch
 from automl.data.loading import Data
+from automl.models.torch_state import keep_freed_memory
 from automl.runs.artifacts import Artifact
 from automl.training.batches import Shard, local_feed, read_shard
 from automl.workers.devices import gpu_or_cpu
@@ -21,7 +20,6 @@ from automl.workers.smaller_batches import with_smaller_batches
 from automl.workers.work import R, Work, perform
 
 _READER_CACHE_BYTES = 192 * 2**20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class DataReader:
@@ -64,7 +62,7 @@ class Worker:
         keep_freed_memory()
         vars(self).clear()
         workload = with_smaller_batches(unpack(packed_workload, "model"), divisor)
-        torch.set_num_threads(workload.job.workers.threads)
+        torch.set_num_threads(workload.job.workers.threads_each)
         device, warning = gpu_or_cpu() if ray.get_gpu_ids() else (torch.device("cpu"), None)
         if reader is None:
             feed = local_feed(unpack(ray.get(stored)[0], "data"))
@@ -86,11 +84,3 @@ class Worker:
 
 def _request(reader: Any, stored: list[Any], shard: Shard) -> Callable[[], list[Batch]]:
     return partial(ray.get, reader.read.remote(stored, shard))
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from returning each layer's activations to the kernel, only to fault them in."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)

@@ -124,7 +124,7 @@ class DataParallelGroup:
                 )
 
 
-class _DataParallelPool:
+class _DataParallelPool(Pool):
     def __init__(
         self,
         others: Pool,

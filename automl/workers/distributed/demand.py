@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from automl.config.execution import WorkerSettings
-from automl.config.schema import Job
+from automl.config.schema import LAG, Job
+from automl.config.section import number
 from automl.errors import InputError
 from automl.ray_private import usable_cpus
+from automl.workers.effort import Hardware
 
 Node = Mapping[str, float]
 """A machine's resources, under Ray's names."""
@@ -42,20 +44,35 @@ class Demand:
 def worker_demand(job: Job, nodes: Sequence[Node]) -> Demand:
     workers = job.workers
     # No more than `lag` episodes are ever in flight.
-    most = job.search.lag if workers.count == "auto" else workers.count
+    most = (number(job.search.lag) or LAG) if workers.count == "auto" else max(workers.count, 1)
     gpus, share = sum(node.get("GPU", 0) for node in nodes), workers.gpus_per_worker
     if share == "auto":
         sharers = 1 if workers.count == "auto" else math.ceil(most / max(gpus, 1))
         share = math.floor(1e4 / sharers) / 1e4 if gpus else 0
-    resources = {"CPU": workers.threads, **({"GPU": share} if share else {}), **workers.resources}
+    resources = {
+        "CPU": workers.threads_each,
+        **({"GPU": share} if share else {}),
+        **workers.resources,
+    }
     return Demand(most, resources, elastic=workers.count == "auto")
+
+
+def hardware_of(job: Job, nodes: Sequence[Node]) -> Hardware:
+    """The workers that the job asks for, or else that the nodes can hold."""
+    demand = worker_demand(job, nodes)
+    count = max(demand.capacity(nodes), 1) if demand.elastic else demand.most
+    return Hardware(count, "GPU" in demand.resources)
 
 
 def group_demand(count: int, workers: WorkerSettings, nodes: Sequence[Node]) -> Demand:
     """The demand of data-parallel workers. They cannot share a GPU, and each uses only one."""
     has_gpus = any(node.get("GPU") for node in nodes)
     on_gpus = has_gpus if workers.gpus_per_worker == "auto" else workers.gpus_per_worker > 0
-    resources = {"CPU": workers.threads, **({"GPU": 1} if on_gpus else {}), **workers.resources}
+    resources = {
+        "CPU": workers.threads_each,
+        **({"GPU": 1} if on_gpus else {}),
+        **workers.resources,
+    }
     return Demand(count, resources, elastic=False)
 
 

@@ -20,14 +20,14 @@ from automl.workers.distributed.pickling import Packed
 from automl.workers.distributed.session import live_nodes
 from automl.workers.distributed.supervisor import SharedRefs, TaskQueue, WorkerSupervisor
 from automl.workers.finetune import Finetune
-from automl.workers.work import Observer, R, Work, completed
+from automl.workers.work import Observer, Pool, R, Work, completed
 from automl.workers.worker_log import WorkerLog
 
 _WATCH_SECONDS = 1.0
 _SMALL_DATA_BYTES = 64 * 2**20
 
 
-class RayPool:
+class RayPool(Pool):
     """A pool that runs work on Ray actors, each with a `WorkerSupervisor` thread."""
 
     def __init__(

@@ -50,7 +50,7 @@ def serve(config: dict[str, Any]) -> None:
 def _evaluator(config: dict[str, Any], rank: int, size: int) -> Evaluator:
     coordinator, packed = config["coordinator"], ray.get(config["workload"])
     workload = with_smaller_batches(unpack(packed, "model"), config["divisor"])
-    torch.set_num_threads(workload.job.workers.threads)
+    torch.set_num_threads(workload.job.workers.threads_each)
     return Evaluator(
         workload,
         lambda shard: partial(ray.get, coordinator.read.remote(shard, rank, size)),

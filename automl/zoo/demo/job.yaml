@@ -10,11 +10,5 @@ data:
 compress: auto
 budget:
   flops: 0.3
-samples:
-  calibration: 512  # Every episode gets the final repair, whose cost follows this.
-search:
-  lag: 4
-  episodes: 64
-  shortlist: 4
 finetune:
   steps: 100

@@ -38,7 +38,7 @@ def test_magnitude_keeps_the_largest_filters():
 @pytest.mark.parametrize("hidden", [8, 150])
 def test_the_error_curve_follows_the_real_least_squares_error(hidden):
     evaluator = evaluator_of(mlp(hidden), noise(6, count=2000))
-    errors = from_bytes(Calibrate().run(evaluator).files["study"].read())["channels/0/errors"]
+    errors = from_bytes(Calibrate().run(evaluator).files["statistics"].read())["channels/0/errors"]
     inputs = evaluator.calibration.inputs
 
     def measured(width):
@@ -52,9 +52,11 @@ def test_the_error_curve_follows_the_real_least_squares_error(hidden):
 
 def test_dropping_removed_columns_leaves_the_ranking_as_it_is(monkeypatch):
     evaluator = evaluator_of(mlp(40), noise(6))
-    plain = from_bytes(Calibrate().run(evaluator).files["study"].read())
+    plain = from_bytes(Calibrate().run(evaluator).files["statistics"].read())
     monkeypatch.setattr("automl.methods.channels.selectors._WIDE", 4)
-    torch.testing.assert_close(from_bytes(Calibrate().run(evaluator).files["study"].read()), plain)
+    torch.testing.assert_close(
+        from_bytes(Calibrate().run(evaluator).files["statistics"].read()), plain
+    )
 
 
 def allowed(tiny_job, **settings):

@@ -128,7 +128,7 @@ def test_estimated_errors_compare_between_layers():
         model, TensorDataset(torch.randn(2000, 64)), compress=["bits"], bits=bits
     )
     method = evaluator.workload.space.method("bits")
-    stats = stats_of(from_bytes(Calibrate().run(evaluator).files["study"].read()), "bits")
+    stats = stats_of(from_bytes(Calibrate().run(evaluator).files["statistics"].read()), "bits")
     estimated = torch.tensor([method.errors(slot, stats)[3] for slot in method.slots])
     alone = ([5 if other == index else 32 for other in range(3)] for index in range(3))
     models = (build(evaluator, values, "cached")[0] for values in alone)

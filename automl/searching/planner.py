@@ -1,0 +1,61 @@
+"""The planner: the prior for any limits, from all that probes and builds have shown."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from automl.envs.protocol import Levels
+from automl.methods.budgeted import BudgetedSpace
+from automl.searching.context import RunContext
+from automl.searching.correction import Correction, Vector
+from automl.searching.error_model import Curve, ErrorModel
+from automl.searching.finalists import Finalist
+from automl.searching.prior import prior_policy
+from automl.searching.sensitivity import Sensitivity
+from automl.workers.candidates import Screen
+
+_PROBING_ROUNDS = 3
+_DRAWS = 8
+
+
+class Planner:
+    """Joins the slots' sensitivity and the correction."""
+
+    def __init__(self, context: RunContext, sensitivity: Sensitivity) -> None:
+        self._context, self.sensitivity = context, sensitivity
+        self._opened = BudgetedSpace(context.space, {})
+        is_sequential = context.job.repair.final == "sequential"
+        self.correction = Correction(self._opened, is_sequential=is_sequential)
+        self._rng = np.random.default_rng([context.job.search.seed, 3])
+        self._learnt: set[tuple[int, ...]] = set()
+
+    def prior(self, space: BudgetedSpace, log_factors: Vector | None = None) -> Levels:
+        """The policy of least expected error, once probes have checked what it would cut."""
+        for _ in range(_PROBING_ROUNDS):
+            if not self.sensitivity.probe(levels := self.guess(space, log_factors)):
+                return levels
+        return self.guess(space, log_factors)
+
+    def guess(self, space: BudgetedSpace, log_factors: Vector | None = None) -> Levels:
+        """The policy of least expected error by what is known now, or under these factors."""
+        factors = np.exp(self.correction.log_factors if log_factors is None else log_factors)
+        curves: list[Curve] = [c * f for c, f in zip(self.sensitivity.curves, factors, strict=True)]
+        return prior_policy(space, curves)
+
+    def varied(self, space: BudgetedSpace) -> Iterator[Levels]:
+        """The prior, and then priors under other corrections that the builds so far allow."""
+        yield self.prior(space)
+        for _ in range(_DRAWS):
+            yield self.prior(space, self.correction.draw(self._rng))
+
+    def learn(self, finalists: Sequence[Finalist]) -> None:
+        """Fits the correction to these builds too, by screening each on the same samples."""
+        context, errors = self._context, ErrorModel(self._opened, self.sensitivity.curves)
+        new = [each for each in finalists if each.values not in self._learnt]
+        self._learnt |= {each.values for each in new}
+        samples = len(context.workload.reward)
+        works = [Screen(each.values, samples, context.screen(each.values).steps) for each in new]
+        for finalist, screened in zip(new, context.gather(works, 0), strict=True):
+            if screened and screened.divergence and finalist.scores.divergence:
+                parts = errors.parts(self._opened.levels(finalist.values))
+                self.correction.observe(parts, screened.divergence, finalist.scores.divergence)

@@ -1,0 +1,47 @@
+"""The one way in which a model's size is found: the boldest amount that passes a test."""
+
+import math
+from collections.abc import Callable
+
+_ENOUGH = 0.85
+"""An amount that uses so much of what the test allows leaves too little to try for."""
+_AIM = 0.95
+_CLOSE = 1.03
+_LARGEST_STEP = 4.0
+
+
+def largest_passing(
+    test: Callable[[float], float | None], first: float, most: float, *, power: float, tries: int
+) -> float | None:
+    """The largest amount, up to `most`, that was seen to pass. None if none was.
+
+    Each test is a build, so the next amount is where the excess is expected to come just under
+    one, and not halfway.
+
+    Args:
+        test: An amount's excess: what was measured over what is allowed, so up to 1 passes. It
+            should rise with the amount. None ends the search.
+        first: The amount to try first.
+        most: The largest that can be tried.
+        power: The excess is taken to rise as this power of the amount, until there is an amount
+            on each side.
+        tries: The most tests.
+    """
+    passed: tuple[float, float] | None = None
+    failed: tuple[float, float] | None = None
+    amount = min(first, most)
+    for _ in range(tries):
+        if (excess := test(amount)) is None:
+            break
+        point = amount, min(max(excess, _LARGEST_STEP**-power), _LARGEST_STEP**power)
+        passed, failed = (point, failed) if excess <= 1 else (passed, point)
+        if passed and (passed[1] >= _ENOUGH or passed[0] >= most):
+            break
+        if passed and failed:
+            if failed[0] <= _CLOSE * passed[0]:
+                break
+            share = math.log(_AIM / passed[1]) / math.log(failed[1] / passed[1])
+            amount = passed[0] * (failed[0] / passed[0]) ** min(max(share, 0.2), 0.8)
+        else:
+            amount = min(amount * (_AIM / point[1]) ** (1 / power), most)
+    return passed[0] if passed else None
