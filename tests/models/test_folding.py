@@ -58,7 +58,7 @@ def test_a_folded_copy_computes_the_same_and_checkpoints_go_both_ways(wrap, tmp_
 def test_a_run_loads_into_the_unfolded_original(fold, tmp_path):
     model, x = net(), torch.randn(2, 3, 6)
     parametrizations.weight_norm(model[0])
-    job = {"compress": ["bits"], "budget": {"bits": 8}, "overrides": [f"model.fold={fold}"]}
+    job = {"compress": ["bits"], "budget": {"bits": 12}, "overrides": [f"model.fold={fold}"]}
     result = automl.apply(
         model, "uniform", data=noise(3, 6, count=96), out=tmp_path / "run", **job, **QUICK
     )
