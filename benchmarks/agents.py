@@ -1,9 +1,8 @@
-"""What the agents gain over the prior, and what the parts of a search are worth.
+"""What the agents gain over the prior.
 
-Searches run in this process, and those of one task share its calibration and every evaluation.
-All work is stored in --cache, so a stopped command goes on where it was. Empty that folder when the
-code changes. An agent's result is its own best episode, built as it would be delivered, with no
-shortlist and no fallback to the prior.
+Whole searches run in this process, and those of one task share its calibration and every piece of
+work. All of that is stored in --cache, so a stopped command goes on where it was. Empty that folder
+when the code changes.
 """
 
 import argparse
@@ -12,24 +11,19 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import pandas as pd
 from harness import DEMO_JOB, cifar_job, print_table
 from in_process import Lab, with_search
 
-from automl.agents.ddpg.algorithm import DDPGConfig
 from automl.config.schema import DdpgSettings
-from automl.envs.protocol import Levels
-from automl.runs.episodes import AGENT_FILE, Episode, SavedAgent
+from automl.runs.episodes import AGENT_FILE, SavedAgent
 from automl.runs.storage.locations import open_store
 from automl.runs.work_results import Scores
-from automl.searching.episodes import run_episodes
-from automl.searching.finalists import fine_tune
-from automl.searching.problem import ranked_policies
-from automl.searching.stages import TUNING_FINALISTS, finalist_steps
+from automl.searching.finalists import Finalist
+from automl.searching.goals import WithinBudget
+from automl.searching.search import SearchOutcome, run_stages
 from automl.workers.candidates import ScoreOnTest
 from automl.workers.evaluator import Evaluator
 
@@ -41,21 +35,20 @@ class Task(NamedTuple):
     share: float
 
 
+MIX, TUNED = "compress=[channels,rank]", ("search.candidate_steps=8", "finetune.steps=8")
 TASKS = {
-    "rank": Task("resnet20", ["compress=[channels,rank]"], "flops", 0.3),
+    "rank": Task("resnet20", [MIX], "flops", 0.3),
+    "rank-tuned": Task("resnet20", [MIX, *TUNED], "flops", 0.3),
     "bytes": Task("resnet20", ["compress=auto", "budget.bytes=0.05"], "bytes", 0.05),
     "embedding": Task("minilm", ["compress=[channels,depth,rank]"], "flops", 0.4),
-    "tuned": Task("demo", ["search.candidate_steps=20", "finetune.steps=20"], "flops", 0.3),
     "widths": Task("resnet20", [], "flops", 0.3),
     "demo": Task("demo", ["finetune.steps=0"], "flops", 0.3),
-    "demo-quick": Task("demo", ["finetune.steps=0", "repair.screening=quick"], "flops", 0.3),
+    "demo-tuned": Task("demo", TUNED, "flops", 0.3),
 }
 AGENTS = {
-    **{name: {"agent": name} for name in ("ddpg", "evolution", "cem", "tpe", "random")},
+    **{n: {"agent": n} for n in ("surrogate", "ddpg", "evolution", "cem", "tpe", "random")},
     "amc": {"agent": "ddpg", "ddpg": DdpgSettings(preset="amc")},
-    "untrained": {"agent": "ddpg", "ddpg": DdpgSettings(warmup_episodes=10**6)},
 }
-"""`untrained` is DDPG whose networks never learn, which leaves the surrogate and the noise."""
 PENDULUM_EPISODES, PENDULUM_TRIALS = 25, 20
 TRANSFER_SHARES = (0.5, 0.2, 0.35)
 """Two budgets to train at, and the one to start at."""
@@ -63,7 +56,7 @@ TRANSFER_SHARES = (0.5, 0.2, 0.35)
 
 @dataclass(frozen=True)
 class CompareOnTest(ScoreOnTest):
-    """Scores weights on the test split, with their divergence."""
+    """Scores weights on the test split, with the divergence that the rewards use."""
 
     kind = "compareontest"
 
@@ -77,47 +70,36 @@ class Bench(Lab):
 
     def __init__(self, name: str, given: argparse.Namespace) -> None:
         self.task_settings = task = TASKS[name]
-        self.folder = given.cache.absolute() / name
+        self.folder = given.cache.absolute() / "-".join([name, *given.set])
         self.folder.mkdir(parents=True, exist_ok=True)
         model, data = DEMO_JOB, None
         if task.model == "minilm":
             model, data = "hf:sentence-transformers/all-MiniLM-L6-v2", str(given.sentences)
         elif task.model != "demo":
             model = cifar_job(given.cifar, task.model, given.cache.absolute())
-        super().__init__(model, task.settings, data, open_store(self.folder))
+        settings = [*task.settings, "export.formats=[]", *given.set]
+        super().__init__(model, settings, data, open_store(self.folder))
         workload = self.context.workload
         test = self.task.draw(self.task.data.test, workload.test_samples)
         self.evaluator.tester = Evaluator(
             replace(workload, reward=test), None, self.evaluator.device
         )
 
-    @cached_property
-    def own_goal(self):
-        return self.goal(self.task_settings.share, self.task_settings.measure)
-
-    @cached_property
-    def start(self):
-        return self.own_goal.start()
-
     def search(
         self, agent: str, share: float | None = None, after: Path | None = None, **search: object
-    ) -> tuple[list[Episode], Levels, Path]:
-        """A search's episodes, its best policy, and its folder. `after` is one to start from."""
-        start = self.goal(share, self.task_settings.measure).start() if share else self.start
+    ) -> tuple[SearchOutcome, Path]:
+        """What a search found, and its folder. `after` is one to start from."""
         words = [agent, share, *(f"{key}={search[key]}" for key in sorted(search))]
         run = (after or self.folder / "runs") / "-".join(str(word) for word in words if word)
-        saved = after and SavedAgent.read(after / AGENT_FILE, str(after))
-        context = replace(with_search(self.context, **AGENTS[agent], **search), saved_agent=saved)
-        episodes = run_episodes(context, open_store(run), start)
-        return episodes, ranked_policies(context, start, episodes)[0], run
-
-    def delivered(self, levels: Levels) -> Scores:
-        """The policy's scores on the test split, with the final repair and any fine-tuning."""
-        built, steps = (
-            self.own_goal.build([("agent", levels)]),
-            finalist_steps(self.context.workload),
+        context = replace(
+            with_search(self.context, AGENTS[agent] | search | {"patience": None}),
+            store=open_store(run),
+            saved_agent=after and SavedAgent.read(after / AGENT_FILE, str(after)),
         )
-        [finalist] = fine_tune(self.context, built, steps, TUNING_FINALISTS)
+        limits = self.budgeted(share or self.task_settings.share, self.task_settings.measure).limits
+        return run_stages(context, WithinBudget(context, limits)), run
+
+    def tested(self, finalist: Finalist) -> Scores:
         return self.context.pool.submit(CompareOnTest(finalist.weights)).result()
 
 
@@ -127,56 +109,32 @@ def spread(values: Sequence[float], form: str) -> str:
 
 
 def compare(given: argparse.Namespace, *, prior: bool = True) -> None:
-    """The agents with equal evaluations, and how well their rewards ranked the policies found."""
+    """The first build beside each agent's best build, its search's best prior, and its winner."""
     for name in given.tasks:
-        bench, found = Bench(name, given), set()
-        to_beat = bench.delivered(bench.start.prior)
+        bench = Bench(name, given)
+        first = bench.tested(bench.search("surrogate", episodes=0)[0].winner)
         print(f"\n{name}, {given.episodes} episodes, prior {'on' if prior else 'off'}\n")
-        rows = [["the prior", f"{to_beat.divergence:.4f}", "", f"{to_beat.score:.2%}"]]
-        print_table(["agent", "test divergence", "below the prior's", "test score"], rows)
+        headings = ["search", "model", "test divergence", "below the first's", "test score"]
+        print_table(headings, [["none", "the first prior", *figures([first], first)]])
         for agent in given.agents:
             settings = {"prior": prior, "episodes": given.episodes}
-            bests = [bench.search(agent, seed=seed, **settings)[1] for seed in given.seeds]
-            results, found = [bench.delivered(best) for best in bests], found | set(bests)
-            cells = [
-                spread([each.divergence for each in results], ".4f"),
-                spread([1 - each.divergence / to_beat.divergence for each in results], ".1%"),
-                spread([each.score for each in results], ".2%"),
-            ]
-            print(f"| {agent} | {' | '.join(cells)} |", flush=True)
-        if prior:
-            rank_correlations(bench, sorted(found | {bench.start.prior}))
-
-
-def rank_correlations(bench: Bench, policies: Sequence[Levels]) -> None:
-    context, rows = bench.context, []
-    for levels in policies:
-        [screened] = context.gather([context.screen(bench.start.space.values(levels))])
-        [built] = bench.own_goal.build([("agent", levels)])
-        rows.append(
-            {
-                "screening, plain divergence": screened.divergence,
-                "screening reward": screened.soft_divergence,
-                "finalist's divergence": built.scores.divergence,
-                "test": bench.delivered(levels).divergence,
+            found = [bench.search(agent, seed=seed, **settings)[0] for seed in given.seeds]
+            models = {
+                "the best prior": [each.rivals["prior"] for each in found],
+                "the agent's best": [each.rivals["agent"] for each in found],
+                "delivered": [each.winner for each in found],
             }
-        )
-    correlations = pd.DataFrame(rows).rank().corr()["test"].drop("test")
-    print(f"\nSpearman's correlation with the test divergence, over those {len(rows)} policies\n")
-    print_table(list(correlations.index), [correlations.map("{:.2f}".format)])
+            for label, finalists in models.items():
+                cells = figures([bench.tested(each) for each in finalists], first)
+                print(f"| {' | '.join([agent, label, *cells])} |", flush=True)
 
 
-def patience(given: argparse.Namespace) -> None:
-    bench, rows = Bench("widths", given), []
-    for seed in given.seeds:
-        row = [seed]
-        for settings in ({}, {"patience": None}):
-            episodes, best, _ = bench.search("ddpg", seed=seed, **settings)
-            scores = bench.delivered(best)
-            row += [len(episodes), f"{scores.score:.2%}", f"{scores.divergence:.4f}"]
-        rows.append(row)
-    columns = ["episodes", "test score", "divergence"]
-    print_table(["seed", *columns, *(f"{each} without patience" for each in columns)], rows)
+def figures(results: Sequence[Scores], first: Scores) -> list[str]:
+    return [
+        spread([each.divergence for each in results], ".4f"),
+        spread([1 - each.divergence / first.divergence for each in results], ".1%"),
+        spread([each.score for each in results], ".2%"),
+    ]
 
 
 def transfer(given: argparse.Namespace) -> None:
@@ -186,11 +144,11 @@ def transfer(given: argparse.Namespace) -> None:
         bench, run, rows = Bench(name, given), None, []
         settings = {"prior": False, "episodes": given.episodes}
         for share in trained_at:
-            _, _, run = bench.search("ddpg", share, run, seed=0, **settings)
+            _, run = bench.search("ddpg", share, run, seed=0, **settings)
         for seed in given.seeds:
-            cold, _, _ = bench.search("ddpg", target, seed=seed, **settings)
+            cold = bench.search("ddpg", target, seed=seed, **settings)[0].episodes
             quarter = settings | {"episodes": given.episodes // 4}
-            warm, _, _ = bench.search("ddpg", target, run, seed=seed, **quarter)
+            warm = bench.search("ddpg", target, run, seed=seed, **quarter)[0].episodes
             bests = [max(e.reward or -math.inf for e in each) for each in (cold, warm)]
             level = (e.episode + 1 for e in warm if (e.reward or -math.inf) >= bests[0])
             rows.append([name, seed, *(f"{best:.4f}" for best in bests), next(level, "never")])
@@ -200,6 +158,8 @@ def transfer(given: argparse.Namespace) -> None:
 
 def pendulum(given: argparse.Namespace) -> None:
     import gymnasium
+
+    from automl.agents.ddpg.algorithm import DDPGConfig
 
     print_table(["seed", f"mean return of {PENDULUM_TRIALS} new episodes", "processor time"], [])
     for seed in given.seeds:
@@ -217,7 +177,6 @@ def main() -> None:
     parts = {
         "compare": compare,
         "cold": lambda given: compare(given, prior=False),
-        "patience": patience,
         "transfer": transfer,
         "pendulum": pendulum,
     }
@@ -226,12 +185,13 @@ def main() -> None:
     options.add_argument("--cifar", type=Path, help="the DATA folder of the other benchmarks")
     options.add_argument("--sentences", type=Path, help="texts for the embedding task")
     options.add_argument("--cache", type=Path, default=Path("agents-cache"))
-    options.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS)[:4])
-    options.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS)[:4])
+    options.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS)[:2])
+    options.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS)[:2])
     options.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     options.add_argument("--episodes", type=int, default=64)
+    options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="job overrides")
     given = options.parse_args()
-    names = {"patience": ["widths"], "pendulum": []}.get(given.part, given.tasks)
+    names = [] if given.part == "pendulum" else given.tasks
     for model, option in (("resnet20", "cifar"), ("minilm", "sentences")):
         if getattr(given, option) is None and any(TASKS[name].model == model for name in names):
             options.error(f"these tasks need --{option}")

@@ -34,12 +34,11 @@ def _search(job: Path, folder: Path, bits: float, steps: int) -> None:
         " → ".join(
             f"{each:.2%}" for each in (model["score_before_finetuning"], model["score"]) if each
         )
-        for model in (result[name] for name in ("uniform", "prior", "agent", "best"))
+        for model in (result[name] for name in ("prior", "agent", "best"))
     ]
     headings = [
         "bits",
         "steps",
-        "uniform",
         "prior",
         "agent",
         "delivered",
@@ -67,7 +66,7 @@ def tuned(job: Path, folder: Path) -> None:
 
 def agents(job: Path, folder: Path) -> None:
     """Each agent's own best screening reward at 2.3 bits, with the prior off."""
-    cold = ("search.prior=false", "search.shortlist=1", "search.finalists=1")
+    cold = ("search.prior=false", "search.episodes=64")
     # Only the episodes are read, so what follows them is kept short.
     brief = ("repair.final=cached", "samples.test=64", "samples.reward=256", "export.formats=[]")
     rows = []

@@ -43,7 +43,9 @@ _SETTINGS = {
 
 
 @torch.no_grad()
-def check(source: str, repair: str = "quick", formats: Sequence[str] = FORMATS) -> dict[str, Any]:
+def check(
+    source: str, repair: str = "sequential", formats: Sequence[str] = FORMATS
+) -> dict[str, Any]:
     """Compresses one architecture, and raises if anything about the result is wrong."""
     torch.manual_seed(0)
     original, samples = build_small(source)
@@ -106,7 +108,7 @@ def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("models", nargs="*", default=CORPUS, help="such as timm:resnet18")
     options.add_argument("--results", type=Path, help="a JSON file of the models that passed")
-    options.add_argument("--repair", default="quick", choices=("cached", "quick", "sequential"))
+    options.add_argument("--repair", default="sequential", choices=("cached", "sequential"))
     options.add_argument("--formats", nargs="*", default=FORMATS, choices=FORMATS)
     arguments = options.parse_args()
     stored = arguments.results

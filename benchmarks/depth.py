@@ -2,7 +2,6 @@
 
 import argparse
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from harness import print_table
@@ -10,7 +9,6 @@ from in_process import Lab
 
 from automl.methods.budgeted import BudgetedSpace
 from automl.runs.storage.locations import open_store
-from automl.searching.prior import Curve, prior_policy
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M"
 POLICIES = ("original", "uniform widths", "depth alone", "channels and depth")
@@ -24,15 +22,6 @@ def uniform_widths(space: BudgetedSpace) -> list[int]:
         if space.budget_fraction(levels) <= 1:
             return levels
     raise SystemExit("The MLPs alone cannot meet the budget.")
-
-
-def depth_alone(space: BudgetedSpace, curves: Sequence[Curve]) -> list[int]:
-    """The prior of the same model and measurements, with every width left whole."""
-    only = BudgetedSpace(space.space.only(["depth"]), space.limits)
-    own = [c for c, slot in zip(curves, space.slots, strict=True) if slot.method == "depth"]
-    kept = iter(prior_policy(only, own))
-    pairs = zip(space.slots, space.highest, strict=True)
-    return [next(kept) if slot.method == "depth" else top for slot, top in pairs]
 
 
 def main() -> None:
@@ -51,12 +40,12 @@ def main() -> None:
     lab = Lab(given.model, settings, given.data, given.cache and open_store(given.cache))
     space, evaluator = lab.context.space, lab.evaluator
     blocks = space.original["flops"] - space.layers[-1].size * space.layers[-1].positions
-    budgeted = lab.goal(1 - blocks / 4 / space.original["flops"]).budgeted()
+    budgeted = lab.budgeted(1 - blocks / 4 / space.original["flops"])
     policies = (
         budgeted.highest,
         uniform_widths(budgeted),
-        depth_alone(budgeted, lab.curves),
-        prior_policy(budgeted, lab.curves),
+        lab.alone(budgeted, "depth"),
+        lab.planner.prior(budgeted),
     )
     print_table(["policy", "blocks' FLOPs removed", "branches removed", "perplexity", "repair"], [])
     for name in given.policies:

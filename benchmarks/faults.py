@@ -9,8 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle, pairwise
@@ -21,10 +20,10 @@ from harness import DEMO_JOB, parser, print_table, workspace
 
 SMALL = (
     *("search.episodes=24", "search.lag=4", "search.ddpg.warmup_episodes=8"),
-    *("search.shortlist=3", "search.finalists=1", "export.formats=[pt2]"),
+    *("export.formats=[pt2]", "compress=auto"),
     *("finetune.steps=24", "finetune.finalist_steps=8", "finetune.checkpoint_every=4"),
     *("finetune.batch_size=16", "samples.calibration=64", "samples.screening=32"),
-    *("samples.reward=128", "samples.test=128", "compress=auto"),
+    *("samples.reward=128", "samples.test=128"),
 )
 SIGNALS = {
     "SIGKILL": (signal.SIGKILL, os.kill),
@@ -95,9 +94,9 @@ class Attempt:
         if failed:
             sys.exit(f"{self.run} failed:\n{''.join(self.said)}")
 
-    def wait_for(self, stages: Collection[str], pieces: int, delay: float) -> bool:
-        """Waits until it is in one of the stages with so much done. False if it ends first."""
-        while not (self.marks and self.marks[-1].stage in stages and self.pieces() >= pieces):
+    def wait_for(self, stage: str, pieces: int, delay: float) -> bool:
+        """Waits until it has come to the stage and has so much done. False if it ends first."""
+        while not (self.pieces() >= pieces and any(each.stage == stage for each in self.marks)):
             if self.process.poll() is not None:
                 break
             time.sleep(POLL_SECONDS)
@@ -147,15 +146,20 @@ def end_survivors(processes: list[psutil.Process]) -> int:
     return len(processes)
 
 
-def moments(marks: list[Mark], chance: random.Random) -> list[tuple[set[str], int, float]]:
-    """One in each stage: after a random number of its pieces, and a random part of the next."""
-    chosen = []
+def moments(marks: list[Mark], chance: random.Random) -> list[tuple[str, int, float]]:
+    """One in each stage: after a random number of its pieces, and a random part of the next.
+
+    Each round goes through some stages again, and one of those visits is chosen.
+    """
+    visits = defaultdict(list)
     # While it loads, a command has written nothing.
-    for number, (mark, following) in enumerate(pairwise(marks[1:]), 1):
+    for visit in pairwise(marks[1:]):
+        visits[visit[0].stage].append(visit)
+    chosen = []
+    for mark, following in sorted(map(chance.choice, visits.values()), key=lambda v: v[0].time):
         pieces = max(following.pieces - mark.pieces, 1)
         delay = chance.uniform(0, (following.time - mark.time) / pieces)
-        from_then_on = {each.stage for each in marks[number:]}
-        chosen.append((from_then_on, mark.pieces + chance.randrange(pieces), delay))
+        chosen.append((mark.stage, mark.pieces + chance.randrange(pieces), delay))
     return chosen
 
 

@@ -37,7 +37,7 @@ STEPS = 8
 COMMON = (
     *(f"finetune.steps={STEPS}", "finetune.batch_size=16", "finetune.lr=0.0005"),
     *("samples.calibration=128", "samples.screening=64", "samples.reward=128", "samples.test=256"),
-    *("export.formats=[pt2]", "budget.flops=null", "workers.retries=0"),
+    *("export.formats=[pt2]", "budget.flops=null", "workers.retries=0", "effort=standard"),
 )
 CASES = {
     "channels": ("cnn", "compress=[channels]", "budget.flops=0.5"),
@@ -140,12 +140,12 @@ class Case:
 
     def _screens(self, count: int) -> Iterator[Screen]:
         """The uniform policy, and then others near it."""
-        space, effort, chance = self._budgeted, self._workload.effort, np.random.default_rng(0)
+        space, chance = self._budgeted, np.random.default_rng(0)
         uniform, top = np.array(space.uniform()), [len(each.values) - 1 for each in space.slots]
         for number in range(count):
             moves = chance.integers(-1, 2, len(top)) if number else 0
             values = space.values(tuple(np.clip(uniform + moves, 0, top).tolist()))
-            yield Screen(tuple(values), effort.screening_repair, effort.screening)
+            yield Screen(tuple(values), self._workload.sample_counts["screening"])
 
     def _fine_tuned(self, weights: Artifact) -> Artifact:
         if not self._workload.job.finetune.steps:

@@ -25,7 +25,7 @@ def exported_flops(run: Path) -> int:
 def searched(job: Path, run: Path, given: argparse.Namespace) -> Rows:
     search = run_automl("search", job, "budget.flops=0.5", *given.set, "--out", run)
     result, limit = search.result, search.result["original"]["flops"] / 2
-    for name in ("original", "uniform", "prior", "agent", "best"):
+    for name in ("original", "prior", "agent", "best"):
         yield name, percent(result[name])
     yield "best came from", result["best_from"]
     yield "time to the chosen policy", f"{search.stages['exporting']:.0f} s"

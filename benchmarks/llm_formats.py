@@ -14,21 +14,15 @@ from typing import Any
 
 import torch
 from harness import parser, print_table, run_automl, workspace
+from in_process import Lab
 from transformers import AutoTokenizer
 
-from automl.api.arguments import gather_inputs
-from automl.commands.prepare import local_context, prepare
 from automl.export.gguf.vocabulary import llama_ids
 from automl.export.pretrained import write_files
+from automl.methods.budgeted import BudgetedSpace
 from automl.runs.artifacts import Artifact
-from automl.searching.sensitivity import calibrate, measure_sensitivity
-from automl.searching.goals import WithinBudget
-from automl.searching.progress import ProgressTracker
-from automl.training.recipe import Recipe
 from automl.workers.candidates import Build
-from automl.workers.distributed.actors import keep_freed_memory
 from automl.workers.exports import Export
-from automl.workers.workload import make_workload
 
 MODELS = {"hf": "HuggingFaceTB/SmolLM2-135M-Instruct", "gguf": "HuggingFaceTB/SmolLM2-135M"}
 PRESETS = ("Q4_K_M", "Q3_K_M")
@@ -55,28 +49,23 @@ print(json.dumps([f"{loss.exp():.2f}", *answers]))
 """
 
 
-class Priors:
+class Priors(Lab):
     """A job whose prior is built and written for any budget, from one calibration."""
 
-    def __init__(self, job: Path, settings: list[str]) -> None:
-        tracker = ProgressTracker()
-        own, task, space = prepare(gather_inputs(job, None, {}, settings), tracker)
-        workload = make_workload(own, task, space, Recipe(own.finetune))
-        self._context, self._curves = local_context(workload, task, tracker), None
-        self.tokens = workload.calibration.inputs["input_ids"].numel()
+    @property
+    def tokens(self) -> int:
+        return self.context.workload.calibration.inputs["input_ids"].numel()
 
     def write(self, folder: Path, weights: Artifact | None = None) -> Path:
         """Without weights, the original model."""
-        exported = self._context.pool.submit(Export(weights)).result()
+        exported = self.context.pool.submit(Export(weights)).result()
         assert not exported.failures, exported.failures
         write_files({name: file.read() for name, file in exported.files.items()}, folder)
         return folder
 
     def build(self, folder: Path, **limits: float) -> Path:
-        context = self._context
-        self._curves = self._curves or measure_sensitivity(context, calibrate(context))
-        start = WithinBudget(context, limits, self._curves).start()
-        policy = context.space.policy(start.space.values(start.prior))
+        context, space = self.context, BudgetedSpace(self.context.space, limits)
+        policy = context.space.policy(space.values(self.planner.prior(space)))
         return self.write(folder, context.pool.submit(Build(policy)).result().files["weights"])
 
 
@@ -197,7 +186,6 @@ def main() -> None:
     options.add_argument("--chunks", type=int, default=32, help=f"of {CONTEXT} test tokens")
     options.add_argument("--threads", type=int, default=2, help="for llama.cpp")
     given = options.parse_args()
-    keep_freed_memory()
     torch.set_num_threads(1)
     with workspace(given.keep) as folder:
         for name in given.parts:

@@ -15,37 +15,23 @@ import onnx
 import torch
 from bits import REDUCED, Calibration
 from harness import cifar_job, parser, print_table, workspace
+from in_process import Lab
 from onnxruntime import quantization
 from torch import Tensor, nn
 from torch.nn import functional
 
 from automl.analysis.counting import count_flops
 from automl.analysis.layers import layers_of
-from automl.api.arguments import gather_inputs
-from automl.commands.prepare import local_device, prepare
-from automl.commands.profile import timed_space
 from automl.data.batch import Batch
 from automl.export.format import ExportSource
 from automl.export.registry import format_named, open_files, write_formats
 from automl.latency.measure import open_onnx, quartiles, time_in_turns
-from automl.methods.budgeted import BudgetedSpace
 from automl.models.placing import moved
 from automl.runs.artifacts import Artifact
 from automl.runs.storage.store import MemoryStore
-from automl.searching.sensitivity import calibrate, measure_sensitivity
-from automl.searching.context import RunContext
+from automl.searching.finalists import Finalist
 from automl.searching.goals import WithinBudget
-from automl.searching.latency_budget import hold_to_latency
-from automl.searching.prior import prior_policy
-from automl.searching.progress import ProgressTracker
 from automl.searching.search import run_stages
-from automl.training.batches import local_feed
-from automl.training.recipe import Recipe
-from automl.workers.caching import CachingPool, Ledger
-from automl.workers.distributed.actors import keep_freed_memory
-from automl.workers.evaluator import Evaluator
-from automl.workers.work import LocalPool
-from automl.workers.workload import make_workload
 
 CPU = torch.device("cpu")
 ONNX = format_named("onnx")
@@ -57,19 +43,12 @@ HALF_THE_FLOPS = 156
 Rows = Iterator[list[str]]
 
 
-class Bench:
+class Bench(Lab):
     """One job, calibrated and probed in this process. Models are judged as their ONNX files."""
 
     def __init__(self, job: Path, settings: Sequence[str]) -> None:
-        tracker = ProgressTracker()
-        self.job, self.task, space = prepare(gather_inputs(job, None, {}, settings), tracker)
-        if self.job.budget.latency is not None:
-            space = timed_space(self.job, self.task, space, None, tracker).space
-        workload = make_workload(self.job, self.task, space, Recipe(self.job.finetune))
-        self.evaluator = Evaluator(workload, local_feed(self.task.data), local_device(self.job))
-        pool = CachingPool(LocalPool(self.evaluator), Ledger(MemoryStore()))
-        self.context = RunContext(workload, pool, tracker)
-        self.curves = measure_sensitivity(self.context, calibrate(self.context))
+        super().__init__(job, settings)
+        self.job = self.context.job
         self.test = self.task.data.test.batch(range(len(self.task.data.test)))
         self.original = self.exported(self.task.model, self.task.example)
         self.reference = self.log_probabilities(self.original, lambda images: images)
@@ -117,42 +96,29 @@ class Bench:
         return row
 
     def rows(self, limits: dict[str, float], given: argparse.Namespace) -> Rows:
-        goal = WithinBudget(self.context, limits, self.curves)
-        entrants = {"+".join(self.job.compress): goal.start().prior}
-        for method in dict.fromkeys(slot.method for slot in goal.budgeted().slots):
-            if given.alone is None or method in given.alone:
-                entrants |= self._alone(goal.budgeted(), method)
-        for name, levels in entrants.items():
-            [finalist] = goal.build([("prior", levels)])
-            if "latency" in limits and "alone" not in name:  # Tightening would use every method.
-                finalist, _ = hold_to_latency(self.context, goal, [finalist])
-            yield self._built(name, finalist.values, finalist.weights)
+        context, is_timed = self.context, "latency" in limits
+        goal = WithinBudget(context, limits, is_timed=is_timed)
+        goal.pursue("prior", self.planner.prior)
+        yield self._built("+".join(self.job.compress), goal.race.incumbent)
+        untimed = WithinBudget(context, limits)
+        methods = dict.fromkeys(slot.method for slot in untimed.space.slots)
+        for method in (each for each in methods if given.alone is None or each in given.alone):
+            if levels := self.alone(untimed.space, method):
+                yield self._built(f"{method} alone", *untimed.build([("prior", levels)]))
         if given.search:
-            winner = run_stages(self.context, limits, times_finalists="latency" in limits).winner
-            yield self._built(f"searched ({winner.origin})", winner.values, winner.weights)
+            context = replace(context, store=MemoryStore())  # Each search has its own episodes.
+            winner = run_stages(context, WithinBudget(context, limits, is_timed=is_timed)).winner
+            yield self._built(f"searched ({winner.origin})", winner)
 
-    def _alone(self, mixed: BudgetedSpace, method: str) -> dict[str, tuple[int, ...]]:
-        """The prior with every other method left out, if that can meet the limits."""
-        slots = [
-            each
-            if each.method == method
-            else replace(each, values=each.values[-1:], positions=each.positions[-1:])
-            for each in mixed.space.slots
-        ]
-        alone = BudgetedSpace(mixed.space.narrowed(slots), mixed.limits)
-        if alone.budget_fraction([0] * len(alone.slots)) > 1:
-            return {}
-        curves = [
-            c for c, slot in zip(self.curves, mixed.slots, strict=True) if slot.method == method
-        ]
-        return {f"{method} alone": mixed.levels(alone.values(prior_policy(alone, curves)))}
-
-    def _built(self, name: str, values: Sequence[int], weights: Artifact) -> list[str]:
-        model, slots = moved(self.evaluator.restore(weights), CPU), self.context.space.slots
+    def _built(self, name: str, finalist: Finalist) -> list[str]:
+        model, slots = (
+            moved(self.evaluator.restore(finalist.weights), CPU),
+            self.context.space.slots,
+        )
         print(
             {
                 f"{s.method}/{s.name}": v
-                for s, v in zip(slots, values, strict=True)
+                for s, v in zip(slots, finalist.values, strict=True)
                 if v != s.values[-1]
             }
         )
@@ -229,7 +195,7 @@ def main() -> None:
     }
     options = parser(__doc__)
     options.add_argument("part", choices=parts)
-    options.add_argument("data", type=Path, help="as for half_flops.py, or for imagenet.py")
+    options.add_argument("data", type=Path, help="as for half_flops.py, or for effort.py")
     options.add_argument("--alone", nargs="*", help="the methods to show alone; by default, all")
     options.add_argument("--search", action="store_true", help="also search the mix in full")
     options.add_argument(
@@ -237,7 +203,6 @@ def main() -> None:
     )
     options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="job overrides")
     given = options.parse_args()
-    keep_freed_memory()
     torch.set_num_threads(1)
     with workspace(given.keep) as folder:
         print_table(HEADINGS, list(parts[given.part](given, folder)))

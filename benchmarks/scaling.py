@@ -7,29 +7,27 @@ Waiting lets a small machine stand in for a cluster: this measures the driver, n
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import DEMO_JOB, parser, print_table, workspace
+from in_process import Lab
 
-from automl.commands.inputs import Inputs
-from automl.config.reading import read_job
-from automl.methods.budgeted import BudgetedSpace, reachable_limits
-from automl.methods.registry import make_space
+from automl.config.section import with_settings
+from automl.methods.budgeted import reachable_limits
 from automl.runs.storage.locations import open_store
 from automl.runs.work_results import Scores
 from automl.searching.context import RunContext
-from automl.searching.episodes import run_episodes
-from automl.searching.goals import SearchStart
+from automl.searching.episodes import AgentSearch
+from automl.searching.goals import WithinBudget
 from automl.searching.progress import ProgressTracker
-from automl.training.recipe import Recipe
 from automl.workers.caching import CachingPool, Ledger
 from automl.workers.distributed.demand import Demand
 from automl.workers.distributed.embedded import embedded_ray
 from automl.workers.distributed.pickling import pack
 from automl.workers.distributed.pool import RayPool
 from automl.workers.work import Work
-from automl.workers.workload import Workload, make_workload
 
 LAG = 32
 WARM_UP = 8
@@ -61,20 +59,26 @@ class WaitingContext(RunContext):
         return Wait(tuple(values), self.seconds, time.monotonic_ns())
 
 
-def episodes_per_second(workload: Workload, pool: RayPool, seconds: float, run: Path) -> float:
+def episodes_per_second(lab: Lab, pool: RayPool, seconds: float, run: Path) -> float:
     """In the steady state: the time to the first `skipped` episodes is left out."""
-    workers, recorded = pool.ready_workers(), {}
+    workload, workers, recorded = lab.context.workload, pool.ready_workers(), {}
     skipped, timed = (LAG + WARM_UP, 192) if workers > 4 else (workers, 12 * workers)
     # One worker is never waiting for the learner, so a short search shows its rate.
-    effort = workload.effort.model_copy(update={"episodes": skipped + timed})
-    workload = replace(workload, effort=effort)
+    job = with_settings(workload.job, {"search.episodes": skipped + timed})
     tracker = ProgressTracker(
         [lambda status: recorded.setdefault(status.episodes, time.monotonic())]
     )
-    store, space = open_store(run), workload.space
-    budgeted = BudgetedSpace(space, reachable_limits(space, workload.job.budget))
-    context = WaitingContext(workload, CachingPool(pool, Ledger(store)), tracker, seconds=seconds)
-    run_episodes(context, store, SearchStart(budgeted, budgeted.uniform(), budgeted.uniform()))
+    store = open_store(run)
+    context = WaitingContext(
+        replace(workload, job=job),
+        CachingPool(pool, Ledger(store)),
+        tracker,
+        store,
+        seconds=seconds,
+    )
+    goal = WithinBudget(context, reachable_limits(context.space, job.budget))
+    with closing(AgentSearch(context, goal, lab.planner)) as agent:
+        agent.run(skipped + timed, {})
     if workers > 4:  # The last episodes are only collected, which needs no learning.
         timed -= LAG
     return timed / (recorded[skipped + timed] - recorded[skipped])
@@ -83,10 +87,9 @@ def episodes_per_second(workload: Workload, pool: RayPool, seconds: float, run: 
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     overrides = [f"search.lag={LAG}", f"search.ddpg.warmup_episodes={WARM_UP}", "samples.reward=8"]
-    job = read_job(DEMO_JOB, [*overrides, "samples.calibration=8", "compress=[channels]"])
-    task = Inputs(job).load()
-    workload = make_workload(job, task, make_space(job, task), Recipe(job.finetune))
-    packed, rates = (pack(workload, "model"), pack(task.data, "data")), {}
+    lab = Lab(DEMO_JOB, [*overrides, "samples.calibration=8", "compress=[channels]"])
+    workload, job = lab.context.workload, lab.context.job
+    packed, rates = (pack(workload, "model"), pack(lab.task.data, "data")), {}
     counts = sorted({workers for workers, _ in CASES})
     # Ray starts a process for each declared CPU, so the workers take small shares of two.
     with workspace(arguments.keep) as folder, embedded_ray(cpus=2, gpus=0):
@@ -96,7 +99,7 @@ def main() -> None:
                     time.sleep(0.5)
                 for case in (case for case in CASES if case[0] == workers):
                     run = folder / f"{workers}-workers-{case[1]:g}-s"
-                    rates[case] = episodes_per_second(workload, pool, case[1], run)
+                    rates[case] = episodes_per_second(lab, pool, case[1], run)
                     print(f"{run.name}: {rates[case]:.2f}", file=sys.stderr, flush=True)
     print(f"Workers wait in place of computing. Lag {LAG}, {len(workload.space.slots)} slots.\n")
     print_table(
