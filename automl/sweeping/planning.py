@@ -136,7 +136,7 @@ def new_record(inputs: Inputs) -> SweepRecord:
 
 def carried_on(stored: SweepRecord, planned: SweepRecord, job: Job, store: Store) -> SweepRecord:
     """The stored record, ready to resume. Raises InputError if the job or its inputs changed."""
-    require_same_settings(stored.settings, _without_sweep(job), store)
+    require_same_settings(stored.settings, _without_sweep(job), store, {})
     points = [[describe_point(each.settings) for each in r.trials] for r in (stored, planned)]
     if points[0] != points[1]:
         raise InputError(
