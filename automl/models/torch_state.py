@@ -8,13 +8,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 from automl.models.offloading import offloading_device
 
 _LARGE_WEIGHT = 2**22
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_MOST_SPARE_BYTES = 5 * 2**29
 
 
 @contextmanager
@@ -50,17 +52,25 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from returning each layer's activations to the kernel, only to fault them in."""
+    """Stops glibc from returning each large tensor to the kernel, only to fault the next one in."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, _spare_bytes() // 2)
 
 
 def release_freed_memory() -> None:
-    """Returns the holes that heavy work left in the heap, which would add to the next peak."""
-    if platform.libc_ver()[0] == "glibc":
+    """Returns the holes that heavy work left in the heap, once they might raise a peak that counts.
+
+    Faulting them in again took a fifth of a repair's time.
+    """
+    if platform.libc_ver()[0] == "glibc" and psutil.Process().memory_info().rss > _spare_bytes():
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _spare_bytes() -> int:
+    """What one process may hold without thought. A container's limit may be far below the total."""
+    return min(psutil.virtual_memory().total // 8, _MOST_SPARE_BYTES)
 
 
 def release_memory_after(weight: Tensor) -> None:

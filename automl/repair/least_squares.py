@@ -17,6 +17,8 @@ _PANEL = 96
 _WIDE = 768
 _MOMENTUM = 0.6
 _SOLVED_ELEMENTS, _FEWEST_SOLVED_OUTPUTS = 2**22, 128
+_AMPLE_ROWS = 16
+"""For each column. With fewer, rounds after the second only fit the rows' noise."""
 _SCARCITY_DAMPING = 0.3
 """Extra pull towards the starting weights for each column per row, against overfitting."""
 
@@ -181,6 +183,8 @@ class LeastSquares:
         """The change of weights [group, output, column] and of offsets that best turns the actual
         outputs into the wanted ones. Before a ReLU, any negative value will do for a negative one.
         """
+        if self._patches.shape[1] < _AMPLE_ROWS * self._patches.shape[2]:
+            rounds = min(rounds, 2)
         # Outputs are independent, and the rounds hold about ten tensors of their size.
         count = max(_SOLVED_ELEMENTS // wanted[..., 0].numel(), _FEWEST_SOLVED_OUTPUTS)
         pieces = zip(actual.split(count, 2), wanted.split(count, 2), strict=True)

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from automl.analysis.counting import count_flops
 from automl.analysis.layers import layers_of
+from automl.config.schema import Job
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import AutomlError, InputError, is_out_of_memory
 from automl.export.axes import free_axis_names
-from automl.export.format import ExportSource, Runner
+from automl.export.format import ExportSource, Format, Runner
+from automl.export.pt2 import Pt2
 from automl.export.registry import Files, format_named, formats_named, open_files, write_formats
 from automl.models.huggingface import is_language_model
 from automl.models.placing import moved
@@ -44,10 +47,8 @@ class Export(Work[Exported]):
         source = ExportSource(
             model, layers_of(model, workload.space.layers), workload.example, settings
         )
-        # Its users run a language model in PyTorch, and tracing one takes long.
-        is_only_compared = self.weights is None and workload.job.budget.latency is None
-        if is_only_compared and is_language_model(model):
-            formats = [each for each in formats if not each.is_traced]
+        if self.weights is None:
+            formats = [each for each in formats if _is_compared(each, workload.job, model)]
         written, failures = write_formats(source, formats)
         return Exported(
             flops=count_flops(model, source.blank) if written else None,
@@ -55,6 +56,14 @@ class Export(Work[Exported]):
             files={path: file for files in written.values() for path, file in files.items()},
             failures=failures,
         )
+
+
+def _is_compared(each: Format, job: Job, original: nn.Module) -> bool:
+    """Whether anything is timed against the original in this format, and not against the module."""
+    if job.budget.latency is not None and each.name == job.latency.format:
+        return True
+    # Its users run a language model in PyTorch, and tracing one takes long.
+    return each.name != Pt2.name and not (each.is_traced and is_language_model(original))
 
 
 @dataclass(frozen=True)
