@@ -21,6 +21,8 @@ class Step:
     output: Tensor
     modules: tuple[str, ...] = ()
     """The modules that were running, outermost first."""
+    options: dict[int | str, Any] = field(default_factory=dict)
+    """Its arguments, by position or keyword."""
     readers: list["Step"] = field(default_factory=list)
     sources: list["Step"] = field(default_factory=list)
 
@@ -91,7 +93,8 @@ class Dataflow(TorchFunctionMode):
         arguments = tensors_in((args, kwargs))
         idle_dropout = "dropout" in operation and result is arguments[0]
         if outputs and not idle_dropout:
-            step = Step(operation, arguments, outputs[0], tuple(self._running))
+            options = dict(enumerate(args)) | (kwargs or {})
+            step = Step(operation, arguments, outputs[0], tuple(self._running), options)
             self._read(step)
             self.steps.append(step)
             self._makers[id(step.output)] = step

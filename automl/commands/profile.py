@@ -1,6 +1,7 @@
 """`profile`, and the latency table of any command whose job has a latency budget."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from automl.commands.inputs import Inputs
@@ -8,9 +9,8 @@ from automl.commands.prepare import prepare
 from automl.commands.remote_inputs import with_downloads
 from automl.config.schema import Job
 from automl.errors import InputError
-from automl.latency.measure import probe_count
 from automl.latency.prediction import LatencyModel
-from automl.latency.profiling import identity_fields, plan_profile, precisions
+from automl.latency.profiling import identity_fields, plan_profile, precisions, smallest_plan
 from automl.latency.runtimes import is_this_machine, require_device
 from automl.latency.widths import with_fast_widths, with_round_widths
 from automl.methods.space import Space
@@ -55,7 +55,6 @@ def run_profile(inputs: Inputs, out: Path, bundle: bool, tracker: ProgressTracke
     job, task, space = prepare(replace(inputs, purpose="measure"), tracker)
     space = _rounded(job, space)
     if bundle:
-        tracker.begin("exporting")
         files = {out / name: each for name, each in plan_profile(job, task, space).kit().items()}
     else:
         files = {out: _measured(job, task, space, tracker).dump()}
@@ -98,10 +97,8 @@ def _rounded(job: Job, space: Space) -> Space:
 
 def _measured(job: Job, task: Task, space: Space, tracker: ProgressTracker) -> LatencyTable:
     require_device(job.latency)
-    tracker.begin("exporting models to time")
     profile = plan_profile(job, task, space)
-    tracker.begin("profiling", probe_count(profile.plan))
-    return profile.measured(tracker.advance)
+    return profile.measured(partial(tracker.begin, "profiling"), tracker.advance)
 
 
 def _require_fitting(table: LatencyTable, job: Job, task: Task, space: Space) -> None:
@@ -115,10 +112,13 @@ def _require_fitting(table: LatencyTable, job: Job, task: Task, space: Space) ->
     for key, difference in _DIFFERENCES.items():
         if getattr(table, key) != wanted[key]:
             raise InputError(f"The latency table was made for {difference}. {advice}")
-    for layer, precision in zip(space.layers, precisions(job, space), strict=True):
-        if (times := table.layers.get(layer.name)) is None or times.precision != precision:
+    for layer, precision in zip(space.layers, precisions(job, smallest_plan(space)), strict=True):
+        if precision not in table.layers.get(layer.name, ()):
             raise InputError(
                 f"The latency table has no {precision} times of {layer.name}. {advice}"
             )
+    named = {each.layer for each in table.operations} | {each.reader for each in table.links}
+    if unknown := named - {layer.name for layer in space.layers}:
+        raise InputError(f"The latency table names {min(unknown)}, which is no layer. {advice}")
     if any(len(model.values) != len(space.slots) for model in table.models):
         raise InputError(f"The latency table's models do not have a value for each slot. {advice}")

@@ -12,7 +12,6 @@ from __future__ import annotations
 import json
 import os
 import platform
-import statistics
 import subprocess
 import sys
 import time
@@ -24,18 +23,22 @@ from typing import Any
 import numpy as np
 
 Run = typing.Callable[[], object]
+Clock = typing.Callable[[], float]
 
 PLAN_FILE = "plan.json"
-_PASSES = 3
-_PROBE_SECONDS = 0.008
-_MODEL_SECONDS = 0.2
+_MOST_RUNS, _PROBE_MILLISECONDS = 6, 8
+_PROBES_AT_ONCE, _MODELS_AT_ONCE = 16, 4
+_MODEL_ROUNDS, _MODEL_MILLISECONDS = 4, 12
 _QUIET_WITHIN = 1.15
 _FEWEST_ROUNDS = 3
 _BURST, _BURST_MILLISECONDS = 3, 500
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
-def open_onnx(content: bytes, target: Mapping[str, Any]) -> Run:
+def open_onnx(
+    content: bytes, target: Mapping[str, Any], shapes: Sequence[Sequence[int]] = ()
+) -> Run:
+    """`shapes`, one for each input, give the sizes of the axes that the file leaves free."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -45,14 +48,13 @@ def open_onnx(content: bytes, target: Mapping[str, Any]) -> Run:
     provider = f"{target['device'].upper()}ExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
         raise LookupError(f"ONNX Runtime has no {provider} here. Install onnxruntime-gpu.")
-    session, random = (
-        onnxruntime.InferenceSession(content, options, [provider]),
-        np.random.default_rng(0),
-    )
+    session = onnxruntime.InferenceSession(content, options, [provider])
     if session.get_providers()[0] != provider:
         raise LookupError(f"ONNX Runtime could not start its {provider}. Check the CUDA libraries.")
     # The metadata has the job's size of every free axis but the batch's.
-    inputs, sizes = {}, session.get_modelmeta().custom_metadata_map
+    inputs, sizes = {}, dict(session.get_modelmeta().custom_metadata_map)
+    for each, wanted in zip(session.get_inputs(), shapes):  # noqa: B905
+        sizes.update(zip(each.shape[1:], wanted[1:]))  # noqa: B905
     for each in session.get_inputs():
         shape = [
             size if isinstance(size, int) else int(sizes.get(size, target["batch_size"]))
@@ -60,9 +62,8 @@ def open_onnx(content: bytes, target: Mapping[str, Any]) -> Run:
         ]
         dtype = np.dtype(_DTYPES.get(each.type[7:-1], each.type[7:-1]))
         # Ones are valid as token numbers and as masks.
-        inputs[each.name] = (random.random(shape) if dtype.kind == "f" else np.ones(shape)).astype(
-            dtype
-        )
+        is_float = dtype.kind == "f"
+        inputs[each.name] = np.full(shape, 0.5 if is_float else 1, dtype)
     return lambda: session.run(None, inputs)
 
 
@@ -94,10 +95,17 @@ def quiet_times(rounds: Sequence[Sequence[float]]) -> list[list[float]]:
     return np.array(rounds)[totals <= limit].T.tolist()
 
 
-def _milliseconds(run: Run) -> float:
-    start = time.perf_counter()
+def _milliseconds(run: Run, clock: Clock = time.perf_counter) -> float:
+    start = clock()
     run()
-    return 1e3 * (time.perf_counter() - start)
+    return 1e3 * (clock() - start)
+
+
+def clock_for(target: Mapping[str, Any]) -> Clock:
+    """For one thread its own time, which stands still while other work has the core."""
+    is_one_thread = target["threads"] == 1 and target["device"] == "cpu"
+    is_fine = len({time.thread_time() for _ in range(100)}) > 10  # Some tick in milliseconds.
+    return time.thread_time if is_one_thread and is_fine else time.perf_counter
 
 
 def describe_machine(target: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,46 +132,88 @@ def _gpu_name() -> str | None:
         return None
 
 
-def measure_table(
-    plan: Mapping[str, Any], open_named: Callable[[str], Run], advance: Callable[[], None]
-) -> dict[str, Any]:
-    """Fills in a plan: a table whose times are still the names of the things to time."""
-    table, best = plan["table"], dict.fromkeys(plan["copies"], float("inf"))
-    models = [open_named(model["ms"]) for model in table["models"]]
-    rounds = _rounds(models, _MODEL_SECONDS)
-    # Noise only ever adds time, and seldom to one probe or model in every pass.
-    for _ in range(_PASSES):
-        for name, copies in plan["copies"].items():
-            [times] = time_in_turns([open_named(name)], _PROBE_SECONDS)
-            best[name] = min(best[name], statistics.median(times) / copies)
+def untimed(plan: Mapping[str, Any], known: Mapping[str, float]) -> list[str]:
+    """The probes to time. Whole models are compared with each other, so it is all or none."""
+    models = [model["ms"] for model in plan["table"]["models"]]
+    stale = () if all(name in known for name in models) else models
+    return [name for name in plan["copies"] if name not in known or name in stale]
+
+
+def measure_times(
+    plan: Mapping[str, Any],
+    known: Mapping[str, float],
+    open_named: Callable[[str], Run],
+    advance: Callable[[], None],
+) -> dict[str, float]:
+    """The milliseconds of each of a plan's probes that is not known."""
+    names, times, clock = untimed(plan, known), {}, clock_for(plan["table"]["target"])
+    models = [
+        name for name in dict.fromkeys(m["ms"] for m in plan["table"]["models"]) if name in names
+    ]
+    # Shuffled, so that a spell of other work does not fall on all of one layer's probes.
+    parts = sorted(set(names) - set(models))
+    for start in range(0, len(parts), _PROBES_AT_ONCE):
+        runs = {name: open_named(name) for name in parts[start : start + _PROBES_AT_ONCE]}
+        first = {name: _fastest(run, clock, _PROBE_MILLISECONDS) for name, run in runs.items()}
+        for name, run in runs.items():
+            again = _fastest(run, clock, _PROBE_MILLISECONDS)
+            times[name] = min(first[name], again) / plan["copies"][name]
             advance()
-        rounds += _rounds(models, _MODEL_SECONDS)
-    wholes = quiet_times(rounds)
-    return {
-        **table,
-        "machine": describe_machine(table["target"]),
-        "layers": {
-            name: {
-                **layer,
-                "ms": [[_short(best[cell]) for cell in row] for row in layer["ms"]],
-                "resized_ms": [_short(best[cell]) for cell in layer["resized_ms"]],
-            }
-            for name, layer in table["layers"].items()
-        },
-        "models": [
-            {**model, "ms": _short(statistics.median(wholes[0]) * quartiles(own, wholes[0])[1])}
-            for model, own in zip(table["models"], wholes)  # noqa: B905
-        ],
-    }
+    if models:
+        times.update(model_times(models, open_named, clock, advance))
+    return {name: _short(ms) for name, ms in times.items()}
+
+
+def _fastest(run: Run, clock: Clock, milliseconds: float) -> float:
+    """Noise only ever adds time. So does a first call, which a slow run hardly feels."""
+    times = [_milliseconds(run, clock)]
+    while len(times) < _MOST_RUNS and sum(times) < milliseconds:
+        times.append(_milliseconds(run, clock))
+    return min(times)
+
+
+def model_times(
+    names: Sequence[str],
+    open_named: Callable[[str], Run],
+    clock: Clock,
+    advance: Callable[[], None],
+) -> dict[str, float]:
+    """Each in turns with the first, so that drift cancels, and only a few in memory at a time."""
+    original, shares, fastest = open_named(names[0]), {names[0]: 1.0}, float("inf")
+    for start in range(1, max(len(names), 2), _MODELS_AT_ONCE):
+        some = names[start : start + _MODELS_AT_ONCE]
+        runs = [original, *map(open_named, some)]
+        rounds = [
+            [_fastest(run, clock, _MODEL_MILLISECONDS) for run in runs]
+            for _ in range(_MODEL_ROUNDS)
+        ]
+        reference, *others = np.min(rounds, axis=0).tolist()
+        fastest = min(fastest, reference)
+        for name, ms in zip(some, others):  # noqa: B905
+            shares[name] = ms / reference
+            advance()
+        del runs
+    advance()
+    return {name: share * fastest for name, share in shares.items()}
+
+
+def filled_table(plan: Mapping[str, Any], times: Mapping[str, float]) -> dict[str, Any]:
+    """A plan's table, with times where it has the names of probes."""
+
+    def filled(part: Any, is_time: bool) -> Any:
+        if isinstance(part, dict):
+            return {key: filled(each, key in ("ms", "resized_ms")) for key, each in part.items()}
+        if isinstance(part, (list, tuple)):
+            return [filled(each, is_time) for each in part]
+        return times[part] if is_time and isinstance(part, str) else part
+
+    table = plan["table"]
+    return {**filled(table, False), "machine": describe_machine(table["target"])}
 
 
 def quartiles(times: Sequence[float], reference: Sequence[float]) -> list[float]:
     """Of the ratio between two runs' times, round by round."""
     return [float(each) for each in np.percentile(np.divide(times, reference), (25, 50, 75))]
-
-
-def probe_count(plan: Mapping[str, Any]) -> int:
-    return _PASSES * len(plan["copies"])
 
 
 def _short(value: float) -> float:
@@ -173,18 +223,18 @@ def _short(value: float) -> float:
 def main() -> None:
     folder = Path(__file__).parent
     plan = json.loads((folder / PLAN_FILE).read_text(encoding="utf-8"))
-    done = iter(range(1, probe_count(plan) + 1))
+    target, count = plan["table"]["target"], len(plan["copies"])
+    done = iter(range(1, count + 1))
     try:
-        table = measure_table(
+        times = measure_times(
             plan,
-            lambda name: open_onnx(
-                (folder / "models" / name).read_bytes(), plan["table"]["target"]
-            ),
-            lambda: print(f"\r{next(done)}/{probe_count(plan)}", end="", file=sys.stderr),
+            {},
+            lambda name: open_onnx((folder / "models" / name).read_bytes(), target),
+            lambda: print(f"\r{next(done)}/{count}", end="", file=sys.stderr),
         )
     except LookupError as error:
         sys.exit(str(error))
-    (folder / "latency.json").write_text(json.dumps(table), encoding="utf-8")
+    (folder / "latency.json").write_text(json.dumps(filled_table(plan, times)), encoding="utf-8")
     print(f"\nWrote {folder / 'latency.json'}", file=sys.stderr)
 
 

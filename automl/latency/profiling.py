@@ -1,45 +1,55 @@
 """What has to be timed for a job's latency table, and timing it here or packing it as a kit."""
 
 import json
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
-from automl.analysis.layers import Layer, layers_after, layers_of
 from automl.config.execution import LatencySettings
-from automl.config.methods import FLOAT_BITS
 from automl.config.schema import Job
-from automl.data.batch import Batch, tensors_in
+from automl.data.batch import tensors_in
 from automl.envs.budget import nearest_level
-from automl.errors import InputError
-from automl.export.format import ExportSource
-from automl.export.registry import Files, format_named, write_formats
+from automl.export.onnx_kernels import uses_n_bit
 from automl.latency import measure
-from automl.latency.probes import Probe, onnx_probe
-from automl.latency.runtimes import open_file, open_probe, require_device, target_of
-from automl.latency.widths import alone, step_for
-from automl.methods.cost import Amounts
+from automl.latency.cache import TimeCache
+from automl.latency.onnx_probes import onnx_probe
+from automl.latency.prediction import BLOCK, PRECISIONS, TERMS, precision_levels
+from automl.latency.probes import (
+    Call,
+    Kernel,
+    Probe,
+    conversion_probe,
+    layer_probe,
+    operation_probe,
+    stand_in,
+)
+from automl.latency.runtimes import open_probe, require_device, target_of
+from automl.latency.sketch import PRODUCTS, Node, sketch_of, without_folded_norms
+from automl.latency.widths import alone
+from automl.methods.cost import Plan
 from automl.methods.space import Space
-from automl.models.edits import Factorise
 from automl.models.tensors import architecture_fingerprint
 from automl.models.torch_state import torch_threads
 from automl.runs.latency import LatencyTable, Precision
 from automl.task.task import Task
-from automl.training.batches import local_feed
-from automl.training.recipe import Recipe
-from automl.workers.candidates import STATS_FILE, Calibrate
-from automl.workers.evaluator import Evaluator
-from automl.workers.workload import make_workload
 
-_POINTS_ALONE, _POINTS_CROSSED = 32, 6
-"""Widths timed on an axis, where only that one varies and where both do."""
-_POINTS_OF_FACTORS, _POINTS_RESIZED = 4, 8
-_SAMPLES = 16
+_WIDTH_STEP = 4
+"""The factor between timed widths. Time is nearly bilinear in them, and layers share probes."""
+_POSITION_POINTS = 4
+_FEWEST_MODELS, _MOST_MODELS, _MODEL_WORK = 24, 64, 1.2e11
+"""As many stand-ins are timed as have so many multiplications between them."""
+_WORK_TO_LOAD = 100
+"""Loading a weight takes about as long as timing so many multiplications."""
+_PULL = 0.05
+"""A time's relative error, over how far a term's factor may plausibly be from its plain value."""
+_OWN_SHARE = 0.9
+"""Times are kept for other runs only if the process had so much of a core while it took them."""
 
 
 def identity_fields(job: Job, task: Task, space: Space) -> dict[str, Any]:
@@ -52,175 +62,234 @@ def identity_fields(job: Job, task: Task, space: Space) -> dict[str, Any]:
     }
 
 
-def precisions(job: Job, space: Space) -> list[Precision]:
-    """Kernels depend on which tensors are integers, and not on how many of their bits are used."""
-    plan = space.plan([int(slot.values[0]) for slot in space.slots])
-    in_integers = "bits" in job.compress and job.latency.runtime == "onnxruntime"
-    kinds: tuple[Precision, ...] = ("float", "integer weights", "integer")
-    levels = in_integers * (plan.bits < FLOAT_BITS) * (1 + (plan.activation_bits < FLOAT_BITS))
-    return [kinds[level] for level in levels]
+def precisions(job: Job, plan: Plan) -> list[Precision]:
+    """Each layer's. Torch only simulates integers."""
+    levels = precision_levels(plan) * (job.latency.runtime == "onnxruntime")
+    return [PRECISIONS[level] for level in levels]
+
+
+def smallest_plan(space: Space) -> Plan:
+    return space.plan([int(slot.values[0]) for slot in space.slots])
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A table that still lacks its times, with the things to time."""
+    """A table that has the names of probes in place of its times, with those probes."""
 
     settings: LatencySettings
-    plan: Mapping[str, Any]
+    table: Mapping[str, Any]
     probes: Mapping[str, Probe]
-    files: Mapping[str, Files]
-    example: Batch
 
-    def measured(self, advance: Callable[[], None]) -> LatencyTable:
+    @property
+    def plan(self) -> dict[str, Any]:
+        """What `measure` needs to know."""
+        return {"table": self.table, "copies": {n: each.copies for n, each in self.probes.items()}}
+
+    def measured(self, begin: Callable[[int], None], advance: Callable[[], None]) -> LatencyTable:
+        """Times what this machine has not timed before. `begin` is told how many steps that is."""
         require_device(self.settings)
+        kept, plan = TimeCache(self.table["target"]), self.plan
+        clock = measure.clock_for(self.table["target"])
+        known, started = kept.read(), (clock(), time.process_time())
+        begin(len(measure.untimed(plan, known)))
         with torch_threads(self.settings.threads):
-            return LatencyTable.model_validate(
-                measure.measure_table(self.plan, self._open, advance)
-            )
+            times = measure.measure_times(plan, known, self._open, advance)
+        own, passed = time.process_time() - started[1], clock() - started[0]
+        if times and own >= _OWN_SHARE * passed:
+            kept.add(times)
+        return LatencyTable.model_validate(measure.filled_table(plan, known | times))
 
     def kit(self) -> dict[str, bytes]:
         """The files of a folder that measures the table on a device without this package."""
-        path = format_named("onnx").path
-        models = {name: onnx_probe(probe) for name, probe in self.probes.items()}
-        models |= {name: files[path].read() for name, files in self.files.items()}
         return {
             "measure.py": Path(measure.__file__).read_bytes(),
             measure.PLAN_FILE: json.dumps(self.plan).encode(),
-            **{f"models/{name}": content for name, content in models.items()},
+            **{f"models/{name}": onnx_probe(probe) for name, probe in self.probes.items()},
         }
 
     def _open(self, name: str) -> measure.Run:
-        if name in self.probes:
-            return open_probe(self.settings, self.probes[name])
-        return open_file(self.settings, self.files[name], self.example)
-
-
-class _Extent(NamedTuple):
-    """A layer or a factor at its widest, with the least that a policy may make of it."""
-
-    layer: Layer
-    precision: Precision
-    lowest: Sequence[int]
-    """Its fewest outputs and inputs."""
-    shares: Amounts
-    """Its positions at each input size, over the original's."""
-    points: int
-
-
-def _extents(job: Job, space: Space) -> Iterator[_Extent]:
-    """Each layer, and its two factors if it may have any."""
-    sizes = space.plan([int(slot.values[0]) for slot in space.slots]).sizes.astype(int).tolist()
-    ranks = {
-        s.name: s.values[s.values < s.full].tolist() for s in space.slots if s.method == "rank"
-    }
-    resized = [
-        space.plan(alone(space, index, value)).positions
-        for index, slot in enumerate(space.slots)
-        if slot.method == "resolution"
-        for value in slot.values
-    ]
-    for row, (layer, precision) in enumerate(
-        zip(space.layers, precisions(job, space), strict=True)
-    ):
-        shares = np.array([1.0, *(each[row] / layer.positions for each in resized)])
-        yield _Extent(layer, precision, sizes[row], shares, _POINTS_CROSSED)
-        if own := ranks.get(layer.name):
-            (outputs, inputs), low = sizes[row], own[0]
-            first, second = layers_after(Factorise(target=layer.name, rank=own[-1]), [layer])
-            yield _Extent(first, precision, (low, inputs), shares, _POINTS_OF_FACTORS)
-            yield _Extent(second, precision, (outputs, low), shares, _POINTS_OF_FACTORS)
-
-
-def _planned_times(
-    extent: _Extent, settings: LatencySettings, probes: dict[str, Probe]
-) -> dict[str, Any]:
-    """A layer's entry in the table, with the names of probes, which it adds, for its times."""
-
-    def named(probe: Probe) -> str:
-        probes[f"{probe.name}.onnx"] = probe
-        return f"{probe.name}.onnx"
-
-    layer, precision, batch_size = extent.layer, extent.precision, settings.batch_size
-    spans = list(zip(extent.lowest, layer.weight_shape, strict=False))
-    count = extent.points if all(first < last for first, last in spans) else _POINTS_ALONE
-    outputs, inputs = (_widths(*span, settings.multiple, count) for span in spans)
-    grid = [[Probe.of(layer, o, i, batch_size, precision) for i in inputs] for o in outputs]
-    widest = grid[-1][-1]
-    positions = sorted({max(round(share * widest.positions), 1) for share in extent.shares})
-    positions = _thinned(positions, _POINTS_RESIZED) if positions[1:] else []
-    return {
-        "precision": precision,
-        "outputs": outputs,
-        "inputs": inputs,
-        "ms": [list(map(named, row)) for row in grid],
-        "positions": positions,
-        "resized_ms": [named(replace(widest, positions=each)) for each in positions],
-    }
-
-
-def plan_layers(job: Job, space: Space) -> tuple[dict[str, Any], dict[str, Probe]]:
-    """The table's `layers`, and the probes that it names."""
-    probes, extents = dict[str, Probe](), _extents(job, space)
-    return {e.layer.name: _planned_times(e, job.latency, probes) for e in extents}, probes
+        return open_probe(self.settings, self.probes[name])
 
 
 def plan_profile(job: Job, task: Task, space: Space) -> Profile:
-    settings, (layers, probes) = job.latency, plan_layers(job, space)
-    policies = list(dict.fromkeys(_reference_policies(space)))
-    export = exporter(job, task, space)
-    files = {f"whole-{n}.{settings.format}": export(values) for n, values in enumerate(policies)}
+    planner = Planner(job, task, space)
     table = {
         "format": LatencyTable.NEWEST_FORMAT,
         **identity_fields(job, task, space),
-        "target": target_of(settings).model_dump(),
-        "layers": layers,
-        "models": [{"values": v, "ms": name} for v, name in zip(policies, files, strict=True)],
+        "target": target_of(job.latency).model_dump(),
+        "layers": dict(planner.layers()),
+        "operations": list(planner.operations()),
+        "links": list(planner.links()),
+        "models": [
+            {"values": values, "ms": planner.named(planner.stand_in(values))}
+            for values in dict.fromkeys(_reference_policies(space, job.latency.batch_size))
+        ],
+        "terms": TERMS,
+        "pull": _PULL,
     }
-    plan = {"table": table, "copies": {name: probe.copies for name, probe in probes.items()}}
-    return Profile(settings, plan, probes, files, task.example)
+    return Profile(job.latency, table, planner.probes)
 
 
-def _widths(lowest: int, full: int, multiple: int, count: int) -> list[int]:
-    step = step_for(full, multiple)
-    between = [width for width in range(step, full, step) if width > lowest]
-    return _thinned(sorted({lowest, *between, full}), count)
+class Planner:
+    """Writes the parts of a table, and gathers the probes that they name."""
+
+    def __init__(self, job: Job, task: Task, space: Space) -> None:
+        self._job, self._space, self._batch_size = job, space, job.latency.batch_size
+        self._whole, self._smallest = space.plan(space.full_values), smallest_plan(space)
+        self._has_blocks = uses_n_bit(task.model, job.export)
+        self._is_onnx, typical = job.latency.runtime == "onnxruntime", task.typical_input(job)
+        nodes = sketch_of(task.model, space.layers, self._whole, task.example, typical)
+        self._nodes = without_folded_norms(nodes, space.layers) if self._is_onnx else nodes
+        self.probes: dict[str, Probe] = {}
+        self._layer_probe = cache(self._name_layer_probe)
+
+    def named(self, probe: Probe) -> str:
+        self.probes[name := probe.name] = probe
+        return name
+
+    def stand_in(self, values: Sequence[int]) -> Probe:
+        plan, layers = self._space.plan(values), self._space.layers
+        kernels = [self._kernel(row, each) for row, each in enumerate(precisions(self._job, plan))]
+        return stand_in(self._nodes, layers, plan, kernels, self._batch_size)
+
+    def layers(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each layer, and its two factors if it may have any, in float and in its integers."""
+        space, ranks = self._space, _rank_ranges(self._space)
+        for row, integer in enumerate(precisions(self._job, self._smallest)):
+            name, own = space.layers[row].name, [PRECISIONS[0], integer]
+            parts = {each: self._layer_times(row, each, ranks.get(row)) for each in own}
+            for part in parts["float"]:
+                yield name + part, {precision: times[part] for precision, times in parts.items()}
+
+    def operations(self) -> Iterator[dict[str, Any]]:
+        """All that is no layer, but for what ONNX Runtime does inside a convolution."""
+        for node in self._nodes:
+            layer = self._space.layers[node.row]
+            is_fused = {"relu": True, "add": layer.residual}.get(node.kind, False) and node.is_map
+            if node.kind != "layer" and not (is_fused and self._is_onnx):
+                yield {
+                    "kind": node.kind,
+                    "module": node.module,
+                    "layer": layer.name,
+                    "is_cut": node.is_cut,
+                    "is_product": node.kind in PRODUCTS,
+                    "power": node.power,
+                    "ms": self.named(operation_probe(node, self._batch_size)),
+                }
+
+    def links(self) -> Iterator[dict[str, Any]]:
+        """Each layer that may have fixed ranges, or follows one that may, with the one before."""
+        layers, integers = self._space.layers, precisions(self._job, self._smallest)
+        for node in self._nodes:
+            before = self._nodes[node.sources[0]].row if node.sources else None
+            rows = [node.row] if before is None else [node.row, before]
+            if node.kind == "layer" and any(integers[row] == "integer" for row in rows):
+                yield {
+                    "source": None if before is None else layers[before].name,
+                    "reader": layers[node.row].name,
+                    "ms": self.named(conversion_probe(node.shape, self._batch_size)),
+                }
+
+    def _kernel(self, row: int, precision: Precision) -> Kernel:
+        """Without a kernel of their own, integer weights are widened when the file is loaded."""
+        if precision == "integer weights":
+            return (
+                "blocks"
+                if self._has_blocks and self._space.layers[row].kind == "linear"
+                else "float"
+            )
+        return "static" if precision == "integer" else precision
+
+    def _name_layer_probe(self, call: Call, kernel: Kernel) -> str:
+        return self.named(layer_probe(call, kernel, self._batch_size))
+
+    def _layer_times(
+        self, row: int, precision: Precision, ranks: tuple[int, int] | None
+    ) -> dict[str, Any]:
+        layer, kernel = self._space.layers[row], self._kernel(row, precision)
+        calls = [node for node in self._nodes if node.kind == "layer" and node.row == row]
+        node, full = max(calls, key=_size), layer.weight_shape[:2]
+        mean = sum(map(_size, calls)) / layer.calls / _size(node)
+
+        def named(outputs: int, inputs: int, share: float = 1.0) -> str:
+            return self._layer_probe(Call.of(node, layer, (outputs, inputs), mean * share), kernel)
+
+        def factor(which: int, outputs: int, inputs: int, rank: int) -> str:
+            parts = Call.of(node, layer, (outputs, inputs), mean).factors(rank)
+            return self._layer_probe(parts[which], kernel)
+
+        in_blocks = layer.kind == "depthwise" or (layer.kind, layer.groups) == ("conv", 1)
+        widths = partial(_widths, step=BLOCK if in_blocks else 1)
+        outputs, inputs = map(widths, self._smallest.sizes[row].astype(int).tolist(), full)
+        fewest = math.sqrt(min(self._smallest.positions[row] / layer.positions, 1))
+        sides = np.linspace(fewest, 1, _POSITION_POINTS)
+        positions = sorted({max(round(side**2 * layer.positions), 1) for side in sides})
+        positions = positions if positions[1:] else []
+        resized = [named(full[0], full[1], each / positions[-1]) for each in positions]
+
+        def grid(rows: list[int], columns: list[int], cell: Callable[..., str]) -> dict[str, Any]:
+            ms = [[cell(each, column) for column in columns] for each in rows]
+            return {"outputs": rows, "inputs": columns, "ms": ms} | {
+                "positions": positions,
+                "resized_ms": resized,
+            }
+
+        parts = {"": grid(outputs, inputs, named)}
+        if ranks:
+            between = widths(*ranks)
+            parts[".first"] = grid(between, inputs, lambda r, i: factor(0, full[0], i, r))
+            parts[".second"] = grid(outputs, between, lambda o, r: factor(1, o, full[1], r))
+        return parts
 
 
-def _thinned(values: Sequence[int], most: int) -> list[int]:
-    return [values[i] for i in np.unique(np.linspace(0, len(values) - 1, most).round().astype(int))]
+def _size(node: Node) -> int:
+    return math.prod(node.shape)
 
 
-def _reference_policies(space: Space) -> Iterator[tuple[int, ...]]:
-    """Large and small; and thin in front or behind, which tells activations from products."""
+def _rank_ranges(space: Space) -> dict[int, tuple[int, int]]:
+    """By row, the lowest and the highest rank of each layer that may be factorised."""
+    ranges = {}
+    for index, slot in enumerate(space.slots):
+        lowest = space.plan(alone(space, index, slot.values[0])).ranks
+        if lowest.any():
+            plans = (space.plan(alone(space, index, value)).ranks for value in slot.values[::-1])
+            highest = next(ranks for ranks in plans if ranks.any())
+            for row in np.flatnonzero(lowest).tolist():
+                ranges[row] = int(lowest[row]), int(max(highest[row], lowest[row]))
+    return ranges
+
+
+def _widths(lowest: int, full: int, step: int) -> list[int]:
+    """Whole blocks where there are any, as the cost of a part of one is fitted by itself."""
+    if lowest >= full:
+        return [full]
+    full = math.ceil(full / step) * step if full > step else full
+    ladder = [BLOCK * _WIDTH_STEP**power for power in range(full.bit_length())]
+    first = max((each for each in ladder if each <= lowest), default=lowest)
+    return [first, *(each for each in ladder if first < each <= 0.75 * full), full]
+
+
+def _reference_policies(space: Space, batch_size: int) -> Iterator[tuple[int, ...]]:
+    """The original, and random ones that differ in how far each method goes."""
     yield tuple(space.full_values)
-    ramp = np.concatenate([np.linspace(0.15, 1, len(method.slots)) for method in space.methods])
-    # Methods multiply, and at such shares of each would leave no model worth timing.
-    shrinking = max(sum(method.measure == "flops" for method in space.methods), 1)
-    for shares in (ramp * 0 + 1, ramp * 0 + 0.7, ramp * 0 + 0.3, ramp, 1.15 - ramp):
-        pairs = zip(space.slots, shares ** (1 / shrinking), strict=True)
-        yield tuple(int(slot.values[nearest_level(slot.positions, share)]) for slot, share in pairs)
+    work = space.original["flops"] * batch_size + _WORK_TO_LOAD * space.original["params"]
+    random = np.random.default_rng(0)
+    for number in range(int(np.clip(_MODEL_WORK / work, _FEWEST_MODELS, _MOST_MODELS))):
+        yield varied_policy(space, random, (1, 0.5, 0, 1)[number % 4], min(number / 4, 1))
 
 
-def exporter(job: Job, task: Task, space: Space) -> Callable[[Sequence[int]], Files]:
-    """Turns policies into files for the job's runtime, unrepaired: only their shapes matter."""
-    samples = job.samples.model_copy(update={"calibration": _SAMPLES, "reward": 2})
-    job = job.model_copy(update={"samples": samples})
-    workload = make_workload(job, task, space, Recipe(job.finetune))
-    evaluator = Evaluator(workload, local_feed(task.data), torch.device("cpu"))
-    evaluator.adopt(Calibrate().run(evaluator).files[STATS_FILE])
-    return partial(_export, evaluator)
-
-
-def _export(evaluator: Evaluator, values: Sequence[int]) -> Files:
-    workload, name = evaluator.workload, evaluator.workload.job.latency.format
-    model, _ = evaluator.builder.build(workload.space.policy(values), "none")
-    source = ExportSource(
-        model, layers_of(model, workload.space.layers), workload.example, workload.job.export
-    )
-    files, failures = write_formats(source, [format_named(name)])
-    if failures:
-        raise InputError(
-            f"Latency is measured on the {name} file, which cannot be written for this model: "
-            f"{failures[name]} Try the other latency.runtime, or a budget in FLOPs."
-        )
-    return files[name]
+def varied_policy(
+    space: Space, random: np.random.Generator, integers: float, reach: float = 1.0
+) -> tuple[int, ...]:
+    """Random values, with about this share of the layers in integers, where any may be."""
+    chosen = {layer.name for layer in space.weights if random.random() < integers}
+    extents = {method.name: reach * random.random(2) for method in space.methods}
+    values = []
+    for slot in space.slots:
+        often, far = extents[slot.method]
+        if space.method(slot.method).measure != "flops":
+            values.append(slot.full if chosen.isdisjoint(slot.layers) else slot.values[0])
+        else:
+            share = 1 - far * random.random() * (random.random() < math.sqrt(often))
+            values.append(slot.values[nearest_level(slot.positions, share)])
+    return tuple(map(int, values))

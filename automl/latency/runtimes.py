@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 import torch
-from torch.nn import functional
 
 from automl.config.execution import LatencySettings
-from automl.data.batch import Batch
+from automl.data.batch import Batch, tensors_in
 from automl.errors import InputError
 from automl.export.registry import Files, format_named, open_files
 from automl.latency.measure import Run, describe_machine, open_onnx
-from automl.latency.probes import Probe, onnx_probe
+from automl.latency.onnx_probes import onnx_probe
+from automl.latency.probes import Probe
+from automl.latency.torch_probes import torch_probe
 from automl.runs.latency import LatencyTarget, Machine
 
 
@@ -44,32 +45,27 @@ def _has_gpu(runtime: str) -> bool:
     return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
 
-def open_file(settings: LatencySettings, files: Files, example: Batch) -> Run:
-    """An exported model as something to time."""
+def open_file(settings: LatencySettings, files: Files, example: Batch, typical: Batch) -> Run:
+    """An exported model as something to time, on the typical input if it takes that size."""
     export_format = format_named(settings.format)
     if settings.runtime == "onnxruntime":
-        return open_onnx(files[export_format.path].read(), settings.model_dump())
+        shapes = [each.shape for each in tensors_in(typical.inputs)]
+        return open_onnx(files[export_format.path].read(), settings.model_dump(), shapes)
     device = torch.device(settings.device)
     runner = open_files(export_format, files, device, settings.threads)
-    inputs = example.resized(settings.batch_size).to(device).inputs
+    inputs = typical.resized(settings.batch_size).to(device).inputs
+    try:
+        runner(inputs)
+    except Exception:  # A file of one length refuses others, with no common error.
+        inputs = example.resized(settings.batch_size).to(device).inputs
     return _finished(lambda: runner(inputs), device)
 
 
 def open_probe(settings: LatencySettings, probe: Probe) -> Run:
     if settings.runtime == "onnxruntime":
         return open_onnx(onnx_probe(probe), settings.model_dump())
-    device, axes = torch.device(settings.device), len(probe.padding)
-    source = torch.full(probe.input_shape, 0.5, device=device)
-    weights = [torch.full(probe.weight_shape, 0.01, device=device) for _ in range(probe.copies)]
-    if probe.kind == "linear":
-        return _finished(lambda: [functional.linear(source, each) for each in weights], device)
-    is_transposed = probe.kind == "transposed"
-    convolve = getattr(functional, f"conv_transpose{axes}d" if is_transposed else f"conv{axes}d")
-    options = {"stride": probe.stride, "groups": probe.groups}
-    padding = 0 if is_transposed else probe.padding
-    return _finished(
-        lambda: [convolve(source, w, padding=padding, **options) for w in weights], device
-    )
+    device = torch.device(settings.device)
+    return _finished(torch_probe(probe, device), device)
 
 
 def _finished(work: Callable[[], object], device: torch.device) -> Run:

@@ -124,6 +124,8 @@ class Plan:
     """Masks, ranges and codebooks."""
     activation_sites: tuple[str, ...] = ()
     """The module of each quantised activation, but for those between a layer's factors."""
+    has_dynamic_ranges: bool = False
+    """Whether activations are quantised over each call's own range."""
     matrix_bits: dict[str, int] = field(default_factory=dict)
     matrix_density: dict[str, float] = field(default_factory=dict)
     """These two are by name, for those of `Space.matrices` that a method changes. Their modules'

@@ -1,16 +1,18 @@
 """latency.json: how long a model's layers take on one device, at many widths."""
 
 from itertools import pairwise
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from automl.runs.migrations import FORMAT, upgraded_latency_table
 from automl.runs.record import Part, Record
 
 LATENCY_FILE = "latency.json"
 
 Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Precision = Literal["float", "integer weights", "integer"]
+Precision = Literal["float", "integer weights", "integer", "dynamic"]
+"""`integer` has fixed ranges for its activations, and `dynamic` takes each call's own."""
 
 
 class LatencyTarget(Part):
@@ -35,7 +37,6 @@ class Machine(Part):
 class LayerTimes(Part):
     """One layer's latency over a grid of output and input widths."""
 
-    precision: Precision
     outputs: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
     inputs: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
     """The first two dimensions of the weight, ascending."""
@@ -58,8 +59,31 @@ class LayerTimes(Part):
         return self
 
 
+class OperationTime(Part):
+    """The latency in the original of an operation that is no layer, such as a norm."""
+
+    kind: str
+    module: str
+    layer: str
+    """The layer whose positions it has and, if `is_cut`, whose outputs."""
+    is_cut: bool
+    is_product: bool
+    power: Literal[1, 2]
+    """Of the positions, to which its time is proportional."""
+    ms: Milliseconds
+
+
+class LinkTime(Part):
+    """The latency of taking what one layer hands to the next to int8 and back."""
+
+    source: str | None
+    """None for the model's input."""
+    reader: str
+    ms: Milliseconds
+
+
 class ModelTime(Part):
-    """The latency of one whole exported model."""
+    """The latency of one whole model."""
 
     values: tuple[int, ...]
     """One for each slot."""
@@ -69,7 +93,7 @@ class ModelTime(Part):
 class LatencyTable(Record):
     """Measured latencies of layers and whole models, from which a policy's is predicted."""
 
-    NEWEST_FORMAT: ClassVar[int] = 2
+    NEWEST_FORMAT: ClassVar[int] = FORMAT
 
     target: LatencyTarget
     machine: Machine
@@ -77,7 +101,18 @@ class LatencyTable(Record):
     input_shapes: tuple[tuple[int, ...], ...]
     """Of one sample."""
     slots: tuple[str, ...]
-    layers: dict[str, LayerTimes]
+    layers: dict[str, Annotated[dict[Precision, LayerTimes], Field(min_length=1)]]
     """A layer that may be factorised also has NAME.first and NAME.second."""
+    operations: tuple[OperationTime, ...]
+    links: tuple[LinkTime, ...]
     models: Annotated[tuple[ModelTime, ...], Field(min_length=1)]
-    """Whole exported models, the original first. They account for all that is not a layer."""
+    """The original first. They account for what the parts do to each other."""
+    terms: tuple[str, ...]
+    """The terms of the prediction that these models can fit."""
+    pull: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    """How firmly that fit is held to the plain sum of the parts."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, content: Any) -> Any:
+        return upgraded_latency_table(content)

@@ -185,6 +185,24 @@ PolicySettings = Annotated[dict[str, dict[str, Any]], AfterValidator(_upgraded_p
 """Each method's settings in policy.json. One that format 1 did not record was off."""
 
 
+def upgraded_latency_table(table: Any) -> Any:
+    """Formats 1 and 2 timed each layer in one precision, and whole models for all else.
+
+    Their `integer` stood for dynamic ranges too.
+    """
+    if not isinstance(table, dict) or table.get("format") not in (1, 2):
+        return table
+
+    def by_precision(times: Any) -> Any:
+        precision = str(times.get("precision")) if isinstance(times, dict) else "float"
+        return dict.fromkeys([precision, *["dynamic"] * (precision == "integer")], times)
+
+    if isinstance(layers := table.get("layers"), dict):
+        layers = {name: by_precision(times) for name, times in layers.items()}
+    added = {"operations": (), "links": (), "terms": ("products", "activations", "constant")}
+    return table | added | {"format": FORMAT, "layers": layers, "pull": 0.01}
+
+
 OLD_AGENT_FILE = "agent.json"
 """Formats 1 and 2 saved an agent as this, and networks only in the file that is now the agent."""
 

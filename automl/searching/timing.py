@@ -25,7 +25,8 @@ def timed(context: RunContext, finalists: Sequence[Finalist]) -> list[Finalist]:
     present = [index for index, content in enumerate(files) if content]
     if not original:
         return list(finalists)
-    runs = [open_file(settings, c, context.workload.example) for c in (original, *files) if c]
+    inputs = context.workload.example, context.workload.typical
+    runs = [open_file(settings, c, *inputs) for c in (original, *files) if c]
     with torch_threads(settings.threads):
         reference, *times = time_in_turns(runs, _SECONDS)
     result, original_ms = list(finalists), statistics.median(reference)

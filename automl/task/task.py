@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import nn
 
+from automl.config.schema import Job
 from automl.config.task import SCORES, TaskSettings
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.data.loading import Data
@@ -23,6 +25,7 @@ from automl.task.randomness import randomness_warning
 from automl.task.user_objective import UserObjective
 
 _TRIAL_SAMPLES = 8
+_TYPICAL_SAMPLES = 64
 _LABEL_SAMPLES = 64
 _SAMPLE_BYTES = 512 * 2**20
 
@@ -49,6 +52,27 @@ class Task:
         batch = split.batch(range(min(wanted, len(split), affordable)))
         self._check(batch)
         return batch
+
+    def typical_input(self, job: Job) -> Batch:
+        """What to time the model on: the example, with texts at their usual length.
+
+        That is the mean of the longest in each timed batch, unless the files take only one length.
+        """
+        inputs = self.example.inputs
+        if not (
+            job.export.free_axes and isinstance(inputs, Mapping) and "attention_mask" in inputs
+        ):
+            return self.example
+        samples = Batch(self.draw(self.data.calibration, _TYPICAL_SAMPLES).inputs)
+        if (mask := samples.token_mask) is None:
+            return self.example
+        lengths = mask.sum(1)
+        length = round(fmean(int(each.max()) for each in lengths.split(job.latency.batch_size)))
+        longest = int(lengths.argmax())
+        real = mask[longest].nonzero().flatten()[: max(length, 2)]
+        return samples.select([longest] * 2).map(
+            lambda each: each[:, real] if each.shape[1:2] == mask.shape[1:] else each
+        )
 
     def verify(self, split: Split, rows: Sequence[int], size: int, *, decode: bool) -> None:
         """Raises for a bad sample or label among these. It holds `size` of them at a time."""

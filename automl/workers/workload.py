@@ -34,6 +34,8 @@ class Workload:
     space: Space
     recipe: Recipe
     example: Batch
+    typical: Batch
+    """What a latency budget is timed on."""
     calibration: Batch
     reward: Batch
     test_samples: int
@@ -94,6 +96,7 @@ def plan_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workloa
         space=space,
         recipe=recipe,
         example=task.example,
+        typical=task.typical_input(job) if job.budget.latency else task.example,
         calibration=_empty(min(number(samples.calibration), len(data.calibration))),
         reward=_empty(min(number(samples.reward), len(data.reward))),
         test_samples=min(number(samples.test) or len(data.test), len(data.test)),

@@ -3,27 +3,23 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
 import pytest
-import torch
 from building import noise, space_of
 from torch import nn
 
 import automl
 from automl.config.budget import parse_limit
-from automl.config.execution import LatencySettings
 from automl.errors import BudgetError, InputError
 from automl.latency.measure import quiet_times
 from automl.latency.prediction import LatencyModel
-from automl.latency.probes import Probe, onnx_probe
-from automl.latency.profiling import plan_layers
-from automl.latency.runtimes import open_probe
 from automl.latency.widths import with_fast_widths, with_round_widths
 from automl.runs.latency import LatencyTable
 from automl.runs.result import Timing
-from automl.searching import latency_budget
+from automl.searching import goals, timing
 
 TIMED = {"budget": {"flops": None, "latency": 0.6}, "export": {"formats": ["onnx"]}}
 WITHOUT_US = (
@@ -52,7 +48,9 @@ def whole_ms(space, values):
 def with_known_times(table, space):
     table = json.loads(json.dumps(table))
     for layer in table["layers"].values():
-        layer["ms"] = [[layer_ms(o, i) for i in layer["inputs"]] for o in layer["outputs"]]
+        times = layer["float"]
+        times["ms"] = [[layer_ms(o, i) for i in times["inputs"]] for o in times["outputs"]]
+    table["operations"] = []
     for model in table["models"]:
         model["ms"] = whole_ms(space, model["values"])
     return table
@@ -69,10 +67,11 @@ def table_file(folder, table, **machine):
     return {"table": str(path), "multiple": 4}
 
 
-def test_a_kit_times_every_layer_at_every_width_and_records_its_device(measured, space):
+def test_a_kit_times_every_layer_and_records_its_device(measured, space):
     table = LatencyTable.from_content(measured, "the table")
     assert list(table.layers) == [layer.name for layer in space.layers]
-    assert table.layers["conv1"].outputs == (4, 8, 12, 16)
+    assert table.layers["conv1"]["float"].outputs == (4, 16)
+    assert [each.kind for each in table.operations] == ["mean"]
     assert table.machine.runtime_version == onnxruntime.__version__
     assert table.models[0].values == tuple(space.full_values)
 
@@ -87,14 +86,15 @@ def test_whole_models_teach_the_prediction_what_layers_leave_out(measured, space
 
 def test_a_width_that_is_no_faster_than_a_wider_one_is_not_offered(measured, space):
     table = with_known_times(measured, space)
-    table["layers"]["conv1"]["ms"][2] = [3 * ms for ms in table["layers"]["conv1"]["ms"][3]]
+    times = {"outputs": [4, 8, 12, 16], "inputs": [12], "ms": [[0.5], [1], [6], [2]]}
+    table["layers"]["conv1"] = {"float": times}
     table["models"] = table["models"][:1]
     timed = space.timed(LatencyModel(LatencyTable.from_content(table, ""), space))
     offered = {slot.name: slot.values.tolist() for slot in with_fast_widths(timed).slots}
     assert offered["conv1"] == [4, 8, 16]
 
 
-@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.usefixtures("local_pool")
 def test_another_devices_table_drives_a_search_and_is_called_a_prediction(
     tiny_job, measured, space, tmp_path
 ):
@@ -118,21 +118,21 @@ def test_another_devices_table_drives_a_search_and_is_called_a_prediction(
     assert json.loads((tmp_path / "run" / "latency.json").read_text())["layers"]
 
 
-@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.usefixtures("local_pool")
 def test_a_winner_that_misses_when_measured_is_tightened(
     tiny_job, measured, space, tmp_path, monkeypatch
 ):
-    real, timed_for_real = latency_budget.timed, []
+    real, timed_for_real = timing.timed, []
 
     def slower_than_predicted(context, finalists):
         for each in real(context, finalists):
             timed_for_real.append(each.timing)
             share = 1.25 * whole_ms(space, each.values) / whole_ms(space, space.full_values)
-            timing = Timing(original_ms=1, share=share, low=share, high=share)
-            yield latency_budget.replace(each, timing=timing)
+            slower = Timing(original_ms=1, share=share, low=share, high=share)
+            yield replace(each, timing=slower)
 
-    monkeypatch.setattr(latency_budget, "timed", lambda *given: list(slower_than_predicted(*given)))
-    monkeypatch.setattr(latency_budget, "_SECONDS", 0.01)
+    monkeypatch.setattr(goals, "timed", lambda *given: list(slower_than_predicted(*given)))
+    monkeypatch.setattr(timing, "_SECONDS", 0.01)
     latency = table_file(tmp_path, with_known_times(measured, space))
     result = automl.search(
         tiny_job, latency=latency, progress=False, finetune={"steps": 2}, time_limit="1h", **TIMED
@@ -141,7 +141,6 @@ def test_a_winner_that_misses_when_measured_is_tightened(
     assert best["timing"]["share"] <= 0.606
     assert best["latency"] < 0.5 * result.summary["original"]["latency"]
     assert all(0 < each.low <= each.share <= each.high for each in timed_for_real)
-    assert "missed the latency budget when measured" in " ".join(result.summary["notes"])
     assert "Measured latency" in str(result)
 
 
@@ -152,7 +151,9 @@ def test_a_winner_that_misses_when_measured_is_tightened(
         ({"input_shapes": [[3, 9, 9]]}, "inputs of another size"),
         ({"layers": {}}, "no float times of stem.0"),
         ({"models": [{"values": [1], "ms": -1}]}, "models.0.ms"),
-        ({"format": 3}, "Upgrade"),
+        ({"format": 4}, "Upgrade"),
+        ({"links": [{"source": None, "reader": "gone", "ms": 1}]}, "names gone"),
+        ({"format": 2, "layers": {"head": 3}}, "layers.head"),
         (
             {"target": {"runtime": "onnxruntime", "device": "cpu", "batch_size": 8, "threads": 1}},
             "latency.batch_size=8",
@@ -176,32 +177,9 @@ def test_torch_is_profiled_in_place_and_a_table_is_never_overwritten(tmp_path):
     settings = {"latency": {"runtime": "torch", "batch_size": 4}, "out": path, "progress": False}
     automl.profile(model, noise(6), **settings)
     table = LatencyTable.parse(path.read_text(), "the table")
-    assert (table.target.batch_size, table.layers["0"].outputs) == (4, (8, 16))
+    assert (table.target.batch_size, table.layers["0"]["float"].outputs) == (4, (8, 16))
     with pytest.raises(InputError, match="would be overwritten"):
         automl.profile(model, noise(6), **settings)
-
-
-@pytest.mark.parametrize("precision", ["float", "integer weights", "integer"])
-@pytest.mark.parametrize(
-    ("layer", "shape"),
-    [
-        (nn.Conv2d(8, 8, 3, 2, 1, groups=8), (8, 12, 12)),
-        (nn.Conv2d(8, 12, 4, 4, groups=2), (8, 16, 16)),
-        (nn.Conv1d(4, 6, 5), (4, 20)),
-        (nn.Conv3d(2, 4, 3, padding=1), (2, 4, 4, 4)),
-        (nn.ConvTranspose2d(4, 6, 2, 2), (4, 5, 5)),
-        (nn.Linear(5, 7), (3, 5)),
-    ],
-    ids=lambda each: type(each).__name__,
-)
-def test_a_probe_does_its_layers_work_in_both_runtimes(layer, shape, precision):
-    model = nn.Sequential(layer)
-    [found] = space_of(model, noise(*shape), compress=["bits"])[0].layers
-    probe = Probe.of(found, *found.weight_shape[:2], 2, precision)
-    session = onnxruntime.InferenceSession(onnx_probe(probe))
-    [output] = session.run(None, {"input": np.ones(probe.input_shape, np.float32)})
-    assert output.size == model(torch.zeros(2, *shape)).numel()
-    open_probe(LatencySettings(runtime="torch"), probe)()
 
 
 @pytest.mark.parametrize("written", ["2ms", "2 MS", "0.002s", "2000us", "2000 \u00b5s"])
@@ -215,40 +193,17 @@ def test_rounds_that_other_work_slowed_are_left_out_even_if_they_are_most():
     assert quiet_times([[1.0], [9.0], [2.0], [3.0]]) == [[1.0, 2.0, 3.0]]
 
 
-def test_a_table_of_format_1_still_predicts(measured, space):
-    table = with_known_times(measured, space)
-    older = {
-        name: {key: layer[key] for key in ("precision", "outputs", "inputs", "ms")}
-        for name, layer in table["layers"].items()
-    }
-    now, before = (
-        LatencyModel(LatencyTable.from_content(each, ""), space)(space.plan([4, 8, 12]))
-        for each in (table, table | {"format": 1, "layers": older})
-    )
-    assert now == before
-
-
-def test_factors_removed_branches_and_smaller_inputs_are_predicted(measured):
-    """A made-up device takes a time for each layer, and one for each multiplication."""
-
-    def probe_ms(name):
-        probe = probes[name]
-        return 0.01 + 1e-6 * np.prod(probe.weight_shape) * probe.positions
-
-    def model_ms(values):
-        return 0.01 * len(space.plan(values).weights.rows) + 1e-6 * space.cost(values)["flops"]
-
-    methods = ["channels", "depth", "resolution", "rank"]
-    space, _, job = space_of("zoo:resnet20", noise(3, 32, 32, count=40), compress=methods)
-    space = with_round_widths(space, 8)
-    assert space.slots[-2].values.tolist() == [*range(8, 96, 8), 192]
-    layers, probes = plan_layers(job, space)
-    for layer in layers.values():
-        layer["ms"] = [list(map(probe_ms, row)) for row in layer["ms"]]
-        layer["resized_ms"] = list(map(probe_ms, layer["resized_ms"]))
-    models = [{"values": space.full_values, "ms": model_ms(space.full_values)}]
-    table = LatencyTable.from_content(measured | {"layers": layers, "models": models}, "")
-    predict, random = LatencyModel(table, space), np.random.default_rng(0)
-    for _ in range(20):
-        values = [int(random.choice(slot.values)) for slot in space.slots]
-        assert predict(space.plan(values)) == pytest.approx(model_ms(values), rel=0.05)
+def test_an_old_table_of_integers_serves_both_kinds_of_range_and_keeps_its_float_original(
+    tiny_job, measured
+):
+    space = space_of(tiny_job, compress=["bits"], bits={"activations": "dynamic"})[0]
+    lowest = [int(slot.values[0]) for slot in space.slots]
+    times = {"precision": "integer", "outputs": [1], "inputs": [1], "ms": [[0.5]]}
+    old = {key: measured[key] for key in ("target", "machine", "architecture", "input_shapes")}
+    old |= {"format": 2, "slots": [], "layers": {layer.name: times for layer in space.layers}}
+    old["models"] = [{"values": space.full_values, "ms": 9}, {"values": lowest, "ms": 3}]
+    table = LatencyTable.from_content(old, "")
+    assert set(table.layers["head"]) == {"integer", "dynamic"}
+    predict = LatencyModel(LatencyTable.parse(table.dump(), ""), space)
+    assert predict(space.plan(space.full_values)) == 9
+    assert predict(space.plan(lowest)) == pytest.approx(3, rel=1e-3)

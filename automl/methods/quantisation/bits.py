@@ -77,6 +77,7 @@ class Bits(WeightMethod):
             plan.activation_bits[self._input_rows] = widths
             plan.activation_sites = tuple(s.module for s, _ in self._quantised(widths.tolist()))
             if self._is_dynamic:  # It stores no ranges.
+                plan.has_dynamic_ranges = True
                 return
             for module in plan.activation_sites:
                 plan.module_bytes[plan.layout.modules.row(module)] += _ACTIVATION_RANGE_BYTES

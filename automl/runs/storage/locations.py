@@ -58,14 +58,19 @@ def download(location: str | os.PathLike[str], suffix: str = "") -> Path:
         if not files:
             raise InputError(f"There is nothing at {uri}. Check the URI.")
         version = [(name, each.size, each.mtime_ns) for name, each in sorted(files.items())]
-        copy = _cache() / hashlib.sha256(repr((uri, version)).encode()).hexdigest()[:24]
+        copy = (
+            cache_folder()
+            / "downloads"
+            / hashlib.sha256(repr((uri, version)).encode()).hexdigest()[:24]
+        )
         if not copy.exists():
             _copy_whole(filesystem, files, copy)
     return copy / root.rpartition("/")[2]
 
 
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "automl" / "downloads"
+def cache_folder() -> Path:
+    """The user's folder for what can be fetched or measured again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "automl"
 
 
 def _files_at(filesystem: Any, root: str, suffix: str) -> dict[str, Any]:
