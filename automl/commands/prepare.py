@@ -24,10 +24,10 @@ from automl.data.batch import run_model
 from automl.errors import InputError
 from automl.export.model_folder import load_model_folder
 from automl.export.shaping import job_and_space
+from automl.export.weights_file import weight_bytes
 from automl.methods.space import Space
 from automl.models.checkpoints import read_weights
 from automl.models.cloning import share_model
-from automl.models.precision import is_large
 from automl.models.torch_state import release_freed_memory, seeded
 from automl.runs.episodes import AGENT_FILE, AGENT_FILES, SavedAgent
 from automl.runs.policy import Policy
@@ -51,6 +51,9 @@ from automl.workers.evaluator import Evaluator
 from automl.workers.work import LocalPool, Pool, local_threads
 from automl.workers.worker_log import WorkerLog
 from automl.workers.workload import Workload
+
+_MOST_TRAINED_BYTES = 2**30
+"""Training needs several times the weights' memory, which a larger model may not have."""
 
 
 class Prepared(NamedTuple):
@@ -97,7 +100,8 @@ def local_hardware(job: Job) -> Hardware:
 
 def _training_flops(job: Job, task: Task) -> float | None:
     """The model's FLOPs, or None if it is not to be trained unless the job says so."""
-    if job.workers.offload is True or is_large(task.model) or "gguf" in job.export.formats:
+    is_large = weight_bytes(task.model) > _MOST_TRAINED_BYTES
+    if is_large or job.workers.offload is True or "gguf" in job.export.formats:
         return None
     try:
         with torch.no_grad(), seeded(0):
