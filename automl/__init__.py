@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from automl.api.client import Client, JobStatus
     from automl.api.functions import (
         apply,
+        compress,
         demo,
         evaluate,
         inspect,
@@ -34,6 +35,7 @@ __all__ = [
     "Result",
     "SweepResult",
     "apply",
+    "compress",
     "demo",
     "evaluate",
     "inspect",

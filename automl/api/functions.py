@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from automl.api.result import Result, SweepResult
+from automl.config.goals import goal_sections
 from automl.config.inputs import is_uri
 from automl.errors import AutomlError, InputError
 from automl.runs.folder import close_run, read_result, require_run
@@ -46,6 +47,49 @@ def _as_command() -> Iterator[None]:
             if isinstance(error.result, tuple):
                 error.result = Result(*error.result)
             raise
+
+
+def compress(
+    model: "ModelArgument",
+    data: Any = None,
+    *,
+    within: float | str | None = None,
+    speedup: float | str | None = None,
+    size: int | str | None = None,
+    to: str | None = None,
+    effort: str | None = None,
+    **options: Any,
+) -> Result:
+    """Makes a model faster or smaller, to a goal. It is `search` with no job to write.
+
+    Args:
+        model: As for `search`.
+        data: As for `search`.
+        within: The fastest model that loses at most so much, such as `"1%"`, which is the goal if
+            there is no other. For a language model it is the smallest.
+        speedup: The best model that is so many times as fast, as measured in its runtime.
+        size: The best model whose file is this small, such as `"100MB"`.
+        to: `onnx`, `hf`, `gguf` or `pt2`. The default is `hf` for a language model, else `onnx`.
+        effort: `quick`, `standard` or `thorough`.
+        **options: Any other arguments of `search`, such as `out`.
+
+    Returns:
+        The finished run, with the compressed model and its policy.
+
+    Raises:
+        InputError: The model or the data cannot be used, or `out` holds a run.
+        BudgetError: The goal cannot be met, was missed, or ruins the model.
+        AutomlError: The search failed, or the format was not written.
+    """
+    if data is None:
+        raise InputError(
+            "Give some of the model's inputs as the data (--data): a few hundred, with or without "
+            "labels. A job file is run by `search`."
+        )
+    sections = goal_sections(within=within, speedup=speedup, size=size, to=to, effort=effort)
+    for name in sections.keys() & options.keys():
+        sections[name] = sections[name] | dict(options.pop(name))
+    return search(model, data, **sections, **options)
 
 
 @_as_command()

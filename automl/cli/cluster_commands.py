@@ -5,13 +5,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, Exit, Option
 
 import automl
-from automl.cli.options import DashboardAddress, JobFile, JobId, Json, Overrides
+from automl.cli.options import (
+    DashboardAddress,
+    Data,
+    Effort,
+    JobFile,
+    JobId,
+    Json,
+    Overrides,
+    Size,
+    Speedup,
+    To,
+    Within,
+)
 from automl.cli.output import Output, command_output
+from automl.config.goals import goal_sections
 
 if TYPE_CHECKING:
     from automl.cluster.state import JobStatus
@@ -99,9 +112,19 @@ def _print_status(output: Output, job: "JobStatus") -> None:
 
 def submit(
     job: Annotated[
-        str, Argument(metavar="JOB", help="The job file, or the URI of a run to carry on.")
+        str,
+        Argument(
+            metavar="JOB",
+            help="The job file, the URI of a run to carry on, or with --data a model.",
+        ),
     ],
     overrides: Overrides = None,
+    data: Data = None,
+    within: Within = None,
+    speedup: Speedup = None,
+    size: Size = None,
+    to: To = None,
+    effort: Effort = None,
     address: DashboardAddress = None,
     out: Annotated[str | None, Option(metavar="URI", help=_OUT_HELP)] = None,
     wait: Annotated[bool, Option("--wait", help="Follow the job, and exit as it does.")] = False,
@@ -112,8 +135,16 @@ def submit(
     from automl.cli.job_text import jobs_command
 
     with command_output(as_json) as output:
-        client = automl.Client(address)
-        job_id = client.submit(job, out=out, overrides=overrides or (), check=check)
+        client, given = automl.Client(address), cast(Any, job)
+        if data is not None:
+            goals = goal_sections(within=within, speedup=speedup, size=size, to=to, effort=effort)
+            given = {"model": {"source": job}, "data": {"source": data}, **goals}
+        elif within or speedup or size or to or effort:
+            raise automl.InputError(
+                "--within, --speedup, --size, --to and --effort go with a model and --data. For a "
+                "job file, write them as settings, such as budget.within=1%."
+            )
+        job_id = client.submit(given, out=out, overrides=overrides or (), check=check)
         hint = jobs_command("status", job_id, address)
         print(f"Submitted {job_id}. It goes on without this machine: {hint}", file=sys.stderr)
         if wait:

@@ -9,8 +9,60 @@ import typer
 from typer import Argument, Option
 
 import automl
-from automl.cli.options import ClusterAddress, JobFile, Json, Out, Overrides
+from automl.cli.options import (
+    ClusterAddress,
+    Data,
+    Effort,
+    JobFile,
+    Json,
+    Out,
+    Overrides,
+    Size,
+    Speedup,
+    To,
+    Within,
+)
 from automl.cli.output import command_output
+
+
+def compress(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="Such as hf:NAME, timm:NAME or nets.py:Net.")
+    ],
+    overrides: Overrides = None,
+    data: Data = None,
+    within: Within = None,
+    speedup: Speedup = None,
+    size: Size = None,
+    to: To = None,
+    effort: Effort = None,
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="Default: a new folder called compressed.")
+    ] = None,
+    address: ClusterAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Make a model faster or smaller, to a goal. Needs no job file."""
+    out = out or _new_folder("compressed")
+    with command_output(as_json) as output:
+        automl.compress(
+            model,
+            data,
+            within=within,
+            speedup=speedup,
+            size=size,
+            to=to,
+            effort=effort,
+            out=out,
+            address=address,
+            overrides=overrides or (),
+        )
+        output.run(out)
+
+
+def _new_folder(stem: str) -> str:
+    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    return next(name for name in names if not Path(name).exists())
 
 
 def demo(
@@ -21,8 +73,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run a whole search on the packaged model and data."""
-    names = ("automl-demo" if number == 1 else f"automl-demo-{number}" for number in count(1))
-    out = out or next(name for name in names if not Path(name).exists())
+    out = out or _new_folder("automl-demo")
     with command_output(as_json) as output:
         automl.demo(out, overrides=overrides or ())
         output.run(out)

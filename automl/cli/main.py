@@ -54,6 +54,7 @@ def make_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     for command in (
+        commands.compress,
         commands.demo,
         commands.inspect,
         commands.search,

@@ -28,3 +28,22 @@ DashboardAddress = Annotated[
     ),
 ]
 JobId = Annotated[str, Argument(metavar="ID", help="As `submit` printed it.", show_default=False)]
+Data = Annotated[
+    str | None,
+    Option("--data", metavar="PATH", help="Some of the model's inputs, with or without labels."),
+]
+Within = Annotated[
+    str | None,
+    Option(metavar="LOSS", help="The fastest model that loses at most this. Default goal: 1%."),
+]
+Speedup = Annotated[
+    str | None, Option(metavar="FACTOR", help="The best model that is so many times as fast.")
+]
+Size = Annotated[
+    str | None, Option(metavar="BYTES", help="The best model whose file is this small: 100MB.")
+]
+To = Annotated[
+    str | None,
+    Option(metavar="FORMAT", help="onnx, hf, gguf or pt2. Default: onnx; hf for a language model."),
+]
+Effort = Annotated[str | None, Option(metavar="LEVEL", help="quick, standard or thorough.")]

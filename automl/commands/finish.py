@@ -25,7 +25,13 @@ from automl.models.tensors import architecture_fingerprint, weights_fingerprint
 from automl.policies.dialects.registry import dialect_files
 from automl.policies.writing import front_files, policy_files
 from automl.reporting.html import render_report
-from automl.reporting.verdict import counts_over_budget, excess_drop, warnings_of
+from automl.reporting.verdict import (
+    counts_over_budget,
+    excess_drop,
+    loss_against_goal,
+    ruin_of,
+    warnings_of,
+)
 from automl.runs.episodes import Episode
 from automl.runs.model_card import WEIGHTS_FILE
 from automl.runs.policy import POLICY_FILE
@@ -36,6 +42,7 @@ from automl.runs.result import (
     ExportedFile,
     Failure,
     Figures,
+    Goal,
     MetricInfo,
     Origin,
     RunResult,
@@ -105,6 +112,8 @@ def conclude(
             "best": best.model_copy(update=measured),
             "best_from": winner.origin,
             "budget": budget,
+            "goal": _goal_of(job, budget) if command == "search" else None,
+            "has_labels": workload.example.target is not None,
             "sized_by": sized and sized.file,
             "slots": [
                 SlotSummary(
@@ -126,6 +135,13 @@ def conclude(
 
 def _bytes(job: Job, model: nn.Module) -> int:
     return weight_bytes(model) if job.budget.file == "tensors" else file_bytes(model)
+
+
+def _goal_of(job: Job, limits: Mapping[str, float]) -> Goal | None:
+    budget = job.budget
+    size = None if budget.size is None else int(limits["bytes"])
+    goal = Goal(within=budget.within, speedup=budget.speedup, size=size)
+    return None if goal == Goal() else goal
 
 
 def _nonzeros(model: nn.Module, space: Space) -> int:
@@ -152,7 +168,9 @@ def _figures(context: RunContext, finalist: Finalist, delivery: Delivery) -> Fig
     return Figures(
         score=tested.score,
         margin=tested.margin_from(delivery.test_scores[None]),
-        divergence=tested.divergence if context.workload.example.target is None else None,
+        divergence=tested.divergence,
+        expected_loss=tested.expected_loss,
+        expected_loss_margin=tested.expected_loss_margin,
         score_before_finetuning=untuned.score if finalist.steps else None,
         finetune_steps=finalist.steps,
         flops=round(cost["flops"]),
@@ -199,10 +217,30 @@ def _missed_limits(result: RunResult, job: Job) -> Iterator[str]:
             )
     if result.best_from != "policy":  # Whoever gives the policy has chosen these counts.
         yield from counts_over_budget(result)
+    yield from _missed_goal(result)
     if excess_drop(result) > (best.margin or 0):
         yield (
             f"On the test split, {result.metric.name} goes from {result.original.score:.4g} to "
             f"{best.score:.4g}: beyond budget.score_drop by more than the sampling error."
+        )
+
+
+def _missed_goal(result: RunResult) -> Iterator[str]:
+    if (goal := result.goal) is None:
+        return
+    loss, margin = loss_against_goal(result) or (0.0, 0.0)
+    if goal.within is not None and loss - margin > goal.within:
+        yield (
+            f"On the test split the model loses {loss:.2%}, give or take {margin:.2%}, and the "
+            f"goal was at most {goal.within:.2%}."
+        )
+    if ruin_of(result):
+        nearest = [f"--speedup {goal.nearest['speedup']:g}"] if "speedup" in goal.nearest else []
+        nearest += [f"--size {int(goal.nearest['size'])}"] if "size" in goal.nearest else []
+        yield (
+            f"This goal ruins the model: {result.metric.name} goes from "
+            f"{result.original.score:.4g} to {result.best.score:.4g}. The nearest one that is "
+            f"expected not to is {' '.join(nearest) or '--within 5%'}."
         )
 
 

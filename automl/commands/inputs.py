@@ -75,7 +75,7 @@ class Inputs:
             )
             data = load_data(job.data, job.samples, conventions, model)
         data = with_decoder_inputs(data, model)
-        if data.label_problem and job.search.reward == "fidelity" and job.budget.score_drop is None:
+        if data.label_problem and job.search.reward == "fidelity" and not job.budget.holds_score:
             logging.getLogger(__name__).warning(
                 note := f"Labels are not used. {data.label_problem}"
             )

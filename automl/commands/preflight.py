@@ -51,7 +51,7 @@ def require_useful_score(workload: Workload) -> None:
             objective.loss(
                 run_model(workload.model, workload.example.inputs), workload.example.target
             )
-    by_score = job.search.reward != "fidelity" or job.budget.score_drop is not None
+    by_score = job.search.reward != "fidelity" or job.budget.holds_score
     if not by_score or job.task.allow_chance or workload.example.target is None:
         return
     looks = (min(workload.sample_counts["screening"], _FIRST_LOOK), _LAST_LOOK)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from automl.analysis.counting import count_flops
 from automl.commands.estimates import make_deadline, planned_work
+from automl.commands.goals import with_limits
 from automl.commands.inputs import Inputs
 from automl.commands.preflight import warn_of_randomness
 from automl.commands.remote_inputs import with_downloads
@@ -82,7 +83,7 @@ def resolve(
     task = inputs.load()
     tracker.begin("analysing")
     warn_of_randomness(task)
-    job = with_steps(inputs.job, task)
+    job = with_steps(with_limits(inputs.job, task), task)
     flops = _training_flops(job, task) if effort_of(job, hardware) == "thorough" else None
     resolved = left_open(job, {**planned_search(job, hardware, flops), **earlier})
     job, space = job_and_space(with_settings(job, resolved), task)

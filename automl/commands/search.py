@@ -1,6 +1,7 @@
 """`search`: everything that can be checked is checked, and only then does the work begin."""
 
 import logging
+import math
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,13 +35,13 @@ from automl.methods.budgeted import reachable_limits
 from automl.methods.space import Space
 from automl.policies.writing import policy_files, with_ratios
 from automl.reporting import formatting as fmt
-from automl.reporting.verdict import is_large_loss
+from automl.reporting.verdict import is_large_loss, ruin_of
 from automl.runs.episodes import SavedAgent
 from automl.runs.folder import apply_command, close_run, read_clock, require_unused
 from automl.runs.latency import LATENCY_FILE
 from automl.runs.migrations import FORMAT, forget_old_work
 from automl.runs.policy import POLICY_FILE
-from automl.runs.result import FRONT_FOLDER, JOB_FILE, RESULT_FILE, SearchSummary
+from automl.runs.result import FRONT_FOLDER, JOB_FILE, RESULT_FILE, Goal, RunResult, SearchSummary
 from automl.runs.state import BEST_FOLDER, CLOCK_FILE, IDENTITY_FILE, STATUS_FILE, Identity
 from automl.runs.status_writer import writing_status
 from automl.runs.storage.store import MemoryStore, Store
@@ -126,6 +127,7 @@ def _checked(inputs: Inputs, store: Store, tracker: ProgressTracker, pool: Searc
     identity = identity_of(inputs.recorded or inputs.job, task, space)
     if earlier is not None:
         require_same_inputs(earlier, identity, store)
+    _require_timed_format(job)
     timed = timed_space(job, task, space, store, tracker) if job.budget.latency else None
     space = timed.space if timed else space
     limits = reachable_limits(space, job.budget)
@@ -189,6 +191,7 @@ def _run(
             "front": with_ratios(context.space, searched.front),
             "front_command": command(f"{FRONT_FOLDER}/NAME.txt"),
             "latency_basis": timed and timed.basis(is_timed),
+            "goal": result.goal and _with_nearest(result, result.goal, searched),
             "notes": (*result.notes, *deadline.notes(), *_idle_workers_note(job)),
         }
         run = Run(search.inputs, search.task, store, deadline.origin)
@@ -246,21 +249,25 @@ def require_goal(job: Job) -> None:
             "This job has a sweep section. Run it with `automl sweep`, or search once without "
             "it by adding sweep=null."
         )
-    if job.budget.latency is not None and job.latency.format not in job.export.formats:
-        raise InputError(
-            f"budget.latency is a limit on the {job.latency.format} file. "
-            f"Add {job.latency.format} to export.formats."
-        )
-    has_budget = job.budget.limits() or job.budget.score_drop is not None
+    budget = job.budget
+    has_budget = budget.limits() or budget.holds_score or budget.speedup or budget.size
     if needs_budget(job.search.reward) and not has_budget:
         raise InputError(
             f"The {job.search.reward} reward needs a budget. Give one, such as budget.flops=0.5, "
             "or use search.reward=flops, which needs none."
         )
-    if not needs_budget(job.search.reward) and job.budget.score_drop is not None:
+    if not needs_budget(job.search.reward) and budget.holds_score:
         raise InputError(
-            f"budget.score_drop and the {job.search.reward} reward each decide the model's size. "
+            f"A limit on the score's drop and the {job.search.reward} reward each decide the size. "
             "Remove one of them."
+        )
+
+
+def _require_timed_format(job: Job) -> None:
+    if job.budget.latency is not None and job.latency.format not in job.export.formats:
+        raise InputError(
+            f"A latency or a speed-up is measured on the {job.latency.format} file. "
+            f"Add {job.latency.format} to export.formats."
         )
 
 
@@ -275,6 +282,19 @@ def _require_searchable(job: Job, task: Task, space: Space) -> None:
             "There is nothing to search: every slot is frozen or pinned. `automl inspect` says "
             "why; `automl apply JOB uniform` builds a model from the pins alone."
         )
+
+
+def _with_nearest(result: RunResult, goal: Goal, searched: SearchOutcome) -> Goal:
+    """If the goal has ruined the model, the goal with the nearest one that is expected not to."""
+    if not (excess := ruin_of(result)):
+        return goal
+    cost, original = searched.cost_with_less_error(excess), result.original
+    nearest = {}
+    if goal.speedup and original.latency:
+        nearest["speedup"] = math.floor(10 * original.latency / cost["latency"]) / 10
+    if goal.size:
+        nearest["size"] = math.ceil(cost["bytes"])
+    return goal.model_copy(update={"nearest": nearest})
 
 
 def _summary(job: Job, searched: SearchOutcome, workers: int) -> SearchSummary:

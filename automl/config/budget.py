@@ -3,9 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from automl.config.section import Section
 
@@ -59,6 +66,18 @@ def parse_limit(measure: str, written: float | str) -> Limit:
     return Limit(share, is_share=True)
 
 
+def _share(written: Any) -> Any:
+    if isinstance(written, str) and written.strip().endswith("%"):
+        return float(written.strip()[:-1]) / 100
+    if isinstance(written, int | float | str) and float(written) >= 1:
+        raise ValueError(f"{written} would be all of the score. For a percentage, write {written}%")
+    return written
+
+
+def _factor(written: Any) -> Any:
+    return written.strip().rstrip("xX\u00d7") if isinstance(written, str) else written
+
+
 class Budget(Section):
     """`budget`: limits on the compressed model's costs, and on the score that it may lose."""
 
@@ -71,18 +90,35 @@ class Budget(Section):
     bits: Annotated[float, Field(ge=1, le=32)] | None = None
     """The mean over all layers' weights."""
     score_drop: NonNegativeFloat | None = None
+    within: Annotated[float, BeforeValidator(_share), Field(gt=0, lt=1)] | None = None
+    """The fastest model that loses at most so much: points of a share, or of another score."""
+    speedup: Annotated[float, BeforeValidator(_factor), Field(ge=1)] | None = None
+    size: float | str | None = None
+    """As `latency` and `bytes`, but a model that they ruin has missed its goal."""
     file: Literal["exported", "weights", "tensors"] = "exported"
     """What `bytes` limits: the files of `export.formats`, or the one that `automl.load` reads.
 
     `tensors`, that file without its header, is what the jobs of some stored runs meant.
     """
 
-    @field_validator(*_UNITS)
+    @field_validator(*_UNITS, "size")
     @classmethod
     def _parses(cls, written: float | str | None, info: ValidationInfo) -> float | str | None:
         if written is not None:
-            parse_limit(str(info.field_name), written)
+            parse_limit("bytes" if info.field_name == "size" else str(info.field_name), written)
         return written
+
+    @model_validator(mode="after")
+    def _says_each_once(self) -> Self:
+        for goal, limit in (("within", "score_drop"), ("speedup", "latency"), ("size", "bytes")):
+            if None not in (getattr(self, goal), getattr(self, limit)):
+                raise ValueError(f"{goal} and {limit} limit the same thing. Keep one of them")
+        return self
+
+    @property
+    def holds_score(self) -> bool:
+        """Whether the score decides the model's size."""
+        return self.score_drop is not None or self.within is not None
 
     @property
     def limits_exports(self) -> bool:

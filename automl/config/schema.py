@@ -141,7 +141,8 @@ class SearchSettings(Section):
 class ExportSettings(Section):
     """The files that the delivered model is written as."""
 
-    formats: list[ExportFormat] = ["pt2", "onnx"]
+    formats: list[Literal[ExportFormat, Auto]] = ["pt2", "onnx"]
+    """`auto` is the one that such a model is served in."""
     opset: Annotated[int, Field(ge=18)] = 18
     batch_size: PositiveInt | None = None
     free_axes: bool = True
@@ -206,6 +207,8 @@ class Job(Section):
     def _methods_differ(self) -> Self:
         if len(set(self.compress)) < len(self.compress):
             raise ValueError("compress names a method twice")
+        if "auto" in self.export.formats and len(self.export.formats) > 1:
+            raise ValueError("auto picks the format itself. Give it alone in export.formats")
         if "auto" in self.compress and len(self.compress) > 1:
             raise ValueError("auto picks the methods itself. Give it alone in compress")
         return self

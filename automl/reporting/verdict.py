@@ -58,10 +58,42 @@ def _measured_loss(result: RunResult, before: float, after: float) -> Loss:
 def is_large_loss(metric: MetricInfo, before: float, after: float) -> bool:
     if (metric.name, before) == ("psnr", _EXACT_PSNR):
         return after < _VISIBLE_PSNR
+    drop = before - after if metric.higher_is_better else after - before
+    return bool(before) and drop > _large_drop(metric, before)
+
+
+def _large_drop(metric: MetricInfo, before: float) -> float:
     large = _LARGE_RELATIVE_LOSS * abs(before)
     large = min(large, _LARGE_SHARE_DROP) if metric.is_share else large
-    drop = before - after if metric.higher_is_better else after - before
-    return bool(before) and drop > _LARGE_DROPS.get(metric.name, large)
+    return _LARGE_DROPS.get(metric.name, large)
+
+
+def ruin_of(result: RunResult) -> float:
+    """How many times a large loss the model has, if a goal left it with one. Otherwise 0."""
+    before, after = result.original.score, result.best.score
+    if result.goal is None or loss_of(result) != "large" or before is None or after is None:
+        return 0.0
+    if result.goal.within is not None:  # The user has said what loss they can bear.
+        return 0.0
+    return max(abs(after - before) / _large_drop(result.metric, before), 1.0)
+
+
+def loss_against_goal(result: RunResult) -> tuple[float, float] | None:
+    """The test loss in the units of `within`, and half its 95% interval. None if not known.
+
+    The paired outputs give it, unless the labels show that it is clearly more.
+    """
+    best, before, metric = result.best, result.original.score, result.metric
+    found = []
+    if best.expected_loss is not None:
+        found.append((best.expected_loss, best.expected_loss_margin or 0.0))
+    if fmt.known(before) and fmt.known(best.score) and (result.has_labels or not found):
+        scale = 1.0 if metric.is_share else abs(before) or 1.0
+        drop = (before - best.score) * (1 if metric.higher_is_better else -1)
+        found.append((drop / scale, (best.margin or 0.0) / scale))
+    if len(found) == 2 and found[1][0] - found[1][1] > found[0][0] + found[0][1]:
+        return found[1]
+    return found[0] if found else None
 
 
 def excess_drop(result: RunResult) -> float:

@@ -59,6 +59,17 @@ class Point(Part):
     ratios: tuple[float, ...] = ()
 
 
+class Goal(Part):
+    """What a job asked for by `budget.within`, `speedup` and `size`."""
+
+    within: float | None = None
+    """Points of a score that is a share, and else a share of the score."""
+    speedup: float | None = None
+    size: int | None = None
+    nearest: dict[str, float] = {}
+    """If the goal ruined the model: the `speedup` and `size` that are expected not to."""
+
+
 class Figures(Part):
     """One model's scores and costs. `score` is on the test split, `reward` on reward samples."""
 
@@ -86,7 +97,11 @@ class Figures(Part):
     margin: float | None = None
     """The sampling error of the score's change from the original's: half a 95% interval."""
     divergence: float | None = None
-    """On the test split, if that has no labels."""
+    """On the test split."""
+    expected_loss: float | None = None
+    """What the paired outputs on the test split say that it loses, in the units of `within`."""
+    expected_loss_margin: float | None = None
+    """Half the 95% interval of that."""
     score_in_torch: float | None = None
     """Of the delivered model itself, whose `score` is that of its first file."""
 
@@ -197,6 +212,9 @@ class RunResult(Record):
     best_from: Origin
     budget: dict[str, float] = {}
     """Absolute limits by measure, and score_drop in the score's units."""
+    goal: Goal | None = None
+    has_labels: bool = True
+    """Without them, scores compare outputs with the original's."""
     sized_by: str | None = None
     """The exported file whose size `bytes` is. Only the delivered model's is measured."""
     slots: tuple[SlotSummary, ...] = ()

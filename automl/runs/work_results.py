@@ -41,6 +41,10 @@ class Scores(WorkResult):
     smooth_score: float | None = None
     divergence: float | None = None
     """On the reward samples it is between softened outputs, which steadies it."""
+    expected_loss: float | None = None
+    """As `Objective.expected_loss` gives it."""
+    expected_loss_margin: float | None = None
+    """Half the 95% interval of that, if there were enough batches."""
     batches: tuple[BatchScores, ...] = Field(default=(), repr=False)
     """For a model that was scored on all the reward samples."""
     left_out: tuple[float, ...] = Field(default=(), repr=False)
@@ -56,17 +60,33 @@ class Scores(WorkResult):
         """Half the 95% interval of the difference between two scores, by the jackknife."""
         if (count := len(self.left_out)) < FEWEST_BATCHES or count != len(other.left_out):
             return None
-        student = 1.96 + 2.8 / (count - 1)  # Within 4% of t's quantile.
-        return student * paired_error(self.left_out, other.left_out)
+        return _student(count) * paired_error(self.left_out, other.left_out)
 
     def smoothed(self) -> "Scores":
         """The same with the smooth score for the score, if the batches have one."""
         if len(self.batches) < 2 or self.batches[0].smooth_score is None:
             return self
-        sums = [(each.samples, each.samples * (each.smooth_score or 0.0)) for each in self.batches]
-        count, total = map(sum, zip(*sums, strict=True))
-        left_out = tuple((total - own) / (count - size) for size, own in sums)
-        return self.model_copy(update={"score": total / count, "left_out": left_out})
+        mean, left_out = _means([(b.samples, b.smooth_score or 0.0) for b in self.batches])
+        return self.model_copy(update={"score": mean, "left_out": left_out})
+
+
+def mean_and_margin(batches: Sequence[tuple[int, float]]) -> tuple[float | None, float | None]:
+    """The mean of some batches' means, given with their sizes, and half its 95% interval."""
+    if len(batches) < 2:
+        return (batches[0][1] if batches else None), None
+    mean, left_out = _means(batches)
+    return mean, _student(len(batches)) * paired_error(left_out, [0.0] * len(batches))
+
+
+def _means(batches: Sequence[tuple[int, float]]) -> tuple[float, tuple[float, ...]]:
+    """Of all the batches, and without each in turn."""
+    count, total = sum(size for size, _ in batches), sum(size * mean for size, mean in batches)
+    return total / count, tuple((total - size * mean) / (count - size) for size, mean in batches)
+
+
+def _student(count: int) -> float:
+    """Within 4% of t's quantile for a 95% interval, from five batches on."""
+    return 1.96 + 2.8 / (count - 1)
 
 
 def paired_error(mine: Sequence[float], theirs: Sequence[float]) -> float:

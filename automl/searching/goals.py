@@ -5,10 +5,9 @@ A goal finds the size of the first model, and says which of two models is nearer
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from automl.config.schema import Repair
-from automl.envs.budget import fit, positions_of, spend
 from automl.envs.protocol import Levels
 from automl.envs.rewards import needs_budget
 from automl.errors import BudgetError
@@ -18,16 +17,21 @@ from automl.runs.result import Origin
 from automl.runs.work_results import Scores
 from automl.searching.context import RunContext, worst_if_none
 from automl.searching.finalists import Finalist, build_finalists, finalist_steps, fine_tune
+from automl.searching.planner import Planner
 from automl.searching.race import Race
 from automl.searching.sizing import largest_passing
 from automl.searching.stages import BUILDING, TUNING_FINALISTS
 from automl.searching.timing import latency_excess, timed
-from automl.workers.candidates import Build, Score
+from automl.workers.candidates import Build, Score, Screen
 
 Allocate = Callable[[BudgetedSpace], Levels]
 """A family of policies: one for any limits."""
 
 _TRIES = 4
+_FIRST_ERROR, _LEAST_ERROR = 0.02, 1e-9
+_ROOM = 0.8
+"""A model that loses less than this share of what it may is worth making cheaper."""
+_TRADE_OFF_STEP = 3.0
 SAME_SIZE = 1.01
 """Policies fill their limit to within a hair, and a worse one is no bargain for that hair."""
 
@@ -57,15 +61,33 @@ class WithinBudget:
     def space_of(self, finalist: Finalist) -> BudgetedSpace:
         """The space of the policies that are no larger than this model."""
         space = self.context.space
-        size = {space.measure: space.cost(finalist.values)[space.measure]}
+        size = {self.measure: space.cost(finalist.values)[self.measure]}
         return BudgetedSpace(space, self.limits | size)
 
-    def pursue(self, origin: Origin, allocate: Allocate) -> None:
-        """Builds policies of one family until one meets the goal."""
-        self._attempt(origin, allocate, self.limits)
+    @property
+    def measure(self) -> str:
+        """The cost by which one model counts as smaller than another."""
+        space, budget = self.context.space, self.context.job.budget
+        if budget.within or budget.speedup or budget.size:
+            return "latency" if "latency" in space.original else "bytes"
+        return space.measure
 
-    def refine(self) -> None:
-        """Uses the room that a better policy than the first has made."""
+    @property
+    def has_choice(self) -> bool:
+        """Whether anything is left to search for."""
+        return self.space.budget_fraction(self.space.highest) > 1
+
+    def begin(self, planner: Planner) -> None:
+        """Builds priors until one meets the goal."""
+        self._attempt("prior", planner.prior, self.limits)
+
+    def refine(self, planner: Planner) -> None:
+        """Uses any room that the incumbent leaves."""
+
+    def cost_with_less_error(self, planner: Planner, factor: float) -> Mapping[str, float]:
+        space = self.space
+        error = planner.error(space.levels(self.race.incumbent.values)) / factor
+        return space.space.cost(space.values(planner.cheapest(self.measure, error)))
 
     def require_met(self) -> None:
         """Raises BudgetError if the incumbent is not worth delivering."""
@@ -140,37 +162,36 @@ class WithinBudget:
 
 
 class _Sized(WithinBudget):
-    """A goal that decides the size itself. Its amounts are shares of what can be removed."""
+    """A goal that decides the size itself, by how much error the prior is allowed."""
 
-    def _pursue(
-        self,
-        origin: Origin,
-        allocate: Allocate,
-        first: float,
-        excess: Callable[[Finalist], float],
-    ) -> float | None:
-        def test(share: float) -> float | None:
-            if self._may_stop():
-                return None
-            finalist = self._attempt(origin, allocate, self._limits_at(share))
-            return math.inf if finalist is None else excess(finalist)
+    def __init__(
+        self, context: RunContext, limits: Mapping[str, float], *, is_timed: bool = False
+    ) -> None:
+        super().__init__(context, limits, is_timed=is_timed)
+        self._given = BudgetedSpace(context.space, limits)
+        """Under the job's own limits."""
 
-        return largest_passing(test, first, 1.0, power=2, tries=_TRIES)
+    @property
+    def has_choice(self) -> bool:
+        return True
 
-    @cached_property
-    def _bounds(self) -> tuple[dict[str, float], float, float]:
-        """The job's own limits, and the smallest and the largest size within them."""
-        space, measure = self.space, self.context.space.measure
-        largest = space.space.cost(space.values(space.highest))[measure]
-        lowest = lowest_cost(space.space)[measure]
-        return dict(self.limits), lowest, min(largest, self.limits.get(measure, largest))
+    def _within(self, planner: Planner, error: float) -> Levels:
+        """The cheapest policy within the error, or else the best within the job's limits."""
+        levels = planner.cheapest(self.measure, error)
+        return levels if self._given.budget_fraction(levels) <= 1 else planner.guess(self._given)
 
-    def _limits_at(self, share: float) -> dict[str, float]:
-        limits, lowest, largest = self._bounds
-        return limits | {self.context.space.measure: lowest + (1 - share) * (largest - lowest)}
+    def _build_within(self, planner: Planner, error: float) -> Finalist | None:
+        levels = planner.probed(lambda: self._within(planner, error))
+        return self._build_one("prior", levels)
+
+    def _build_one(self, origin: Origin, levels: Levels) -> Finalist | None:
+        [finalist] = self.build([(origin, levels)])
+        if finalist is not None and finalist is self.race.incumbent and self.fills_limits:
+            self.limits = self._given.limits | {self.measure: self._size(finalist)}
+        return finalist
 
     def _size(self, finalist: Finalist) -> float:
-        return self.context.space.cost(finalist.values)[self.context.space.measure]
+        return self.context.space.cost(finalist.values)[self.measure]
 
     @cached_property
     def _original(self) -> Scores:
@@ -182,73 +203,116 @@ class TradeOff(_Sized):
 
     fills_limits = False
 
-    def pursue(self, origin: Origin, allocate: Allocate) -> None:
-        context, limits = self.context, self._bounds[0]
+    def begin(self, planner: Planner) -> None:
+        context, space = self.context, self._given
         best = worst_if_none(context.reward(context.space.full_values, self._original))
 
-        def excess(finalist: Finalist) -> float:
+        def test(error: float) -> float | None:
             nonlocal best
-            reward = worst_if_none(context.reward(finalist.values, finalist.scores))
+            if self._may_stop():
+                return None
+            built = self._build_within(planner, error)
+            reward = worst_if_none(context.reward(built.values, built.scores) if built else None)
             best = max(best, reward)
-            return 0.5 if reward == best else 2.0
+            return 1 / _TRADE_OFF_STEP if reward == best else _TRADE_OFF_STEP
 
-        self._pursue(origin, allocate, 0.5, excess)
-        self.limits = limits
+        cost = space.space.cost(space.values(space.highest))[self.measure]
+        halfway = {self.measure: (cost + lowest_cost(space.space)[self.measure]) / 2}
+        first = planner.error(planner.guess(BudgetedSpace(space.space, halfway)))
+        largest_passing(test, max(first, _LEAST_ERROR), math.inf, power=1, tries=_TRIES)
 
 
 class WithinDrop(_Sized):
-    """The goal of the smallest model whose score drops by at most `budget.score_drop`."""
+    """The goal of the cheapest model that loses no more than the job allows."""
 
-    def pursue(self, origin: Origin, allocate: Allocate) -> None:
-        if self._pursue(origin, allocate, 0.4, self.excess) is None:
-            self._attempt(origin, allocate, self._limits_at(0.0))
-        self._sized = self.race.incumbent
+    def begin(self, planner: Planner) -> None:
+        """Screens show about how much error is allowed, and builds then have to prove it."""
+        error = largest_passing(
+            partial(self._screened_excess, planner), _FIRST_ERROR, math.inf, power=1, tries=_TRIES
+        )
+        test = partial(self._built_excess, planner)
+        first = _FIRST_ERROR / 4**_TRIES if error is None else error
+        if largest_passing(test, first, math.inf, power=1, tries=_TRIES, enough=0) is None:
+            self._build_within(planner, 0.0)
 
-    def refine(self) -> None:
-        if (best := self.race.incumbent) is self._sized or (excess := self.excess(best)) > 1:
-            return
-        shape, (_, lowest, largest) = self.space.levels(best.values), self._bounds
-        share = (largest - self._size(best)) / max(largest - lowest, 1e-12)
+    def refine(self, planner: Planner) -> None:
+        best = self.race.incumbent
+        if (excess := self.excess(best)) < _ROOM:
+            error = max(planner.error(self._given.levels(best.values)), _LEAST_ERROR)
+            first = error * min(_ROOM / max(excess, _LEAST_ERROR), 4)
+            test = partial(self._built_excess, planner)
+            largest_passing(test, first, math.inf, power=1, tries=_TRIES // 2)
 
-        def scaled(space: BudgetedSpace) -> Levels:
-            return spend(space, fit(space, positions_of(space, shape)))
+    def _screened_excess(self, planner: Planner, error: float) -> float | None:
+        context, levels = self.context, self._within(planner, error)
+        work = Screen(tuple(self._given.values(levels)), None)
+        needed = {Screen.kind: 4, Build.kind: 1}
+        if not (context.pool.has(work) or context.has_time("a closer fit to the goal", needed)):
+            return None
+        [scores] = context.gather([work], 0)
+        if scores is None or scores.divergence is None:
+            return math.inf
+        # A build leaves only a part of the screen's error.
+        left = planner.error(levels) / max(planner.error(levels, is_built=False), _LEAST_ERROR)
+        return self._loss_excess(scores) * left
 
-        self._pursue(best.origin, scaled, share / max(excess, 0.25) ** 0.5, self.excess)
+    def _built_excess(self, planner: Planner, error: float) -> float | None:
+        if self._may_stop():
+            return None
+        built = self._build_within(planner, error)
+        if built is None:
+            return math.inf
+        if latency_excess(self.context, built) > 1:  # Less error would only be slower still.
+            built = self._attempt("prior", planner.prior, self._given.limits) or built
+            return None if self.excess(built) > 1 else 1.0
+        return self.excess(built)
 
     def prefers(self, own: Finalist, other: Finalist) -> bool | None:
         if (nearer := super().prefers(own, other)) is not None:
             return nearer
         mine, theirs = self._size(own), self._size(other)
+        if self.measure == "latency" and own.timing and other.timing:
+            mine, theirs = own.timing.share, other.timing.share
         return mine < theirs if max(mine, theirs) > SAME_SIZE * min(mine, theirs) else None
 
     def excess(self, finalist: Finalist) -> float:
-        allowed = max(self.context.job.budget.score_drop or 0.0, 1e-9)
-        drop = self._drop_at_most(finalist.scores) / allowed
-        return max(drop, slow) if (slow := super().excess(finalist)) > 1 else drop
+        loss, slowness = self._loss_excess(finalist.scores), super().excess(finalist)
+        return max(loss, slowness) if slowness > 1 else loss
 
-    def _drop_at_most(self, scores: Scores) -> float:
-        """The drop with a margin for its sampling error, as it has to hold on other samples.
+    def _loss_excess(self, scores: Scores) -> float:
+        """The loss, with a margin for its sampling error, over what the job allows.
 
         Where few answers change, a count of them shows no error at all, and a smooth score does.
+        Under `within` the paired outputs decide, and labels only if they show clearly more.
         """
-        sign = 1 if self.context.workload.objective.higher_is_better else -1
+        budget, objective = self.context.job.budget, self.context.workload.objective
+        sign, original = 1 if objective.higher_is_better else -1, self._original
 
-        def drop(before: Scores, after: Scores) -> float:
-            return sign * ((before.score or 0.0) - (after.score or 0.0))
+        def drop(before: Scores, after: Scores, margins: int) -> float:
+            fall = sign * ((before.score or 0.0) - (after.score or 0.0))
+            return fall + margins * (after.margin_from(before) or 0.0)
 
-        before, after = self._original.smoothed(), scores.smoothed()
-        return max(
-            drop(self._original, scores), drop(before, after) + (after.margin_from(before) or 0.0)
-        )
+        at_most = max(drop(original, scores, 0), drop(original.smoothed(), scores.smoothed(), 1))
+        if budget.within is None:
+            return at_most / max(budget.score_drop or 0.0, _LEAST_ERROR)
+        scale = 1.0 if objective.is_share else abs(original.score or 0.0) or 1.0
+        if scores.expected_loss is None:
+            return at_most / scale / budget.within
+        has_labels = self.context.workload.example.target is not None
+        at_least = drop(original, scores, -1) / scale if has_labels else 0.0
+        expected = scores.expected_loss + (scores.expected_loss_margin or 0.0)
+        return max(expected, at_least) / budget.within
 
     def require_met(self) -> None:
-        best, allowed = self.race.incumbent, self.context.job.budget.score_drop or 0.0
-        if (drop := self._drop_at_most(best.scores)) > allowed + 1e-9:
+        if (excess := self._loss_excess(self.race.incumbent.scores)) > 1 + _LEAST_ERROR:
+            budget = self.context.job.budget
+            key = "score_drop" if budget.within is None else "within"
+            allowed = getattr(budget, key)
             raise BudgetError(
-                f"No policy within the bounds is sure to keep the score within {allowed:g}: on "
-                f"{len(self.context.workload.reward):,} reward samples, the best may drop it by "
-                f"{drop:.3g}. Raise budget.score_drop, loosen the other limits, give more data, "
-                "or set finetune.steps."
+                f"No policy within the other limits is sure to keep the score within {allowed:g}: "
+                f"on {len(self.context.workload.reward):,} reward samples, the best may lose "
+                f"{excess * allowed:.3g}. Raise budget.{key}, loosen the other limits, give more "
+                "data, or set effort=thorough."
             )
 
 
@@ -256,5 +320,5 @@ def make_goal(
     context: RunContext, limits: Mapping[str, float], *, is_timed: bool = False
 ) -> WithinBudget:
     kind = WithinBudget if needs_budget(context.job.search.reward) else TradeOff
-    kind = kind if context.job.budget.score_drop is None else WithinDrop
+    kind = WithinDrop if context.job.budget.holds_score else kind
     return kind(context, limits, is_timed=is_timed)

@@ -1,6 +1,6 @@
 """The planner: the prior for any limits, from all that probes and builds have shown."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from automl.searching.context import RunContext
 from automl.searching.correction import Correction, Vector
 from automl.searching.error_model import Curve, ErrorModel
 from automl.searching.finalists import Finalist
-from automl.searching.prior import prior_policy
+from automl.searching.prior import cheapest_policy, prior_policy
 from automl.searching.sensitivity import Sensitivity
 from automl.workers.candidates import Screen
 
@@ -31,16 +31,33 @@ class Planner:
 
     def prior(self, space: BudgetedSpace, log_factors: Vector | None = None) -> Levels:
         """The policy of least expected error, once probes have checked what it would cut."""
+        return self.probed(lambda: self.guess(space, log_factors))
+
+    def probed(self, solve: Callable[[], Levels]) -> Levels:
+        """Solves again for as long as probes of the answer change what is known."""
         for _ in range(_PROBING_ROUNDS):
-            if not self.sensitivity.probe(levels := self.guess(space, log_factors)):
+            if not self.sensitivity.probe(levels := solve()):
                 return levels
-        return self.guess(space, log_factors)
+        return solve()
 
     def guess(self, space: BudgetedSpace, log_factors: Vector | None = None) -> Levels:
         """The policy of least expected error by what is known now, or under these factors."""
+        return prior_policy(space, self._curves(log_factors))
+
+    def cheapest(self, measure: str, error: float) -> Levels:
+        """The policy of least cost that is expected to stay within this error."""
+        space = self._context.space
+        priced = BudgetedSpace(space, {measure: space.original[measure]})
+        return cheapest_policy(priced, self._curves(), error)
+
+    def error(self, levels: Levels, *, is_built: bool = True) -> float:
+        """The divergence that is expected of a policy's build, or of its screen."""
+        curves = self._curves() if is_built else self.sensitivity.curves
+        return ErrorModel(self._opened, curves).total(levels)
+
+    def _curves(self, log_factors: Vector | None = None) -> list[Curve]:
         factors = np.exp(self.correction.log_factors if log_factors is None else log_factors)
-        curves: list[Curve] = [c * f for c, f in zip(self.sensitivity.curves, factors, strict=True)]
-        return prior_policy(space, curves)
+        return [c * f for c, f in zip(self.sensitivity.curves, factors, strict=True)]
 
     def varied(self, space: BudgetedSpace) -> Iterator[Levels]:
         """The prior, and then priors under other corrections that the builds so far allow."""
@@ -53,8 +70,7 @@ class Planner:
         context, errors = self._context, ErrorModel(self._opened, self.sensitivity.curves)
         new = [each for each in finalists if each.values not in self._learnt]
         self._learnt |= {each.values for each in new}
-        samples = len(context.workload.reward)
-        works = [Screen(each.values, samples, context.screen(each.values).steps) for each in new]
+        works = [Screen(each.values, None, context.screen(each.values).steps) for each in new]
         for finalist, screened in zip(new, context.gather(works, 0), strict=True):
             if screened and screened.divergence and finalist.scores.divergence:
                 parts = errors.parts(self._opened.levels(finalist.values))

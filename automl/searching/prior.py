@@ -1,15 +1,16 @@
 """The prior: a first policy, found by a knapsack over each slot's measured sensitivity."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from automl.envs.budget import bisect_budget, spend
+from automl.envs.budget import spend
 from automl.envs.protocol import Levels
 from automl.methods.budgeted import BudgetedSpace
 from automl.searching.error_model import Curve, ErrorModel, sampled_levels
 
 _LINEARISATIONS = 4
+_LOG_PRICE, _BISECTIONS = 40.0, 24
 
 
 def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
@@ -25,7 +26,7 @@ def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
         _halfway(*(_costs_around(space, e) for e in (best, space.highest))),
     )
     for left in reversed(range(_LINEARISATIONS)):
-        current = _knapsack(space, errors, costs)
+        current = _knapsack(errors, costs, lambda levels: space.budget_fraction(levels) <= 1.0)
         current = spend(space, _upgraded(space, current, errors, costs))
         best = min(best, current, key=model.total)
         if left:
@@ -33,6 +34,22 @@ def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
         if left and not model.is_sum:
             errors = _halfway(errors, [model.around(current, n) for n in range(len(curves))])
     return best
+
+
+def cheapest_policy(space: BudgetedSpace, curves: Sequence[Curve], error: float) -> Levels:
+    """The policy that takes least of the space's budget, of those within this expected error."""
+    model, current = ErrorModel(space, curves), space.highest
+    errors, costs, found = list(curves), _costs_around(space, current), [current]
+    for left in reversed(range(_LINEARISATIONS)):
+        current = _knapsack(
+            errors, costs, lambda levels: model.total(levels) <= error, at_most=True
+        )
+        found.append(current)
+        if left:
+            costs = _halfway(costs, _costs_around(space, current))
+        if left and not model.is_sum:
+            errors = _halfway(errors, [model.around(current, n) for n in range(len(curves))])
+    return min(found, key=space.budget_fraction)
 
 
 def _halfway(old: Sequence[Curve], new: Sequence[Curve]) -> list[Curve]:
@@ -71,14 +88,27 @@ def _upgraded(
     return levels
 
 
-def _knapsack(space: BudgetedSpace, curves: Sequence[Curve], costs: Sequence[Curve]) -> Levels:
-    """Each slot minimises its error plus its priced cost, at the lowest price at which all fit."""
+def _knapsack(
+    curves: Sequence[Curve],
+    costs: Sequence[Curve],
+    passes: Callable[[Levels], bool],
+    *,
+    at_most: bool = False,
+) -> Levels:
+    """Each slot minimises its error plus its priced cost, at the lowest price that passes.
+
+    With `at_most` it is the highest such price.
+    """
 
     def choices(log_price: float) -> Levels:
         pairs = zip(curves, costs, strict=True)
         return tuple(int((curve + np.exp(log_price) * cost).argmin()) for curve, cost in pairs)
 
-    log_price = bisect_budget(
-        space, choices, cheap=40.0, dear=-40.0, middle=lambda a, b: (a + b) / 2, steps=50
-    )
-    return (0,) * len(curves) if log_price is None else choices(log_price)
+    safe, bold = (-_LOG_PRICE, _LOG_PRICE) if at_most else (_LOG_PRICE, -_LOG_PRICE)
+    found = tuple(len(curve) - 1 if at_most else 0 for curve in curves)
+    for _ in range(_BISECTIONS):
+        if passes(levels := choices(middle := (safe + bold) / 2)):
+            safe, found = middle, levels
+        else:
+            bold = middle
+    return found

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 from automl.config.section import number
@@ -50,6 +51,8 @@ class SearchOutcome:
     front: list[Point]
     gain: Gain | None
     stopped_early: bool
+    cost_with_less_error: Callable[[float], Mapping[str, float]]
+    """The cost of the cheapest policy that is expected to have so many times less error."""
 
 
 def run_stages(
@@ -71,20 +74,21 @@ def run_stages(
     """
     race, job = goal.race, context.job
     planner = _calibrated(context, shared)
-    goal.pursue("prior", planner.prior)
+    goal.begin(planner)
     on_first_build(race.incumbent)
 
     agent: AgentSearch | None = None
     if job.search.episodes and _goes_on(context, goal, start_workers):
+        goal.refine(planner)
         _round(goal, planner, [])
         with closing(AgentSearch(context, goal, planner)) as agent:
             _search_rounds(context, goal, planner, agent)
-        goal.refine()
+        goal.refine(planner)
     goal.require_met()
 
     winner = _trained(context, goal)
     rivals = race.rivals
-    has_both = {"agent", "prior"} <= rivals.keys() and job.budget.score_drop is None
+    has_both = {"agent", "prior"} <= rivals.keys() and not job.budget.holds_score
     return SearchOutcome(
         winner,
         rivals,
@@ -92,6 +96,7 @@ def run_stages(
         screening_rewards={"prior": agent.prior_reward} if agent else {},
         front=trade_off_front(context, goal, planner, agent.episodes) if agent else [],
         gain=gain_over(context, rivals["agent"], rivals["prior"]) if has_both else None,
+        cost_with_less_error=partial(goal.cost_with_less_error, planner),
         stopped_early=bool(agent and agent.stopped_early),
     )
 
@@ -134,8 +139,7 @@ def _goes_on(
     context: RunContext, goal: WithinBudget, start_workers: Callable[[Pieces], bool]
 ) -> bool:
     """Whether there is any choice left within the limits, and time for a round."""
-    has_choice = goal.space.budget_fraction(goal.space.highest) > 1 or not goal.fills_limits
-    return has_choice and start_workers(_round_and_training(context))
+    return goal.has_choice and start_workers(_round_and_training(context))
 
 
 def _round(goal: WithinBudget, planner: Planner, proposals: list[Levels]) -> None:

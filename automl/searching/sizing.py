@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable
 
-_ENOUGH = 0.85
-"""An amount that uses so much of what the test allows leaves too little to try for."""
 _AIM = 0.95
 _CLOSE = 1.03
 _LARGEST_STEP = 4.0
 
 
 def largest_passing(
-    test: Callable[[float], float | None], first: float, most: float, *, power: float, tries: int
+    test: Callable[[float], float | None],
+    first: float,
+    most: float,
+    *,
+    power: float,
+    tries: int,
+    enough: float = 0.85,
 ) -> float | None:
     """The largest amount, up to `most`, that was seen to pass. None if none was.
 
@@ -26,6 +30,7 @@ def largest_passing(
         power: The excess is taken to rise as this power of the amount, until there is an amount
             on each side.
         tries: The most tests.
+        enough: An amount that passes with this excess leaves too little to try for.
     """
     passed: tuple[float, float] | None = None
     failed: tuple[float, float] | None = None
@@ -35,7 +40,7 @@ def largest_passing(
             break
         point = amount, min(max(excess, _LARGEST_STEP**-power), _LARGEST_STEP**power)
         passed, failed = (point, failed) if excess <= 1 else (passed, point)
-        if passed and (passed[1] >= _ENOUGH or passed[0] >= most):
+        if passed and (passed[1] >= enough or passed[0] >= most):
             break
         if passed and failed:
             if failed[0] <= _CLOSE * passed[0]:

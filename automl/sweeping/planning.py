@@ -114,7 +114,9 @@ def new_record(inputs: Inputs) -> SweepRecord:
     identities: dict[str, Identity] = {}
     for trial in plan_trials(job):
         own = trial_job(job, trial)
-        if own.budget.latency is not None and own.latency.table is None:
+        if (
+            own.budget.latency or own.budget.speedup or own.budget.within
+        ) and own.latency.table is None:
             raise InputError(
                 "Trials run side by side and cannot time anything. Run `automl profile` first, "
                 "and give its table as latency.table."

@@ -66,6 +66,9 @@ class Detections(Regression):
     def smooth_score(self, outputs: Any, target: Any) -> None:
         return None
 
+    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> None:
+        return None
+
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         """The distance between the two sets of boxes, which may differ in number and order."""
         pairs = zip(outputs, reference, strict=True)

@@ -16,6 +16,7 @@ NEIGHBOURS = 10
 """How many of each sample's nearest neighbours count, among at least ten times as many samples."""
 _ROWS_AT_ONCE = 1024
 _TIE = 1e-6
+_FEWEST_FOR_PAIRS = 3
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,19 @@ class Embeddings(Regression):
 
     def new_metric(self) -> Metric:
         return _NeighboursKept()
+
+    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor | None:
+        """One minus the correlation between the two models' similarities of pairs of samples.
+
+        Any correlation of the similarities with people's judgements falls by about that share.
+        """
+        if (count := len(main_output(outputs))) < _FEWEST_FOR_PAIRS:
+            return None
+        rows, columns = torch.triu_indices(count, count, 1)
+        units = (_unit(main_output(each)) for each in (outputs, reference))
+        pairs = [(each @ each.T)[rows, columns] for each in units]
+        mine, theirs = (functional.normalize(each - each.mean(), dim=0) for each in pairs)
+        return (mine - theirs).square().sum() / 2
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         side = side_divergence(outputs, side_outputs(reference))

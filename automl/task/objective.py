@@ -101,6 +101,13 @@ class Objective(Protocol):
     def smooth_score(self, outputs: Any, target: Any) -> Tensor | None:
         """An estimate of the score that moves with every small change, where there is one."""
 
+    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor | None:
+        """What the outputs are expected to lose against the original's, by the two alone.
+
+        It is in points of a score that is a share, and else a share of the score. It is far
+        steadier than a difference of scores. None where the task has no such estimate.
+        """
+
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor: ...
 
     def noisy_loss(self, outputs: Any, batch: Batch | None = None) -> Tensor:
@@ -172,6 +179,14 @@ class Classification:
     def smooth_score(self, outputs: Any, target: Tensor) -> Tensor | None:
         total, count = self._summed(self._soft_correct, outputs, target)
         return total / count.clamp_min(1)
+
+    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor | None:
+        """The original's probability of its own answer, less that of the new answer."""
+        if isinstance(reference, TokenReference) or self._is_large:
+            return None
+        chances = self._logits(reference).softmax(1)
+        chosen = chances.gather(1, self._logits(outputs).topk(self.top, 1).indices)
+        return (chances.topk(self.top, 1).values - chosen).sum(1).mean()
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         if isinstance(reference, TokenReference):
@@ -294,6 +309,13 @@ class Regression:
 
     def smooth_score(self, outputs: Any, target: Any) -> Tensor | None:
         return None
+
+    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor | None:
+        """The share of the original's variance that is lost. Labels give a steady score too."""
+        if has_labels:
+            return None
+        wanted = main_output(reference).float()
+        return (main_output(outputs) - wanted).square().mean() / mean_square(wanted - wanted.mean())
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         wanted = main_output(reference)

@@ -43,6 +43,9 @@ class MeanIou(Classification):
     def smooth_score(self, outputs: Any, target: Tensor) -> None:
         return None
 
+    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> None:
+        return None
+
     def _overlaps(self, outputs: Any, target: Tensor, samples: int) -> Tensor:
         wanted = self._indices(target)
         found, wanted = self._logits(outputs).argmax(1)[wanted != NO_LABEL], wanted[wanted >= 0]
@@ -75,3 +78,7 @@ class Perplexity(Classification):
 
     def smooth_score(self, outputs: Any, target: Tensor) -> None:
         return None
+
+    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor:
+        """On the original's own text, the perplexity would rise by e to the divergence."""
+        return self.divergence(outputs, reference).expm1()

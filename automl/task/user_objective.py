@@ -65,6 +65,10 @@ class UserObjective:
             return outputs
         return self.base.reference(outputs, batch, temperature)
 
+    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor | None:
+        is_built_in = self.own_score is None
+        return self.base.expected_loss(outputs, reference, has_labels) if is_built_in else None
+
     def stand_in_target(self, reference: Any) -> Any:
         return self.base.stand_in_target(reference) if self.own_score is None else reference
 

@@ -59,7 +59,8 @@ class Screen(Work[Scores]):
     result_type = Scores
     caches_failure = True  # The agent has learnt from it.
     values: tuple[int, ...]
-    samples: int
+    samples: int | None
+    """None is all the reward samples, which are then also scored batch by batch."""
     steps: int = 0
 
     def run(self, evaluator: Evaluator) -> Scores:
@@ -141,5 +142,7 @@ class ScoreOnTest(Work[Scores]):
     weights: Artifact | None = None
 
     def run(self, evaluator: Evaluator) -> Scores:
+        if self.weights is None:
+            return evaluator.test_scores(None)
         model = evaluator.folded(evaluator.restore(self.weights))
         return evaluator.test_scores(lambda inputs: evaluator.run(model, inputs))

@@ -27,7 +27,7 @@ from automl.models.tensors import views_of
 from automl.models.torch_state import autocast, release_freed_memory
 from automl.models.upcasting import Upcast
 from automl.runs.artifacts import Artifact
-from automl.runs.work_results import BatchScores, Scores
+from automl.runs.work_results import BatchScores, Scores, mean_and_margin
 from automl.task.objective import TEMPERATURE
 from automl.task.outputs import has_nan, main_output
 from automl.task.top_logits import TokenReference
@@ -188,17 +188,20 @@ class Evaluator:
         return self.test_scores(runner).score
 
     @torch.no_grad()
-    def test_scores(self, runner: Runner, *, as_given: bool = False) -> Scores:
-        """Scores on the test split. `as_given` leaves inputs as the data yields them."""
+    def test_scores(self, runner: Runner | None, *, as_given: bool = False) -> Scores:
+        """Scores on the test split; with no runner, the original's.
+
+        `as_given` leaves inputs as the data yields them.
+        """
         size = max(self.workload.test_samples // _FEWEST_BATCHES, 2)
-        training_batches = (
+        batches = (batch for whole in self._test_batches() for batch in whole.chunks(size))
+        pairs = (
             DistillationBatch(
-                batch if as_given else self.place(batch), self._stand_in_reference(batch)
+                batch if as_given else self.place(batch), self._kept_reference((-1, index), batch)
             )
-            for whole in self._test_batches()
-            for batch in whole.chunks(size)
+            for index, batch in enumerate(batches)
         )
-        return self._scores(runner, training_batches, is_test=True)
+        return self._scores(runner, pairs, is_test=True)
 
     @cached_property
     def _teacher(self) -> nn.Module:
@@ -212,9 +215,13 @@ class Evaluator:
             return _outputs(partial(self.run, self._teacher), batch)
         return reference
 
-    def _stand_in_reference(self, batch: Batch) -> Any:
-        labelled = batch.target is not None
-        return None if labelled else self._reference(self.place(batch))
+    def _kept_reference(self, key: tuple[int, int], batch: Batch) -> Any:
+        if (reference := self._references.get(key)) is None:
+            reference = self._reference(self.place(batch))
+            if (needed := Batch(reference).nbytes) <= self._reference_room:
+                self._references[key] = reference
+                self._reference_room -= needed
+        return reference
 
     def _reward_batches(self, wanted: int | None) -> Iterator[DistillationBatch]:
         samples, size = (
@@ -226,12 +233,7 @@ class Evaluator:
         for start in range(0, samples, size):
             span = (start, min(start + size, samples))
             batch = self._reward.slice(*span)
-            if (reference := self._references.get(span)) is None:
-                reference = self._reference(batch)
-                if (needed := Batch(reference).nbytes) <= self._reference_room:
-                    self._references[span] = reference
-                    self._reference_room -= needed
-            yield DistillationBatch(batch, reference)
+            yield DistillationBatch(batch, self._kept_reference(span, batch))
 
     def _test_batches(self) -> Iterator[Batch]:
         size, left = self.workload.batch_size, self.workload.test_samples
@@ -255,7 +257,7 @@ class Evaluator:
         is_test: bool = False,
     ) -> Scores:
         objective, count, is_smooth = self.workload.objective, 0, False
-        metric, sizes, rows = objective.new_metric(), [], []
+        metric, sizes, rows, losses = objective.new_metric(), [], [], []
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         for batch, reference in training_batches:
             if runner is None:
@@ -275,6 +277,8 @@ class Evaluator:
                 # A language model's many tokens make its divergence steady as it is.
                 is_plain = is_test or isinstance(reference, TokenReference)
                 row[1] = objective.divergence(outputs, reference, 1.0 if is_plain else TEMPERATURE)
+                loss = objective.expected_loss(outputs, reference, batch.target is not None)
+                losses += [] if loss is None else [(len(batch), loss)]
             row[2] = has_nan(outputs)
             totals += row * len(batch)
             sizes.append(len(batch))
@@ -289,10 +293,13 @@ class Evaluator:
             for size, row in zip(sizes, torch.stack(rows).tolist(), strict=True)
         ]
         left_out = metric.left_out() if (is_test or by_batch) and not broken else []
+        expected, margin = mean_and_margin([(size, float(loss)) for size, loss in losses])
         return Scores.of(
             score,
             smooth_score if is_smooth else score,
             divergence,
+            expected_loss=expected,
+            expected_loss_margin=margin,
             batches=batches if by_batch else (),
             left_out=left_out if all(map(math.isfinite, left_out)) else (),
         )

@@ -1,0 +1,33 @@
+"""What a job's goals mean for its model: the formats, and the limits that the search works with."""
+
+from automl.analysis.layers import find_layers
+from automl.config.schema import Job
+from automl.config.section import with_settings
+from automl.methods.quantisation.weight_method import is_language_model
+from automl.models.huggingface import is_language_model as continues_texts
+from automl.task.task import Task
+
+
+def with_limits(job: Job, task: Task) -> Job:
+    """The job with `export.formats: auto` decided, and its goals as limits.
+
+    `within` limits the cost that it is to lower to the original's, which picks the methods for it.
+    """
+    budget, formats = job.budget, job.export.formats
+    if formats == ["auto"]:
+        formats = ["hf" if continues_texts(task.model) else "onnx"]
+    settings: dict[str, object] = {"export.formats": formats}
+    if budget.speedup is not None:
+        settings["budget.latency"] = 1 / budget.speedup
+    if budget.size is not None:
+        settings["budget.bytes"] = budget.size
+    if formats == ["pt2"] and (budget.speedup or budget.within):
+        settings["latency.runtime"] = "torch"
+    job = with_settings(job, settings)
+    if budget.within is None:
+        return job
+    is_timed = job.latency.format in formats and not is_language_model(
+        task.model, find_layers(task.model, task.example)
+    )
+    measure = "latency" if is_timed else "bytes"
+    return job if measure in job.budget.limits() else with_settings(job, {f"budget.{measure}": 1.0})
