@@ -51,7 +51,7 @@ def run_automl(*arguments: object, environment: Mapping[str, str] | None = None)
         while process.poll() is None:
             peak = max(peak, _memory_of(process))
             with suppress(psutil.TimeoutExpired):
-                process.wait(1)
+                process.wait(3)  # Reading a large process's memory takes time from it.
         seconds = time.monotonic() - started
         output.seek(0)
         result = json.loads(output.read() or "{}")

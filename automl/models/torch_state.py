@@ -16,7 +16,7 @@ from automl.models.offloading import offloading_device
 
 _LARGE_WEIGHT = 2**22
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_MOST_SPARE_BYTES = 5 * 2**29
+_MOST_SPARE_BYTES = 3 * 2**30
 
 
 @contextmanager
