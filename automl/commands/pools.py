@@ -90,11 +90,16 @@ class SearchPool(Pool):
         self._pool.share(stats)
 
     def spread_if_time(self, work: Pieces) -> bool:
-        """Hands all later work to Ray, if that leaves time for this work. Says whether it does."""
+        """Hands all later work to Ray, if that leaves time for this work. Says whether to go on.
+
+        A resumed search that had gone on does so again, here, as its finished work takes no time.
+        """
         deadline, seconds = self._deadline, STARTING_SECONDS if self._for_ray else 0.0
         if not deadline.decide(_CUT, lambda: int(deadline.allows(_CUT, work, seconds))):
             deadline.cuts[_CUT] = None
-            return False
+            if had_begun := deadline.ever_chose(_CUT):
+                del deadline.cuts[_CUT]
+            return had_begun
         self._spread()
         return True
 

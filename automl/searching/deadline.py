@@ -96,6 +96,10 @@ class Deadline:
             self._decisions = {**self._decisions, key: choose()}
         return self._decisions[key]
 
+    def ever_chose(self, what: str) -> bool:
+        """Whether any of it was chosen, under this limit or an earlier one."""
+        return any(n for key, n in self._decisions.items() if key.startswith(f"{what} within "))
+
     def seconds_left(self, planned: Pieces) -> float:
         """The time to the end, if the run does the `planned` work before its ending."""
         left = {kind: max(count - self._done[kind], 0) for kind, count in planned.items()}

@@ -97,7 +97,7 @@ def fine_tune(
         return list(finalists)
     settings, is_final = context.job.finetune, stage == TRAINING
     workers, interval = settings.workers if is_final else 1, settings.checkpoint_every
-    if (wanted := steps) > (steps := _affordable(context, finalists, steps)):
+    if (wanted := steps) > (steps := _affordable(context, finalists, steps, is_final)):
         if steps <= max(each.steps for each in finalists):
             return list(finalists)
         interval = min(interval, math.ceil(steps / _INTERVALS_WHEN_CUT))
@@ -126,13 +126,17 @@ def fine_tune(
     ]
 
 
-def _affordable(context: RunContext, finalists: Sequence[Finalist], steps: int) -> int:
+def _affordable(
+    context: RunContext, finalists: Sequence[Finalist], steps: int, is_final: bool
+) -> int:
     """The steps that there is time for. Fewer get a whole, shorter learning-rate schedule."""
     deadline, weights = context.deadline, finalists[0].start or finalists[0].untuned
     if deadline is None or deadline.limit is None:
         return steps
 
     def choose() -> int:
+        if any(_training(context, each, steps, is_final).state.step for each in finalists):
+            return steps  # It began under another limit, and a shorter one would start anew.
         trial = Finetune(weights, None, 0, _TRIAL_STEPS, _TRIAL_STEPS)
         rounds, spare = math.ceil(len(finalists) / deadline.workers), deadline.spare()
         if 4 * rounds * deadline.seconds({Finetune.kind: steps}) < spare:

@@ -155,6 +155,12 @@ def _round(goal: WithinBudget, planner: Planner, proposals: list[Levels]) -> Non
         entrants.setdefault(levels, origin)
         if len(entrants) == count:
             break
+    context = goal.context
+    unbuilt = [
+        e for e in entrants if not context.pool.has(Build(space.space.policy(space.values(e))))
+    ]
+    if unbuilt and not context.has_time("more builds", {Build.kind: len(unbuilt)}):
+        entrants = {levels: origin for levels, origin in entrants.items() if levels not in unbuilt}
     goal.build([(origin, levels) for levels, origin in entrants.items()])
     planner.learn(goal.race.entered)
 

@@ -178,7 +178,7 @@ def sensitivity_curves(
         total = sum(estimates[index][level] for index, level in members)
         for index, level in members:
             found[index][level] = divergence and divergence * (estimates[index][level] / total)
-        if divergence:
+        if divergence and divergence > 0:  # Rounding may leave a harmless probe below zero.
             factors[slots[probe.slots[0]].method].append(math.log(divergence / total))
     return [
         scaled_errors(estimates[index], list(own), list(own.values()))

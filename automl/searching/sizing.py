@@ -6,6 +6,7 @@ from collections.abc import Callable
 _AIM = 0.95
 _CLOSE = 1.03
 _LARGEST_STEP = 4.0
+_LEAST_STEP = _AIM / _LARGEST_STEP
 
 
 def largest_passing(
@@ -34,11 +35,15 @@ def largest_passing(
     """
     passed: tuple[float, float] | None = None
     failed: tuple[float, float] | None = None
-    amount = min(first, most)
+    amount, slope = min(first, most), power
     for _ in range(tries):
         if (excess := test(amount)) is None:
             break
         point = amount, min(max(excess, _LARGEST_STEP**-power), _LARGEST_STEP**power)
+        if failed and not passed and excess > 1:
+            # Steps that keep falling short would use up the tries with nothing to deliver.
+            seen = math.log(failed[1] / point[1]) / math.log(failed[0] / amount)
+            slope = min(max(seen, power / _LARGEST_STEP), power)
         passed, failed = (point, failed) if excess <= 1 else (passed, point)
         if passed and (passed[1] >= enough or passed[0] >= most):
             break
@@ -48,5 +53,5 @@ def largest_passing(
             share = math.log(_AIM / passed[1]) / math.log(failed[1] / passed[1])
             amount = passed[0] * (failed[0] / passed[0]) ** min(max(share, 0.2), 0.8)
         else:
-            amount = min(amount * (_AIM / point[1]) ** (1 / power), most)
+            amount = min(amount * max((_AIM / point[1]) ** (1 / slope), _LEAST_STEP), most)
     return passed[0] if passed else None
