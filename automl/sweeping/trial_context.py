@@ -39,10 +39,13 @@ class TrialResources:
 
 def share_resources(job: Job, demand: Demand, nodes: Sequence[Node], trials: int) -> TrialResources:
     """Splits the workers that the job asks for, or that the nodes can hold, among the trials."""
+    stated = options_of(job.sweep).concurrent
+    if job.workers.count == 0:  # Each trial works in its own process, on the sweep's node.
+        concurrent = 1 if stated == "auto" else min(stated, trials)
+        return TrialResources(concurrent, 0, demand.resources.get("GPU", 0))
     room = max(demand.capacity(nodes), 1)
     is_auto = job.workers.count == "auto"
     total = room if is_auto else demand.count(nodes)
-    stated = options_of(job.sweep).concurrent
     most = min(_MOST_AT_ONCE if stated == "auto" else stated, trials, total)
     if stated == "auto":
         # Five trials run as three and two, which leaves fewer workers idle than four and one.
