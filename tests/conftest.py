@@ -4,7 +4,6 @@ import os
 import numpy as np
 import pytest
 import torch
-from local_search import without_ray
 from safetensors.torch import save_file
 from tiny import TINY_NET_SOURCE, striped_images
 
@@ -16,7 +15,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # A test that uses one of these is slow, whichever happens to set it up.
-SLOW_FIXTURES = {"shared_ray", "local_pool", "measured", "killed"}
+SLOW_FIXTURES = {"shared_ray", "measured", "killed"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,15 +44,8 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_ray():
-    """One Ray for every test that searches in this process."""
+    """One Ray for every test that asks for workers."""
     with embedded_ray(cpus=2, gpus=0):
-        yield
-
-
-@pytest.fixture
-def local_pool():
-    """Searches run their work in this process, which takes a second where Ray takes ten."""
-    with without_ray():
         yield
 
 
@@ -76,7 +68,7 @@ def tiny_job(tmp_path_factory):
         "samples": {"calibration": 256, "screening": 64},
         "search": {"agent": "random", "episodes": 12, "lag": 4},
         "export": {"formats": ["pt2"]},
-        "workers": {"count": 1},  # Each takes seconds to import torch, and the work takes less.
+        "workers": {"count": 0},  # Ray takes longer to start than a whole search of this net.
     }
     path.write_text(json.dumps(job))
     return path

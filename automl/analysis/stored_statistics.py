@@ -34,7 +34,7 @@ def pack_statistics(statistics: Statistics) -> dict[str, Tensor]:
 
 
 def unpack_statistics(tensors: Mapping[str, Tensor]) -> Statistics:
-    """Reads what `pack_statistics` gives, and the whole covariances that older runs stored.
+    """Reads what `pack_statistics` gives.
 
     Large statistics stay packed, and a covariance is made whole each time that it is read.
     """
@@ -52,8 +52,7 @@ def unpack_statistics(tensors: Mapping[str, Tensor]) -> Statistics:
     for name in names("/mean"):
         mean = tensors[f"{name}/mean"]
         packed = _Triangles(numbered(f"{name}/triangle"), len(mean))
-        whole = numbered(f"{name}/covariance")
-        moments[name] = Moments(mean, whole or (packed if stay_packed else tuple(packed)))
+        moments[name] = Moments(mean, packed if stay_packed else tuple(packed))
     for name in names("/moments_of"):
         moments[name] = moments[bytes(tensors[f"{name}/moments_of"].tolist()).decode()]
     return {n: LayerStatistics(own, tensors[f"{n}/importance"]) for n, own in moments.items()}

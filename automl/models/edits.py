@@ -190,11 +190,6 @@ def edits_of(model: nn.Module) -> tuple[Edit, ...]:
     return tuple(each.edit for each in vars(model).get(_ATTRIBUTE, ()))
 
 
-def removed_blocks(model: nn.Module) -> list[str]:
-    """The modules that now pass their input on, as each block does that `depth` removed whole."""
-    return [e.target for e in edits_of(model) if isinstance(e, Remove) and e.leaves == "identity"]
-
-
 def resize_of(model: nn.Module) -> Resize | None:
     """How the model resizes its images, if it does."""
     return next((each for each in reversed(edits_of(model)) if isinstance(each, Resize)), None)

@@ -73,10 +73,10 @@ def test_random_search_takes_only_its_own_noise():
     assert SearchSettings(agent="cem", ddpg=ddpg).agent_settings == {}
 
 
-@pytest.mark.parametrize("name", ["ddpg", "evolution", "cem", "tpe"])
+@pytest.mark.parametrize("name", ["ddpg", "surrogate", "evolution", "cem", "tpe"])
 @pytest.mark.parametrize("guided", [True, False])
 def test_a_learning_agent_improves_although_candidates_fail(name, guided):
-    episodes = 30 if name == "ddpg" else 80
+    episodes = 30 if name in ("ddpg", "surrogate") else 80
     own, blind = (search(n, episodes, guided=guided, distort=failing) for n in (name, "random"))
     assert (
         np.mean(own.rewards[-10:]) > max(np.mean(blind.rewards), np.mean(own.rewards[:10])) + 0.05
@@ -121,7 +121,7 @@ def test_the_job_the_budget_and_random_search_need_no_heavy_imports():
 
 
 def test_what_is_unknown_or_would_be_ignored_is_refused():
-    with pytest.raises(ValueError, match="ddpg, random"):
+    with pytest.raises(ValueError, match="ddpg, surrogate, random"):
         search("ppo", 1)
     with pytest.raises(ValueError, match="amc preset simulates no episodes"):
         SearchSettings(ddpg={"preset": "amc", "simulations": 2})

@@ -90,7 +90,7 @@ def spoilt(tmp_path, monkeypatch):
         ("data.source=grey.npz", 2, "[8, 1, 8, 8]"),
         ("data.source=many.npz", 2, "the model has 4 outputs"),
         ("budget.flops=null", 2, "needs a budget"),
-        ("budget.flops=300", 2, "such as 300M"),
+        ("budget.flops=30", 2, "such as 300M"),
         ("channels.pins={'*': 0.5}", 2, "nothing to search"),
         ("channels.min=0.9", 3, "cannot be reached"),
     ],

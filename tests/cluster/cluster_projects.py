@@ -21,7 +21,7 @@ class Net(TinyNet):
             Path(witness, "sighted" if sees else "blind").touch()
         # Past the probes, the priors and some episodes, it holds the search for the test.
         late.WIDTHS.add((len(self.conv1.weight), len(self.conv2.weight), len(self.last.weight)))
-        while "HOLD" in os.environ and len(late.WIDTHS) > 17:
+        while "HOLD" in os.environ and len(late.WIDTHS) > 32:
             time.sleep(1)
         return super().forward(x)
 """
@@ -44,6 +44,7 @@ def make_project(tiny_job, folder, **sections):
     }
     job = json.loads(tiny_job.read_text())
     job["model"]["source"] = "nets.py:Net"
+    job |= {"workers": {"count": 1}, "effort": "standard"}  # A GPU would make it thorough.
     for name, text in {**files, "job.yaml": json.dumps(job | sections)}.items():
         (project / name).write_text(text)
     return project

@@ -8,12 +8,13 @@ import automl
 from automl.runs.result import Point
 from automl.searching.front import unbeaten
 
+pytestmark = pytest.mark.slow
 METHODS = ["channels", "sparsity", "bits"]
 QUIET = {"export": {"formats": []}, "progress": False}
 
 
 @pytest.fixture(scope="module")
-def run(tiny_job, shared_ray, tmp_path_factory):
+def run(tiny_job, tmp_path_factory):
     out = tmp_path_factory.mktemp("joint") / "run"
     budget = {"flops": 0.7, "bytes": 0.14, "file": "tensors"}
     return out, automl.search(tiny_job, compress=METHODS[::-1], budget=budget, out=out, **QUIET)

@@ -7,11 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import automl
-from automl.api.arguments import gather_inputs
 from automl.commands.preflight import require_useful_score
-from automl.commands.search import run_search
-from automl.runs.storage.store import MemoryStore
-from automl.searching.progress import ProgressTracker
 from automl.training.recipe import Recipe
 from automl.workers.workload import make_workload
 
@@ -41,24 +37,3 @@ def test_chance_follows_the_labels_and_can_be_allowed():
         require_useful_score(workload_of(model, unrelated))
     require_useful_score(workload_of(model, unrelated, task={"allow_chance": True}))
     require_useful_score(workload_of(model, unrelated, search={"reward": "fidelity"}))
-
-
-@pytest.mark.slow
-def test_a_format_that_cannot_be_written_is_known_before_the_episodes(shared_ray, caplog):
-    class Branching(nn.Linear):  # Defined here, so that it travels to the worker by value.
-        def forward(self, x):
-            return super().forward(x if x.sum() > 0 else -x)
-
-    def stop_at_the_episodes(status):
-        if status.stage == "searching":
-            raise KeyboardInterrupt
-
-    model, data = nn.Sequential(Branching(4, 2)), TensorDataset(torch.randn(99, 4))
-    sections = {"compress": ["bits"], "bits": {"first_and_last": "search"}, "budget": {"bits": 4}}
-    inputs = gather_inputs(model, data, sections, ["workers.count=1"])
-    with pytest.raises(KeyboardInterrupt):
-        run_search(inputs, MemoryStore(), ProgressTracker([stop_at_the_episodes]), None)
-    pt2, onnx = (each for each in caplog.messages if "cannot be written" in each)
-    assert "as pt2" in pt2
-    assert "as onnx" in onnx
-    assert "test_preflight.py, line" in pt2

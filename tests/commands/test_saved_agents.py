@@ -12,16 +12,15 @@ from automl.config.schema import SearchSettings
 from automl.envs.budget import positions_of
 from automl.methods.budgeted import BudgetedSpace
 from automl.runs.episodes import SavedAgent, SavedStep
-from automl.searching.goals import SearchStart
-from automl.searching.transfer import carried_over, learnt_steps, with_usable_networks
+from automl.searching.transfer import SearchStart, carried_over, learnt_steps, with_usable_networks
 from automl.zoo.resnet import ResNet, projection_shortcut
 
 QUIET = {"export": {"formats": []}, "progress": False}
-COLD = {"prior": False, "shortlist": 1}
+COLD = {"prior": False}
 
 
 @pytest.fixture(scope="module")
-def run(shared_ray, tiny_job, tmp_path_factory):
+def run(tiny_job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved") / "my run"
     automl.search(tiny_job, out=folder, search=COLD | {"agent": "cem", "episodes": 16}, **QUIET)
     return folder
@@ -81,7 +80,7 @@ def test_slots_of_a_deeper_model_take_after_their_like_and_fill_the_budget():
         model = ResNet((blocks,) * 3, projection_shortcut, 4).eval()
         space, _, _ = space_of(model, noise(3, 8, 8, count=40))
         budgeted = BudgetedSpace(space, {"flops": share * space.original["flops"]})
-        return SearchStart(budgeted, budgeted.uniform(), budgeted.uniform())
+        return SearchStart(budgeted, budgeted.uniform())
 
     def wanted(name):
         is_inner = name.startswith("layer") and name.endswith("conv1")

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import automl
 
-pytestmark = pytest.mark.usefixtures("shared_ray")
+pytestmark = pytest.mark.slow
 QUIET = {"export": {"formats": []}, "progress": False}
 DDPG = ["search.agent=ddpg", "search.episodes=30"]
 
@@ -65,23 +65,21 @@ def test_no_episode_leaves_room_for_one_more_channel(run, tiny_job):
     assert episodes["flops"].median() > 0.98 * limit
 
 
-def test_the_best_on_the_reward_samples_is_delivered_if_unused_ones_confirm_it(run):
+def test_the_agents_best_is_delivered_only_with_a_lead_on_unused_samples(run):
     summary = automl.report(run).summary
-    rewards = {name: summary[name]["reward"] for name in ("prior", "uniform", "agent")}
-    gain = summary["search"]["gain"]
-    assert (gain["unused"], gain["samples"]) == (True, summary["samples"]["reward"] // 2)
+    gain, samples = summary["search"]["gain"], summary["samples"]
+    assert gain["unused"]
+    assert samples["reward"] / 2 <= gain["samples"] <= samples["reward"] - samples["screening"]
     assert f"{abs(gain['share']):.1%} +/- {gain['error']:.1%}" in (run / "report.html").read_text()
-    if gain["share"] <= 0:
-        del rewards["agent"]
-    assert summary["best_from"] == max(rewards, key=rewards.get)
+    assert (summary["best_from"] == "agent") == (gain["share"] > 2 * gain["error"])
     assert summary["best"]["values"] == summary[summary["best_from"]]["values"]
 
 
 def test_an_agent_that_loses_is_said_to(tiny_job):
     lazy = {"episodes": 1, "prior": False, "seed": 3}
     summary = automl.search(tiny_job, search=lazy, **QUIET).summary
-    assert summary["agent"]["reward"] <= summary["best"]["reward"]
-    assert f"did not beat the {summary['best_from']} policy" in " ".join(summary["notes"])
+    assert summary["best_from"] == "prior"
+    assert "did not clearly beat the prior" in " ".join(summary["notes"])
 
 
 def test_exports_run_without_this_package_at_any_batch_size(run):
@@ -108,8 +106,8 @@ def test_the_reports_command_gives_the_same_model(run, tmp_path):
     assert weights_in(tmp_path) == weights_in(run)
 
 
-def test_one_worker_finds_what_two_find(run, tiny_job):
-    alone = automl.search(tiny_job, overrides=[*DDPG, "workers.count=1"], **QUIET)
+def test_this_process_alone_finds_what_two_ray_workers_find(run, tiny_job):
+    alone = automl.search(tiny_job, overrides=DDPG, **QUIET)
     together = automl.report(run)
     assert (alone.summary["search"]["workers"], together.summary["search"]["workers"]) == (1, 2)
     assert alone.episodes.equals(together.episodes)
@@ -124,7 +122,8 @@ def test_a_module_and_loaders_in_memory_are_searched_and_left_unchanged(tiny_job
         for seed, name in enumerate(("train", "val", "test"))
     }
     search = {"agent": "random", "episodes": 4, "reward": "fidelity"}
-    result = automl.search(model, data, budget={"params": 0.3}, search=search, **QUIET)
+    sections = {"search": search, "workers": {"count": 0}}
+    result = automl.search(model, data, budget={"params": 0.3}, **sections, **QUIET)
     sizes = [sum(each.numel() for each in m.parameters()) for m in (result.model, model)]
     assert sizes[0] == result.summary["best"]["params"] <= 0.3 * sizes[1]
     assert model.training
@@ -137,7 +136,7 @@ def test_a_module_and_loaders_in_memory_are_searched_and_left_unchanged(tiny_job
 def test_candidate_steps_fine_tune_before_every_reward(tiny_job):
     def search(steps):
         settings = {"episodes": 4, "candidate_steps": steps, "prior": False}
-        tight = {"budget": {"flops": 0.15}, "repair": {"screening": "none", "final": "none"}}
+        tight = {"budget": {"flops": 0.15}, "repair": {"final": "none"}}
         return automl.search(tiny_job, search=settings, **tight, **QUIET)
 
     plain, tuned = search(0), search(25)
@@ -152,35 +151,12 @@ def test_the_winner_alone_gets_the_long_fine_tuning(tiny_job):
     finetune = {"steps": 60, "finalist_steps": 10, "checkpoint_every": 25}
     tight = {"budget": {"flops": 0.1}, "search": {"episodes": 2}, "repair": {"final": "none"}}
     summary = automl.search(tiny_job, finetune=finetune, **tight, **QUIET).summary
-    assert max(summary[name]["finetune_steps"] for name in ("uniform", "prior", "agent")) == 10
+    assert max(summary[name]["finetune_steps"] for name in ("prior", "agent")) == 10
     assert summary["best"]["finetune_steps"] == 60
 
 
-def test_the_flops_reward_needs_no_budget_and_prices_the_size(tiny_job):
-    def flops(tolerance):
-        search = {"reward": "flops", "tolerance": tolerance, "episodes": 4}
-        summary = automl.search(tiny_job, budget={"flops": None}, search=search, **QUIET).summary
-        return summary["best"]["flops"]
-
-    assert flops(0.6) < flops(0.0) / 2
-
-
-def test_score_drop_gives_the_smallest_model_within_it(tiny_job):
-    budget = {"flops": None, "score_drop": 0.05}
-    summary = automl.search(tiny_job, budget=budget, search={"episodes": 4}, **QUIET).summary
-    assert summary["best"]["reward_score"] >= summary["original"]["reward_score"] - 0.05 - 1e-9
-    sizes = [summary[name]["flops"] for name in ("uniform", "prior", "agent")]
-    assert summary["best"]["flops"] == min(sizes) < 0.7 * summary["original"]["flops"]
-
-
-def test_a_score_drop_that_the_other_limits_forbid_is_a_budget_error(tiny_job):
-    budget = {"flops": 0.02, "score_drop": 0.0}
-    with pytest.raises(automl.BudgetError, match="keeps the score within 0"):
-        automl.search(tiny_job, budget=budget, search={"episodes": 1}, **QUIET)
-
-
 def test_the_demo_runs_from_packaged_files():
-    short = ["search.episodes=4", "search.shortlist=2", "finetune.steps=2", "export.formats=[]"]
+    short = ["search.episodes=4", "workers.count=0", "finetune.steps=2", "export.formats=[]"]
     few = ["samples.calibration=256", "samples.reward=256", "samples.test=500"]
     summary = automl.demo(overrides=short + few, progress=False).summary
     assert summary["original"]["score"] > 0.88

@@ -65,20 +65,17 @@ def test_a_reward_that_prices_the_size_is_learnt_too():
     assert (weights.power, weights.size) == pytest.approx((0.5, 0.8), abs=0.15)
 
 
-def test_rewards_that_favour_a_method_leave_the_balance_of_methods_alone():
-    space, by_method = ChainSpace([32] * 6, budget=0.4), np.array([0, 0, 0, 1, 1, 1])
-    space.features[:, 0] = by_method
-    truth = 1.5 * by_method + [0.5, 0, -0.5, 0, 0, 0]
-
-    def found(**options):
-        surrogate = Surrogate(space, START, parts, **options)
-        for levels in nearby(30, 0):
-            surrogate.observe(levels, -math.log(np.exp(truth) @ parts(levels)))
-        scales = surrogate.weights.log_scales
-        return scales[3:].mean() - scales[:3].mean(), scales[0] - scales[2]
-
-    assert found() == pytest.approx((1.5, 1.0), abs=0.3)
-    assert found(keeps_balance=True) == pytest.approx((0.0, 1.0), abs=0.3)
+def test_a_correction_changes_what_it_tells_and_not_what_it_fits():
+    surrogate, factors = shown([]), np.array([1.5, 0, 0, 0, 0, -1.5])
+    policies = nearby(30, 0)
+    for levels in policies:
+        surrogate.observe(levels, reward(levels))
+    before = surrogate.weights.log_scales
+    surrogate.correct(factors)
+    assert surrogate.weights.log_scales == pytest.approx(before + factors)
+    delivered = [-math.log((SCALES * np.exp(factors)) @ parts(levels)) for levels in policies]
+    corrected = [surrogate.corrected(levels) for levels in policies]
+    assert np.corrcoef(corrected, delivered)[0, 1] > 0.98
 
 
 @pytest.fixture

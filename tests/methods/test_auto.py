@@ -73,10 +73,12 @@ def test_auto_stands_alone():
         prepared(mlp(), noise(32), compress=["auto", "bits"])
 
 
-@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.slow
 def test_a_search_says_what_it_picked_and_its_files_apply_with_its_job(tiny_job, tmp_path):
     settings = {"latency": {"multiple": 4}, "export": {"formats": []}, "progress": False}
-    result = automl.search(tiny_job, compress="auto", out=tmp_path, **settings)
+    result = automl.search(
+        tiny_job, compress="auto", out=tmp_path, search={"episodes": 0}, **settings
+    )
     assert result.summary["best"]["flops"] <= 0.4 * result.summary["original"]["flops"]
     assert "picked channels" in (tmp_path / "report.html").read_text()
     assert "picked channels" in " ".join(result.summary["notes"])

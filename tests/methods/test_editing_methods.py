@@ -51,7 +51,7 @@ def net():
 THIN = Factorise(target="1.branch.3", rank=6)
 NO_BRANCH = Remove(target="2.branch", leaves="zeros")
 NO_BLOCK = Remove(target="2", leaves="identity")
-REPAIRS = ("none", "cached", "quick", "sequential")
+REPAIRS = ("none", "cached", "sequential")
 
 
 class Editing:
@@ -134,8 +134,7 @@ def project(tmp_path_factory):
 @pytest.mark.parametrize("edits", [[THIN], [NO_BLOCK], [THIN, NO_BRANCH]])
 def test_sequential_repair_makes_up_for_edits(project, edits):
     build = project.builder(edits)
-    none, quick, sequential = (project.error(build(r)) for r in ("none", "quick", "sequential"))
-    assert quick < 0.5 * none
+    none, sequential = (project.error(build(r)) for r in ("none", "sequential"))
     assert sequential < 0.4 * none
 
 
@@ -220,7 +219,7 @@ def test_an_edited_model_folds_and_exports(project):
 @pytest.mark.slow
 def test_an_edited_model_loads_and_is_cut_trained_and_exported_by_the_next_job(project, tmp_path):
     model, first, second = (
-        project.builder([THIN, NO_BRANCH])("quick"),
+        project.builder([THIN, NO_BRANCH])("sequential"),
         tmp_path / "a",
         tmp_path / "b",
     )

@@ -15,6 +15,7 @@ PLACEHOLDER = "/FIXTURES"
 """Stands in the stored files for the folder that they are in."""
 TEXT_SUFFIXES = (".json", ".jsonl", ".yaml", ".csv", ".txt")
 MIXED_POLICY = "finished/mix/policy.json"
+IN_PROCESS = ["workers.count=0"]
 NO_EXPORT = {"export": {"formats": []}, "progress": False}
 
 
@@ -35,7 +36,14 @@ def copy_replacing(source, target, old, new):
 
 
 def unpack(target, source):
-    return copy_replacing(source, target, PLACEHOLDER, target.as_posix())
+    """The user's own job files get the changelog's upgrade step. What runs stored gets none."""
+    copy_replacing(source, target, PLACEHOLDER, target.as_posix())
+    for path in (target / "project").glob("*.yaml"):
+        content = read_json(path)
+        for key in ("shortlist", "finalists"):
+            content.get("search", {}).pop(key, None)
+        path.write_text(json.dumps(content))
+    return target
 
 
 def job(root, name):
@@ -63,12 +71,12 @@ def json_command(*arguments):
     return json.loads(command(*arguments, "--json"))
 
 
-def go_on(root, name):
+def go_on(root, name, overrides=()):
     """Carries a stopped run on, in the way that the manual gives for its kind."""
     run = root / "stopped" / name
     if name == "apply":
         return automl.apply(job(root, name), root / MIXED_POLICY, out=run, progress=False)
-    return automl.resume(run, progress=False)
+    return automl.resume(run, overrides=overrides, progress=False)
 
 
 def apply_under_latency(root):

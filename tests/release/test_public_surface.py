@@ -4,7 +4,7 @@ from importlib import import_module
 
 import public_surface
 import pytest
-from stored_runs import RELEASES, job, read_json, unpack
+from stored_runs import IN_PROCESS, RELEASES, job, read_json, unpack
 
 import automl
 
@@ -73,6 +73,7 @@ def test_commands_print_every_key(root):
     assert missing(public_surface.printed_keys(root), RELEASED["printed"]) == {}
 
 
-def test_a_new_search_writes_every_key(local_pool, root):
-    automl.search(job(root, "mix"), out=root / "new", progress=False)
+@pytest.mark.slow
+def test_a_new_search_writes_every_key(root):
+    automl.search(job(root, "mix"), out=root / "new", overrides=IN_PROCESS, progress=False)
     assert missing(public_surface.written_keys(root / "new"), RELEASED["written"]) == {}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from stored_runs import (
+    IN_PROCESS,
     NO_EXPORT,
     RELEASES,
     apply_under_latency,
@@ -79,6 +80,7 @@ def test_a_finished_run_reports_its_figures(root, name):
         assert_holds(result.policy["slots"], read_json(run / "policy.json")["slots"])
 
 
+@pytest.mark.slow
 def test_the_real_command_compares_finished_runs(root):
     words = [sys.executable, "-m", "automl", "report", *(root / "finished").iterdir()]
     done = subprocess.run(words, capture_output=True, text=True, cwd=RELEASES[0].parents[2])
@@ -175,10 +177,14 @@ def test_a_stopped_train_also_goes_on_when_its_command_is_repeated(root):
     assert_trained_as_in_release(root, "train", result)
 
 
-@pytest.mark.parametrize("saved", ["", "agent.json"])
-def test_a_saved_agent_starts_a_search(local_pool, root, saved):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("root", "saved"), [(RELEASES[0], "agent.json"), (RELEASES[1], "")], indirect=["root"]
+)
+def test_a_saved_agent_starts_a_search(root, saved):
     run = root / "finished" / "channels"
     settings = [f"search.start_from={run / saved}", "search.episodes=4", "budget.flops=0.4"]
+    settings += IN_PROCESS
     result = automl.search(run / "job.yaml", out=root / "new", overrides=settings, **NO_EXPORT)
     assert result.summary["search"]["failed_episodes"] == 0
     assert_within_budget(result.summary)
@@ -193,12 +199,13 @@ def slots_of(policy):
     return [(each["method"], each["slot"], each["full"]) for each in policy["slots"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["episodes", "tuning", "export"])
-def test_a_stopped_search_ends_as_its_job_meant(local_pool, root, name):
+def test_a_stopped_search_ends_as_its_job_meant(root, name):
     run = root / "stopped" / name
     (run / "notes.txt").write_text("Mine.")
     before, so_far = read_job(run / "job.yaml"), read_json(run / "work" / "best" / "policy.json")
-    result = go_on(root, name)
+    result = go_on(root, name, IN_PROCESS)
     assert_within_budget(result.summary)
     assert slots_of(result.policy) == slots_of(so_far)
     assert result.summary["best"]["finetune_steps"] == before.finetune.steps
@@ -221,7 +228,7 @@ def test_a_stopped_sweep_keeps_its_finished_trial_and_ends_the_other(shared_ray,
     assert [each["state"] == "finished" for each in trials] == [True, False]
     first = sweep / "trials" / trials[0]["trial"]
     kept = [first / "result.json", first / "policy.json", *(first / "model").iterdir()]
-    before, result = [each.read_bytes() for each in kept], go_on(root, "sweep")
+    before, result = [each.read_bytes() for each in kept], go_on(root, "sweep", IN_PROCESS)
     assert [each.read_bytes() for each in kept] == before
     for each in trials:
         ended = result.trial(each["trial"])

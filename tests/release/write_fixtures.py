@@ -68,7 +68,7 @@ class Net(nn.Module):
 
 
 class Confidence:
-    """The mean probability of the label. Each rung scores another number of samples."""
+    """The mean probability of the label. Each use scores another number of samples."""
 
     def __init__(self):
         self.total, self.samples = 0.0, 0
@@ -78,9 +78,9 @@ class Confidence:
         self.samples += len(target)
 
     def compute(self):
-        rungs = {12: "screening", 48: "recheck", 64: "reward", 40: "test"}
-        if self.samples in rungs:
-            note(f"{rungs[self.samples]} score")
+        uses = {12: "screening", 64: "reward", 40: "test"}
+        if self.samples in uses:
+            note(f"{uses[self.samples]} score")
         return self.total / self.samples
 '''
 
@@ -88,7 +88,7 @@ MODEL = {"source": "counted.py:Net", "weights": "weights.safetensors"}
 LEAST = {"model": MODEL, "data": {"source": "data.npz"}, "budget": {"flops": 0.5}}
 # Much noise, so that episodes differ, and high rates, so that what the agent has learnt shows.
 AGENT = {"noise": 0.4, "warmup_episodes": 2, "hidden": 16, "actor_lr": 0.02, "critic_lr": 0.02}
-SEARCH = {"agent": "random", "episodes": 6, "lag": 2, "shortlist": 2, "finalists": 1, "ddpg": AGENT}
+SEARCH = {"agent": "random", "episodes": 6, "lag": 2, "ddpg": AGENT}
 DDPG = SEARCH | {"agent": "ddpg", "episodes": 12}
 TUNING = {"steps": 12, "checkpoint_every": 4, "batch_size": 16, "keep": "last"}
 BASE = LEAST | {

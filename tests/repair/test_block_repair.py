@@ -143,7 +143,7 @@ def test_repair_in_blocks_gives_what_one_pass_gives(in_blocks):
     in_blocks()
     evaluator = evaluator_of(model, data)
     assert divergence(evaluator, values, repair) == pytest.approx(expected, rel=0.02)
-    assert len(evaluator.builder._sequential[repair, "None"]._blocks) == 6
+    assert len(evaluator.builder._sequential["None"]._blocks) == 6
     first, second = (build(evaluator, values, repair)[0].state_dict() for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
@@ -175,7 +175,8 @@ def test_early_blocks_hold_fewer_samples_than_late_ones(in_blocks, monkeypatch):
 
     for module in (early := candidate.model.layer1), (late := candidate.model.linear):
         module.register_forward_hook(note)
-    SequentialRepair(model, layers, batch, sequential.QUICK).repair(candidate)
+    few_rows = THOROUGH._replace(rows_per_column=6, rounds=1, joint_passes=0)
+    SequentialRepair(model, layers, batch, few_rows).repair(candidate)
     assert most[early] <= 6
     assert most[late] == 64
 
@@ -258,13 +259,6 @@ def test_an_input_that_is_changed_in_place_is_not_shared():
         found = collect_statistics(model, find_layers(model, batch), Regression(), [batch])
     assert found["b"].moments is found["a"].moments
     torch.testing.assert_close(found["c"].moments.mean, found["a"].moments.mean + 1)
-
-
-def test_whole_covariances_of_older_runs_are_still_read():
-    covariance = torch.rand(1, 3, 3)
-    stored = {"a/mean": torch.zeros(1, 3), "a/importance": torch.ones(2)}
-    moments = unpack_statistics(stored | {"a/covariance0": covariance})["a"].moments
-    assert torch.equal(moments.covariances[0], covariance)
 
 
 def test_blocks_of_columns_narrow_until_the_statistics_fit(monkeypatch):

@@ -7,7 +7,7 @@ from automl.analysis.layers import find_layers
 from automl.data.batch import Batch
 from automl.methods import builder
 from automl.repair.pairs import Pairs
-from automl.repair.sequential import THOROUGH, quick_samples
+from automl.repair.sequential import THOROUGH
 from automl.zoo.resnet import resnet20
 
 
@@ -91,12 +91,6 @@ def test_only_an_activation_that_one_layer_reads_makes_a_pair():
     assert feeds(convolutions(activation=nn.Softmax2d)) == {}
     blocks = [f"layer{stage}.{block}" for stage in (1, 2, 3) for block in range(3)]
     assert feeds(resnet20()) == {f"{block}.conv1": f"{block}.conv2" for block in blocks}
-
-
-def test_quick_repair_takes_more_samples_where_each_has_few_positions():
-    image, vector = Batch(torch.randn(2, 3, 32, 32)), Batch(torch.randn(2, 600))
-    assert quick_samples(find_layers(resnet20().eval(), image)) == 32
-    assert quick_samples(find_layers(nn.Linear(600, 4), vector)) == 128
 
 
 def test_a_pair_with_large_activations_is_fitted_on_fewer_samples(monkeypatch):

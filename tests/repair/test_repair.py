@@ -17,17 +17,7 @@ def test_sequential_repair_beats_cached_which_beats_none(tiny_job):
     assert sequential < 0.9 * cached < 0.7 * none
 
 
-@pytest.mark.parametrize(("samples", "allowed"), [(32, 1.05), (256, 1.25)])
-def test_quick_repair_matches_cached_on_equal_samples_and_is_near_it_on_fewer(
-    tiny_job, samples, allowed
-):
-    """Quick repair takes only a few of the samples; cached has the moments of them all."""
-    evaluator = evaluator_of(tiny_job, samples={"calibration": samples})
-    cached, quick = (divergence(evaluator, [8, 16, 24], repair) for repair in ("cached", "quick"))
-    assert quick < allowed * cached
-
-
-@pytest.mark.parametrize("repair", ["cached", "quick", "light", "sequential"])
+@pytest.mark.parametrize("repair", ["cached", "sequential"])
 @pytest.mark.parametrize("block_columns", [4608, 36])
 @pytest.mark.parametrize("tail", ["bias", "norm", "neither"])
 @torch.no_grad()
@@ -62,7 +52,7 @@ def test_targets_that_would_fill_the_memory_are_made_to_fit(tiny_job, monkeypatc
     monkeypatch.setattr("automl.repair.targets.TARGET_BYTES", 300_000)
     evaluator = evaluator_of(tiny_job)
     assert divergence(evaluator, [8, 16, 24], "sequential") == pytest.approx(roomy, rel=0.25)
-    [step] = evaluator.builder._sequential["sequential", "None"]._kept_steps(factors=False)
+    [step] = evaluator.builder._sequential["None"]._kept_steps(factors=False)
     targets = step.targets.sampled.values()
     assert 250_000 < sum(target.stored.nbytes for target in targets) <= 300_000
 

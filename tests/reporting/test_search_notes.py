@@ -7,23 +7,25 @@ from automl.commands.search_notes import search_notes
 from automl.runs.result import Gain
 
 
+def notes(best_from="agent", **changes):
+    result = search_result(best_from=best_from)
+    return " ".join(search_notes(changed(result, search=changed(result.search, **changes))))
+
+
 @pytest.mark.parametrize(
-    ("share", "start"),
-    [(0.08, "But by the score"), (-0.08, "The agent did not beat the prior")],
+    ("share", "said", "is_clear"),
+    [
+        (0.08, "8.0% +/- 1.0% less", True),
+        (-0.08, "8.0% +/- 1.0% more", True),
+        (0.01, "less", False),
+    ],
 )
-def test_a_gain_that_is_not_delivered_is_explained(share, start):
-    result = search_result(best_from="prior")
-    gain = Gain(share=share, error=0.01, samples=1024, unused=True)
-    search = changed(result.search, reward="accuracy", gain=gain)
-    assert list(search_notes(changed(result, search=search)))[1].startswith(start)
+def test_the_gain_is_given_with_its_error(share, said, is_clear):
+    text = notes(gain=Gain(share=share, error=0.01, samples=1024, unused=True))
+    assert f"{said} divergence" in text
+    assert ("may be chance" not in text) == is_clear
 
 
-@pytest.mark.parametrize(("reward", "is_noted"), [(-0.1, True), (-0.2, False)])
-def test_a_better_score_that_is_not_delivered_is_explained(reward, is_noted):
-    result = search_result()
-    search, uniform = (
-        changed(result.search, reward="accuracy"),
-        changed(result.uniform, reward=reward),
-    )
-    notes = " ".join(search_notes(changed(result, search=search, uniform=uniform)))
-    assert ("The uniform policy has a better score" in notes) == is_noted
+def test_an_agent_is_said_to_have_lost_only_if_it_searched_and_lost():
+    cases = notes("prior"), notes("agent"), notes("prior", episodes=0)
+    assert ["did not clearly beat the prior" in each for each in cases] == [True, False, False]

@@ -4,8 +4,9 @@ import pytest
 
 from automl.config.reading import dump_job, job_from_mapping, read_job
 from automl.errors import InputError
-from automl.runs.migrations import FORMAT
+from automl.runs.migrations import FORMAT, forget_old_work
 from automl.runs.state import Identity
+from automl.runs.storage.store import Journal, MemoryStore
 
 FIRST_RUN = Path(__file__).parents[1] / "release" / "format1" / "finished" / "mix"
 LEAST = {"model": {"source": "zoo:demo"}, "data": {"source": "lines.txt"}}
@@ -46,6 +47,28 @@ def test_a_short_job_with_an_old_format_means_what_it_did_in_the_last_release(ve
     job = job_of(format=version, search={"agent": "random", "ddpg": {"noise": 0.3}})
     assert (job.compress, job.model.fold, job.data.pack) == (["channels"], True, None)
     assert job.search.agent_settings == {"noise": 0.3}
+
+
+@pytest.mark.parametrize("repair", ["quick", "light"])
+def test_an_old_job_loses_the_removed_settings_and_gains_no_training(repair):
+    old = {"search": {"shortlist": 3, "finalists": 2}, "repair": {"screening": repair}}
+    job = job_of(format=2, search=old["search"], repair=old["repair"] | {"final": repair})
+    assert (job.repair.final, job.effort, job.workers.threads) == ("sequential", "standard", 1)
+    assert job.finetune.steps == job.search.candidate_steps == 0
+    for section, settings in old.items():
+        with pytest.raises(InputError, match=next(iter(settings))):
+            job_of(**{section: settings})
+
+
+def test_a_stopped_search_of_an_old_format_keeps_its_episodes_only_to_be_read():
+    store = MemoryStore()
+    for name in ("episodes.jsonl", "work/ledger.jsonl", "work/files/old", "notes.txt"):
+        store.write(name, b"{}\n")
+    for _ in range(2):  # It may be stopped again before its identity is written.
+        forget_old_work(store)
+    assert Journal(store, "episodes").read() == Journal(store, "work/ledger").read() == []
+    assert not store.names("work/files")
+    assert store.read("earlier-episodes.jsonl") == store.read("notes.txt") == b"{}\n"
 
 
 def test_a_job_without_a_format_is_todays():

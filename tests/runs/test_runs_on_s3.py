@@ -23,7 +23,7 @@ def test_a_job_whose_every_file_is_on_s3_is_resumed_reported_and_applied(s3, sha
         store.write(f"project/{name}", (tiny_job.parent / name).read_bytes())
     store.write("project/nets.py", b"from stored_layers import TinyNet\n")
     store.write("project/stored_layers.py", (tiny_job.parent / "nets.py").read_bytes())
-    job = read_job_at(f"{s3}/project/job.yaml", ["workers.count=1", "export.formats=[]"])
+    job = read_job_at(f"{s3}/project/job.yaml", ["export.formats=[]"])
     assert job.model.source == f"{s3}/project/nets.py:TinyNet"
     with pytest.raises(KeyboardInterrupt, match=f"automl resume {run}"):
         run_search(Inputs(job), open_store(run), ProgressTracker([stop_among_episodes]), None)

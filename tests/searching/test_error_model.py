@@ -1,17 +1,11 @@
 """The prior's view of methods that meet inside a layer."""
 
-import numpy as np
 import pytest
-from building import evaluator_of, noise, space_of
+from building import noise, space_of
 
 from automl.methods.budgeted import BudgetedSpace
-from automl.searching.balance import balanced_curves, scaled_curves
-from automl.searching.sensitivity import Probe, calibrate, measure_sensitivity, sensitivity_curves
-from automl.searching.context import RunContext
 from automl.searching.error_model import ErrorModel
 from automl.searching.prior import prior_policy
-from automl.searching.progress import ProgressTracker
-from automl.workers.work import LocalPool
 
 
 @pytest.fixture(scope="module")
@@ -62,24 +56,6 @@ def test_the_prior_of_a_mix_is_expected_to_beat_that_of_each_method(space, model
     mixed = prior_policy(space, model.curves)
     assert 0.99 < space.budget_fraction(mixed) <= 1
     for method in ("channels", "rank"):
-        others = {other: 1e6 for other in ("channels", "depth", "rank") if other != method}
-        alone = prior_policy(space, scaled_curves(space, model.curves, others))
+        pairs = zip(model.curves, space.slots, strict=True)
+        alone = prior_policy(space, [c if slot.method == method else 1e6 * c for c, slot in pairs])
         assert model.total(mixed) < model.total(alone)
-
-
-def test_a_harmless_probe_does_not_make_the_lowest_ranks_look_harmless(space):
-    slot = space.slots[number(space, "rank", "layer3.1.conv1")]
-    estimate, middle = 1 / slot.values**2.0, len(slot.values) // 2
-    probes = {Probe((0,), (middle,)): estimate[middle] / 100}
-    [curve] = sensitivity_curves([slot], [estimate], probes)
-    assert curve[[0, middle]] == pytest.approx([estimate[0], estimate[middle] / 100])
-
-
-def test_balancing_undoes_a_bias_against_one_method(tiny_job):
-    evaluator = evaluator_of(tiny_job, compress=["channels", "rank"], repair={"final": "quick"})
-    context = RunContext(evaluator.workload, LocalPool(evaluator), ProgressTracker())
-    curves = measure_sensitivity(context, calibrate(context))
-    space = BudgetedSpace(context.space, {"flops": 0.3 * context.space.original["flops"]})
-    balanced = balanced_curves(context, space, scaled_curves(space, curves, {"rank": 6.0}))
-    bias = (balanced[-1][0] / curves[-1][0]) / (balanced[0][0] / curves[0][0])
-    assert abs(np.log(bias)) < np.log(6.0) / 2

@@ -1,26 +1,17 @@
 """The episodes and the ledger, over real work that is spoilt for some policies."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
+from building import context_of, planner_of, play_episodes
 
-from automl.commands.inputs import Inputs
-from automl.commands.prepare import local_context
-from automl.config.reading import read_job
 from automl.errors import AutomlError
-from automl.methods.budgeted import BudgetedSpace, reachable_limits
-from automl.methods.registry import make_space
 from automl.runs.storage.store import MemoryStore
 from automl.runs.work_results import Scores
-from automl.searching.sensitivity import calibrate
-from automl.searching.context import RunContext
-from automl.searching.episodes import forget_hopeless_episodes, run_episodes
-from automl.searching.goals import SearchStart
-from automl.searching.progress import ProgressTracker
-from automl.training.recipe import Recipe
+from automl.searching.episodes import forget_hopeless_episodes
 from automl.workers.caching import CachingPool, Ledger
 from automl.workers.work import WorkFailed
-from automl.workers.workload import make_workload
 
 
 class Spoilt:
@@ -38,20 +29,14 @@ class Spoilt:
 
 @pytest.fixture(scope="module")
 def calibrated(tiny_job):
-    job = read_job(tiny_job)
-    task = Inputs(job).load()
-    workload = make_workload(job, task, make_space(job, task), Recipe(job.finetune))
-    context = local_context(workload, task, ProgressTracker())
-    calibrate(context)
-    return context
+    context = context_of(tiny_job)
+    return context, planner_of(context)
 
 
-def play(context, store, outcomes):
-    space = BudgetedSpace(context.space, reachable_limits(context.space, context.job.budget))
-    retry = forget_hopeless_episodes(store)
+def play(calibrated, store, outcomes):
+    (context, planner), retry = calibrated, forget_hopeless_episodes(store)
     ledger = CachingPool(Spoilt(context.pool, outcomes), Ledger(store, retry_failures=retry))
-    start = SearchStart(space, space.uniform(), space.uniform())
-    return run_episodes(RunContext(context.workload, ledger, ProgressTracker()), store, start)
+    return play_episodes(replace(context, pool=ledger, store=store), planner)
 
 
 def test_failures_and_nan_are_recorded_skipped_and_remembered(calibrated):

@@ -4,7 +4,8 @@ from building import noise, space_of
 
 from automl.envs.budget import fit, spend
 from automl.methods.budgeted import BudgetedSpace
-from automl.searching.prior import prior_policy, scaled_errors
+from automl.searching.prior import prior_policy
+from automl.searching.sensitivity import scaled_errors
 
 
 def test_scaled_errors_pass_through_the_probes():

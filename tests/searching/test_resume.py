@@ -18,10 +18,11 @@ from automl.runs.storage.locations import open_store
 from automl.runs.storage.store import StorageError
 from automl.searching.progress import ProgressTracker
 
+pytestmark = pytest.mark.slow
 JOB = (
     *("search.agent=ddpg", "search.episodes=16", "search.ddpg.warmup_episodes=4"),
     *("finetune.steps=12", "finetune.finalist_steps=4", "finetune.checkpoint_every=4"),
-    *("export.formats=[]", "workers.count=1"),
+    *("export.formats=[]",),
 )
 
 
@@ -45,7 +46,7 @@ def ledger_keys(run):
 
 
 @pytest.fixture(scope="module")
-def reference(shared_ray, tiny_job, tmp_path_factory):
+def reference(tiny_job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     search(tiny_job, folder / "run", shared=open_store(folder / "shared"))
     return folder / "run"
@@ -63,7 +64,8 @@ def stopped(reference, tiny_job, tmp_path_factory):
 
 def test_a_run_stopped_in_every_way_ends_as_one_left_alone(reference, tiny_job, tmp_path):
     run = tmp_path / "run"
-    with running_until("probing", tmp_path, "search", tiny_job, "--out", run, *JOB) as process:
+    command = ("search", tiny_job, "--out", run, *JOB)
+    with running_until("probing", tmp_path, *command) as process:
         os.killpg(process.pid, signal.SIGINT)
         assert process.stderr.read().splitlines()[-1].endswith(f"automl resume {run}")
         assert process.wait() == 130
@@ -151,10 +153,11 @@ def test_changed_weights_data_or_code_are_refused(stopped, tiny_job, tmp_path):
 
 def test_a_spent_time_limit_delivers_the_best_so_far(stopped, tmp_path):
     run = shutil.copytree(stopped, tmp_path / "run")
-    result = automl.resume(run, overrides=["time_limit=0.1s", "workers.count=1"], progress=False)
+    result = automl.resume(run, overrides=["time_limit=0.1s"], progress=False)
     notes = " ".join(result.summary["notes"])
-    assert "6 of 16 episodes" in notes
-    assert "0 of 12 fine-tuning steps" in notes
+    assert result.summary["search"]["episodes"] == 6
+    assert "more episodes" in notes
+    assert "all 12 steps of fine-tuning" in notes
     assert "went over its time limit" in notes
     assert "probes" not in notes
     assert result.summary["best"]["flops"] <= result.summary["budget"]["flops"]

@@ -7,7 +7,6 @@ import shutil
 import signal
 from pathlib import Path
 
-import local_search
 import numpy as np
 import pytest
 import ray
@@ -26,16 +25,7 @@ from automl.signals import sigterm_as_interrupt
 from automl.sweeping.run import run_sweep
 from automl.sweeping.terminal import sweep_summary
 
-QUICK = ["export.formats=[]", "search.shortlist=1"]
-# The first test gives its trials workers of their own. The others are about the trials themselves.
-WORKING_ALONE = f"""
-import ray
-
-if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
-    import runpy
-
-    runpy.run_path({local_search.__file__!r})["without_ray"]().start()
-"""
+QUICK = ["export.formats=[]"]
 CRASHING_NET = """
 
 def build(fate):
@@ -57,10 +47,7 @@ def build(fate):
 
 @pytest.fixture
 def project(tiny_job, tmp_path):
-    folder = Path(shutil.copytree(tiny_job.parent, tmp_path / "project"))
-    with (folder / "nets.py").open("a") as source:
-        source.write(WORKING_ALONE)
-    return folder
+    return Path(shutil.copytree(tiny_job.parent, tmp_path / "project"))
 
 
 def states(out):
@@ -90,7 +77,7 @@ def test_trials_that_start_together_calibrate_once_and_give_models(tiny_job, sha
         model,
         data,
         sweep={"budget.flops": [0.5, 0.15]},
-        search={"agent": "random", "episodes": 4, "finalists": 1},
+        search={"agent": "random", "episodes": 4},
         samples={"calibration": 256, "screening": 64},
         overrides=QUICK,
         progress=False,

@@ -35,6 +35,7 @@ def share_out(nodes, trials, concurrent="auto", **workers):
         (12, "auto", 5, (3, 4)),
         (64, "auto", 2, (2, 8)),
         (0, 8, 4, (1, 8)),
+        (8, 0, 4, (1, 0)),
     ],
 )
 def test_trials_at_once_and_workers_of_each(cores, count, trials, expected):

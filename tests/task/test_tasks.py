@@ -192,7 +192,9 @@ def test_task_code_reaches_workers_from_folders_named_like_ours(tiny_job, tmp_pa
     job["task"] = {"score": "mine.py:errors", "higher_is_better": False}
     (tmp_path / "job.yaml").write_text(json.dumps(job))
     monkeypatch.chdir(tmp_path)
-    summary = automl.search("job.yaml", search={"episodes": 4}, **QUIET).summary
+    summary = automl.search(
+        "job.yaml", search={"episodes": 4}, workers={"count": 1}, **QUIET
+    ).summary
     accuracy = automl.evaluate(tiny_job)["score"]
     assert summary["original"]["score"] == pytest.approx(100 * (1 - accuracy))
     assert summary["search"]["failed_episodes"] == 0

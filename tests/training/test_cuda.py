@@ -17,7 +17,7 @@ def test_a_gpu_repairs_as_the_cpu_does(tiny_job):
 
 def test_fine_tuning_on_a_gpu_helps(tiny_job):
     evaluator = evaluator_of(tiny_job, device="cuda")
-    before, after = (Screen((6, 4, 8), "cached", 160, steps).run(evaluator) for steps in (0, 60))
+    before, after = (Screen((6, 4, 8), 160, steps).run(evaluator) for steps in (0, 60))
     assert after.divergence < before.divergence
 
 

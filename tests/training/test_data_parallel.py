@@ -40,10 +40,11 @@ def test_a_searchs_workers_make_way_for_two_that_train_its_winner(tiny_job, shar
     two = automl.search(
         tiny_job,
         out=tmp_path / "2",
-        search={"episodes": 2, "shortlist": 1},
+        search={"episodes": 2},
+        workers={"count": 1},
         finetune=finetune | {"workers": 2},
         **QUIET,
     )
     one = automl.apply(tiny_job, two.policy, out=tmp_path / "1", finetune=finetune, **QUIET)
     assert_trained_alike(one, two)
-    assert list((tmp_path / "2" / "training").glob("finalist-uniform-*/history.csv"))
+    assert list((tmp_path / "2" / "training").glob("finalist-prior-*/history.csv"))

@@ -1,90 +1,95 @@
 """Effort is planned from shapes alone, so the large models here are never run."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from building import space_of
 
-from automl.config.reading import dump_job, read_job
-from automl.workers.effort import format_1_effort, plan_effort
+from automl.config.reading import read_job
+from automl.errors import InputError
+from automl.workers.effort import Hardware, left_open, planned_samples, planned_search
 
-
-@pytest.fixture(scope="module")
-def tiny(tiny_job):
-    return space_of(tiny_job)[0]
+OPEN = ("samples.calibration", "samples.screening", "search.episodes", "search.lag")
+USES = ("calibration", "screening", "reward", "test")
+FLOPS = 1e9
 
 
 @pytest.fixture(scope="module")
 def job(tiny_job):
-    auto = ["samples.calibration", "samples.screening", "search.episodes", "search.shortlist"]
-    return read_job(tiny_job, [f"{key}=auto" for key in (*auto, "search.finalists")])
+    return lambda *own: read_job(tiny_job, [*(f"{key}=auto" for key in OPEN), *own])
 
 
-def costing(space, flops, **changes):
-    layers = [replace(layer, **changes) for layer in space.layers]
-    return SimpleNamespace(**{**vars(space), "original": {"flops": flops}, "layers": layers})
+@pytest.fixture(scope="module")
+def samples(tiny_job, job):
+    layers = space_of(tiny_job)[0].layers
+
+    def samples(flops, effort="standard", **changes):
+        changed = [replace(layer, **changes) for layer in layers]
+        planned = planned_samples(job(f"effort={effort}"), changed, flops)
+        return {use: planned[f"samples.{use}"] for use in USES}
+
+    return samples
 
 
-def test_a_small_model_gets_the_most_of_everything(job, tiny):
-    effort = plan_effort(job, tiny)
-    assert (effort.calibration, effort.screening, effort.reward) == (1024, 256, 2048)
-    assert (effort.episodes, effort.shortlist, effort.finalists) == (200, 8, 2)
-    assert effort.screening_repair == "quick"
+def test_a_large_language_model_has_reward_samples_left_to_race_on(samples):
+    counts = samples(2e12, positions=512)
+    assert (counts["screening"], counts["reward"]) == (2, 16)
 
 
-def test_a_large_language_model_has_reward_samples_left_to_confirm_on(job, tiny):
-    effort = plan_effort(job, costing(tiny, 2e12, positions=512))
-    assert (effort.screening, effort.reward) == (2, 16)
+@pytest.mark.parametrize("use", USES)
+def test_a_dearer_model_never_gets_more_samples(samples, use):
+    counts = [samples(10.0**power)[use] for power in range(6, 14)]
+    assert counts == sorted(counts, reverse=True)
+    assert 0 < counts[-1] < counts[0]
 
 
-def test_a_dearer_model_never_gets_more_and_always_gets_a_search(job, tiny):
-    efforts = [plan_effort(job, costing(tiny, 10.0**power)) for power in range(6, 14)]
-    for name in ("calibration", "screening", "reward", "test", "shortlist", "finalists"):
-        counts = [getattr(effort, name) for effort in efforts]
-        assert counts == sorted(counts, reverse=True), name
-        assert 0 < counts[-1] < counts[0], name
-    assert (efforts[-1].episodes, efforts[-1].screening_repair) == (32, "cached")
-
-
-@pytest.mark.parametrize(
-    ("flops", "final", "repair", "screening"),
-    [
-        (4e6, "sequential", "sequential", 256),
-        (4e7, "sequential", "light", 1024),
-        (4e7, "quick", "quick", 256),
-        (4e8, "sequential", "quick", 144),
-    ],
-)
-def test_a_mix_is_screened_with_joint_fits_where_it_affords_them(
-    tiny_job, flops, final, repair, screening
-):
-    mix = space_of(tiny_job, compress=["channels", "rank"])[0]
-    auto = ["samples.calibration=auto", "samples.screening=auto", f"repair.final={final}"]
-    effort = plan_effort(read_job(tiny_job, auto), costing(mix, flops, positions=1000))
-    assert (effort.screening_repair, effort.screening) == (repair, screening)
-
-
-def test_wide_layers_with_few_rows_ask_for_more_calibration(job, tiny):
+def test_wide_layers_with_few_rows_ask_for_more_calibration(samples):
     wide = {"weight_shape": (512, 512, 3, 3)}
-    few_rows, many_rows = (costing(tiny, 1e11, positions=n, **wide) for n in (144, 4000))
-    assert plan_effort(job, few_rows).calibration == 3 * 4608 / 144
-    assert plan_effort(job, many_rows).calibration == 32
+    assert samples(1e11, positions=144, **wide)["calibration"] == 3 * 4608 / 144
+    assert samples(1e11, positions=4000, **wide)["calibration"] == 32
 
 
-def test_the_jobs_own_numbers_stand_whatever_the_model_or_the_share(tiny_job, tiny):
-    job = read_job(tiny_job, ["samples.test=null", "repair.screening=quick"])
-    effort = plan_effort(job, costing(tiny, 1e12), share=0.25)
-    assert (effort.calibration, effort.screening, effort.test) == (256, 64, None)
-    assert (effort.episodes, effort.shortlist, effort.screening_repair) == (12, 3, "quick")
+def test_quick_has_the_samples_of_standard_and_thorough_has_more(samples):
+    quick, standard, thorough = (samples(FLOPS, e) for e in ("quick", "standard", "thorough"))
+    assert quick == standard
+    assert all(thorough[use] > standard[use] for use in USES)
 
 
-def test_a_saved_job_plans_as_the_given_one(job, tiny, tmp_path):
-    (tmp_path / "job.yaml").write_text(dump_job(job))
-    large = costing(tiny, 1e10)
-    assert plan_effort(read_job(tmp_path / "job.yaml"), large) == plan_effort(job, large)
+def test_the_default_effort_follows_the_workers_device(job):
+    on_cpus, on_gpus = (planned_search(job(), Hardware(4, gpus), FLOPS) for gpus in (False, True))
+    assert (on_cpus["effort"], on_gpus["effort"]) == ("standard", "thorough")
+    assert on_cpus["finetune.steps"] == on_cpus["search.candidate_steps"] == 0
+    assert on_gpus["finetune.steps"] > on_gpus["search.candidate_steps"] > 0
 
 
-def test_a_run_of_format_1_goes_on_with_its_probes_and_its_repair(tiny_job, tiny):
-    effort = format_1_effort(read_job(tiny_job), costing(tiny, 1e12))
-    assert (effort.screening_repair, effort.probes, effort.gives_up) == ("quick", 6, False)
+@pytest.mark.parametrize("effort", ["quick", "standard"])
+def test_a_lower_effort_is_the_same_on_any_workers(job, effort):
+    job = job(f"effort={effort}")
+    one, many = (planned_search(job, each, FLOPS) for each in (Hardware(), Hardware(64, True)))
+    assert one == many
+    assert (one["search.episodes"] == 0) == (effort == "quick")
+
+
+def test_thorough_does_more_on_more_workers(job):
+    few, many = (planned_search(job("effort=thorough"), Hardware(n), FLOPS) for n in (2, 64))
+    for key in ("finetune.steps", "search.candidate_steps", "search.episodes", "search.lag"):
+        assert many[key] > few[key], key
+    assert many["search.lag"] >= 64
+
+
+def test_thorough_trains_no_model_that_cannot_be_trained_or_is_not_to_be(job):
+    untrainable = planned_search(job("effort=thorough"), Hardware(), None)
+    assert untrainable["finetune.steps"] == untrainable["search.candidate_steps"] == 0
+    refused = job("effort=thorough", "finetune.steps=0")
+    assert planned_search(refused, Hardware(), FLOPS)["search.candidate_steps"] == 0
+
+
+def test_the_jobs_own_numbers_stand(job):
+    own = job("effort=thorough", "search.episodes=5", "finetune.steps=7", "search.patience=null")
+    left = left_open(own, planned_search(own, Hardware(), FLOPS))
+    assert left.keys() == {"search.candidate_steps", "search.lag"}
+
+
+def test_quick_with_episodes_is_a_contradiction(job):
+    with pytest.raises(InputError, match="runs no episodes"):
+        job("effort=quick", "search.episodes=5")

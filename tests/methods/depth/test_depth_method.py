@@ -34,7 +34,7 @@ def test_costs_are_exact_beside_the_other_methods(kind, tmp_path):
     for odd in (0, 1):
         values = np.array([random.choice(slot.values) for slot in space.slots])
         values[depth] = (np.arange(len(depth)) + odd) % 2
-        built, cost = build(evaluator, values, "quick")[0], space.cost(values)
+        built, cost = build(evaluator, values, "sequential")[0], space.cost(values)
         assert cost["flops"] == count_flops(built, evaluator.workload.example)
         assert (cost["params"], cost["bytes"]) == (count_params(built), weight_bytes(built))
 
@@ -42,7 +42,7 @@ def test_costs_are_exact_beside_the_other_methods(kind, tmp_path):
 def test_later_layers_stand_in_for_a_removed_block():
     evaluator = evaluator_of(resnet(), noise(3, 8, 8), compress=["depth"])
     values = [int(slot.name != "layer2.1") for slot in evaluator.workload.space.slots]
-    assert divergence(evaluator, values, "quick") < 0.3 * divergence(evaluator, values, "none")
+    assert divergence(evaluator, values, "sequential") < 0.3 * divergence(evaluator, values, "none")
 
 
 def test_a_language_model_that_lost_its_first_attention_loads_and_generates(tmp_path):

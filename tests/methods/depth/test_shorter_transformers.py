@@ -10,7 +10,7 @@ from automl.methods.depth.branches import find_branches
 from automl.methods.depth.proof import prove_branches
 from automl.models import edits
 from automl.models.cloning import clone_model
-from automl.models.edits import apply_edit, removed_blocks
+from automl.models.edits import Remove, apply_edit, edits_of
 from automl.models.huggingface import make_compressible
 
 TOKENS = torch.tensor([[0, 0, 5, 9, 4], [7, 3, 8, 6, 11]])
@@ -63,7 +63,8 @@ def test_a_shorter_model_generates_the_same_with_its_cache(kind, whole_blocks):
         expected = generated(model, use_cache=False, **options)
         assert generated(loaded, use_cache=True, **options) == expected
     assert generated(model) != generated(original)
-    assert bool(removed_blocks(loaded)) == whole_blocks
+    left = {each.leaves for each in edits_of(loaded) if isinstance(each, Remove)}
+    assert ("identity" in left) == whole_blocks
 
 
 def test_the_proof_sees_a_cache_that_falls_behind(monkeypatch):

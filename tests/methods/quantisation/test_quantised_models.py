@@ -308,7 +308,7 @@ def test_damaged_or_newer_packed_weights_are_explained(applied, tmp_path):
     ],
 )
 def test_a_search_fine_tunes_candidates_within_the_budget(
-    shared_ray, tiny_job, tmp_path, method, budget, share
+    tiny_job, tmp_path, method, budget, share
 ):
     result = automl.search(
         tiny_job,

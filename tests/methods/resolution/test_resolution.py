@@ -78,7 +78,7 @@ def test_costs_are_exact_beside_the_other_methods(model):
     evaluator = evaluator_of(model(), images(), compress=methods)
     space, random = evaluator.workload.space, np.random.default_rng(0)
     sides = space.slots[0].values[[1, -3, -2]]
-    for side, repair in zip(sides, ("cached", "quick", "sequential"), strict=True):
+    for side, repair in zip(sides, ("none", "cached", "sequential"), strict=True):
         values = [side, *(random.choice(slot.values) for slot in space.slots[1:])]
         built, cost = build(evaluator, values, repair)[0], space.cost(values)
         assert cost["flops"] == count_flops(built, evaluator.workload.example)

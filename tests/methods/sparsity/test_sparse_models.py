@@ -61,7 +61,7 @@ def test_each_repair_beats_the_one_below(tiny_job):
 def test_costs_are_those_of_the_built_model_and_its_file_gives_it_back(tiny_job, sections):
     evaluator, random = evaluator_of(tiny_job, **sections), np.random.default_rng(0)
     space, inputs = evaluator.workload.space, evaluator.workload.example.inputs
-    for repair in ("none", "cached", "quick"):
+    for repair in ("none", "cached", "sequential"):
         values = [int(random.choice(slot.values)) for slot in space.slots]
         model, cost = build(evaluator, values, repair)[0], space.cost(values)
         assert weight_bytes(model) == cost["bytes"]
@@ -179,7 +179,6 @@ def test_sparse_integer_weights_run_in_onnx_runtime_after_fine_tuning(tiny_job, 
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("shared_ray")
 def test_the_sparsity_reward_needs_no_budget(tiny_job, tmp_path):
     automl.search(tiny_job, out=tmp_path / "run", search={"reward": "sparsity"}, **SPARSE, **QUIET)
     figures = json.loads((tmp_path / "run" / "result.json").read_text())
