@@ -12,7 +12,12 @@ from automl.errors import InputError
 from automl.latency.prediction import LatencyModel
 from automl.latency.profiling import identity_fields, plan_profile, precisions, smallest_plan
 from automl.latency.runtimes import is_this_machine, require_device
-from automl.latency.widths import with_fast_widths, with_round_widths
+from automl.latency.widths import (
+    only_integers,
+    with_fast_integers,
+    with_fast_widths,
+    with_round_widths,
+)
 from automl.methods.space import Space
 from automl.runs.latency import LATENCY_FILE, LatencyTable
 from automl.runs.result import LatencyBasis
@@ -81,7 +86,9 @@ def timed_space(
     else:
         table = _measured(job, task, space, tracker)
     _require_fitting(table, job, task, space)
-    timed = with_fast_widths(space.timed(LatencyModel(table, space)))
+    has_float = all("float" in each for each in table.layers.values())
+    timed = space.timed(LatencyModel(table, space))
+    timed = with_fast_widths(with_fast_integers(timed) if has_float else only_integers(timed))
     return TimedSpace(timed, table, is_this_machine(table.machine, job.latency))
 
 

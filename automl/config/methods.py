@@ -79,7 +79,8 @@ class QuantisationSettings(_Bounded):
     """What `bits` and `codebook` share: the bit widths allowed, and how weights are rounded."""
 
     min: Width = MIN_BITS
-    max: Width = MAX_BITS
+    max: WidthOrFloat = MAX_BITS
+    """At 32, the search may also leave any layer in float."""
     first_and_last: WidthOrFloat | Literal["search", "auto"] = "auto"
     bounds: dict[str, WidthBounds] = Field(default_factory=dict)
     pins: dict[str, WidthOrFloat] = Field(default_factory=dict)

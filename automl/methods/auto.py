@@ -6,7 +6,7 @@ from typing import Any
 
 from automl.analysis.counting import count_params
 from automl.analysis.layers import Layer, find_layers
-from automl.config.methods import MAX_BITS
+from automl.config.methods import FLOAT_BITS, MAX_BITS
 from automl.config.schema import Job
 from automl.errors import InputError
 from automl.methods.budgeted import lowest_cost
@@ -76,8 +76,9 @@ def _with_methods(job: Job, methods: Sequence[str], layers: Sequence[Layer]) -> 
         flops = [(each.size * each.positions, each.kind == "linear") for each in layers]
         is_linear = 2 * sum(own for own, linear in flops if linear) > sum(own for own, _ in flops)
         job = _with_defaults(job, "bits", activations="dynamic" if is_linear else MAX_BITS)
+        job = _with_defaults(job, "bits", max=FLOAT_BITS)
         if limited.isdisjoint({"bytes", "bits", "bitops"}):  # Fewer bits would be no faster.
-            job = _with_defaults(job, "bits", min=job.bits.max)
+            job = _with_defaults(job, "bits", min=min(job.bits.max, MAX_BITS))
     elif "bits" in methods and "bitops" in limited:
         job = _with_defaults(job, "bits", activations="search")
     return job

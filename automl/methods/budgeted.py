@@ -96,7 +96,8 @@ class BudgetedSpace:
 
 
 def _joined(slots: Sequence[Slot]) -> Slot:
-    return replace(slots[0], layers=tuple(name for slot in slots for name in slot.layers))
+    layers = dict.fromkeys(name for slot in slots for name in slot.layers)
+    return replace(slots[0], layers=tuple(layers))
 
 
 def lowest_cost(space: Space) -> dict[str, float]:

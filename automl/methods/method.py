@@ -38,7 +38,7 @@ class Slot:
     frozen: str | None = None
     """Why the slot can only take its full value."""
     follows: str | None = None
-    """An earlier slot of its method whose value it takes, as an export format may demand."""
+    """An earlier slot of its method whose value it takes, as a kernel or a format may demand."""
     removes: bool = False
     """Whether its lower value takes its layers out, and all their other slots' errors with them."""
     factorises: bool = False

@@ -76,7 +76,7 @@ class TensorTypes:
         sizes = [size for size, kind in types.items() if kind.bits in slot.values]
         if not types:
             frozen = f"its rows are no multiple of {SMALL_BLOCK}, which every GGUF type needs"
-        if frozen or FLOAT_BITS in slot.values:
+        if frozen or slot.values[0] == FLOAT_BITS:
             sizes = [_FLOAT_SIZE]
         if not sizes:
             raise InputError(

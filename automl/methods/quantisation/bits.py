@@ -17,14 +17,17 @@ from automl.methods.cost import Plan
 from automl.methods.method import MethodStats, Slot
 from automl.methods.quantisation.activations import DynamicActivation, QuantisedActivation
 from automl.methods.quantisation.sites import Outlet, Site, find_sites, measure_ranges
-from automl.methods.quantisation.weight_method import WeightMethod, listed
+from automl.methods.quantisation.weight_method import HARM, WeightMethod, listed
 from automl.methods.quantisation.weights import GridWeights, GroupWeights
 from automl.models.edits import Factorise
 from automl.repair.candidate import Candidate
+from automl.repair.least_squares import norm_scale
 from automl.runs.policy import Choice
 from automl.task.task import Task
 
 _ACTIVATION_RANGE_BYTES = 8
+_FLOAT_LAYERS_SHOWN = 40
+_RESULT = "{}:result"
 _WIDEST_UNSATURATED = 5
 """Up to this width, a grid's integers are small enough anyway."""
 
@@ -95,18 +98,34 @@ class Bits(WeightMethod):
         return {**ranges, **super().calibrate(model, statistics, samples)}
 
     def _harms(self, model: nn.Module, statistics: Statistics) -> dict[str, float]:
+        """With what a unit of squared error does in each layer's input, and in its result."""
         harms = super()._harms(model, statistics)
-        for layer in [name for name in self._inputs if name in statistics]:
-            weight = model.get_submodule(layer).get_parameter("weight")
-            importance = statistics[layer].importance
-            gains = weight.detach().flatten(1).float().square().sum(1).to(importance.device)
-            harms[self._inputs[layer].name] = float(importance @ gains)
+        for layer in self._layers:
+            if layer.name in self._inputs and layer.name in statistics:
+                importance = statistics[layer.name].importance
+                weight = model.get_parameter(layer.weight_name).detach()
+                gains = weight.flatten(1).float().square().sum(1).to(importance.device)
+                harms[self._inputs[layer.name].name] = float(importance @ gains)
+                if (scale := norm_scale(model, layer)) is not None:
+                    importance = importance / scale.to(importance).square().clamp_min(1e-30)
+                harms[_RESULT.format(layer.name)] = float(importance.sum())
         return harms
 
+    def errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
+        """An input's slot also answers for the results that its layer then holds in 8 bits."""
+        errors, [layer] = super().errors(slot, method_stats), slot.layers
+        if slot.name != layer:
+            own = (each.site.name for each in self._outlets if each.layer == layer)
+            noise = sum(float(method_stats[name][MAX_BITS, 2]) for name in own)
+            errors += noise * float(method_stats.get(HARM.format(_RESULT.format(layer)), 0.0))
+        return errors * (slot.values < FLOAT_BITS)
+
     def _relative_errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
-        if slot.name not in method_stats:
-            return super()._relative_errors(slot, method_stats)
-        return np.asarray(method_stats[slot.name][:, 2].cpu(), dtype=float)[slot.values]
+        if slot.name in method_stats:
+            errors = np.asarray(method_stats[slot.name][:, 2].cpu(), dtype=float)
+            return errors[np.minimum(slot.values, MAX_BITS)]
+        is_reduced = self._reduces_range and slot.name in self._inputs
+        return np.asarray(0.25 ** np.minimum(slot.values, MAX_BITS - is_reduced), dtype=float)
 
     def apply(
         self, choices: Sequence[Choice], candidate: Candidate, method_stats: MethodStats
@@ -204,4 +223,5 @@ class Bits(WeightMethod):
                 else "convolutions, linear layers and residual sums"
             )
             others = f"operations other than {kinds}"
-            yield f"Computed in float in model.onnx: {listed([*in_float, others])}."
+            names = listed([*in_float, others], _FLOAT_LAYERS_SHOWN)
+            yield f"Computed in float in model.onnx: {names}."

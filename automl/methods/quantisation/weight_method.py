@@ -35,7 +35,7 @@ from automl.task.task import Task
 
 _NAMES_SHOWN = 6
 LANGUAGE_GROUP = 64
-_HARM = "{}/harm"
+HARM = "{}/harm"
 """Among the method's stats: the factor that makes a slot's errors comparable with the others'."""
 
 _Amounts = NDArray[np.float64]
@@ -59,9 +59,10 @@ def without_auto(
     is_language = is_language_model(model, layers)
     # Integer kernels take no groups.
     takes_groups = job.bits.activations == FLOAT_BITS and _cuts_keep(LANGUAGE_GROUP, job)
+    searches_edges = is_language or settings.max == FLOAT_BITS
     chosen = {
         "range": LANGUAGE_GROUP if is_language and takes_groups else "channel",
-        "first_and_last": "search" if is_language else MAX_BITS,
+        "first_and_last": "search" if searches_edges else MAX_BITS,
     }
     left = {key: value for key, value in chosen.items() if getattr(settings, key) == "auto"}
     return settings.model_copy(update=left)
@@ -76,28 +77,35 @@ def bit_slots(
     method: str,
     settings: QuantisationSettings,
     wanted: Mapping[str, tuple[str, int | None]],
-    edges: Sequence[str],
+    layers: Sequence[str],
 ) -> list[Slot]:
     """The slots with their allowed bits.
 
-    `wanted` gives each slot's layer, and its bits if those are not to be searched. `edges` are the
-    first and the last layer.
+    `wanted` gives each slot's layer or matrix, and its bits if those are not to be searched.
     """
     bounds = _matches(f"{method}.bounds", settings.bounds, wanted)
     pins = _matches(f"{method}.pins", settings.pins, wanted)
-    slots = []
+    slots, edges = dict[str, Slot](), (*layers[:1], *layers[-1:])
     for name, (layer, fixed) in wanted.items():
-        if layer in edges and name not in bounds and isinstance(settings.first_and_last, int):
-            fixed = settings.first_and_last
-        fixed = pins.get(name, fixed)
         own = bounds[name].model_dump(exclude_none=True) if name in bounds else {}
         low, high = own.get("min", settings.min), own.get("max", settings.max)
         if low > high:
             raise InputError(f"{method}.bounds: {name} has a min of {low} above its max of {high}.")
-        values = np.arange(low, high + 1) if fixed is None else np.array([fixed])
-        positions = np.minimum(values / MAX_BITS, 1.0)
-        slots.append(Slot(method, name, (layer,), FLOAT_BITS, values, positions))
-    return slots
+        values = list(range(low, min(high, MAX_BITS) + 1)) if fixed is None else [fixed]
+        # A matrix gains no speed in float, and loses next to nothing at 8 bits.
+        values += [FLOAT_BITS] * (high == FLOAT_BITS and layer in layers)
+        follows, weights = None, slots[layer].values.tolist() if layer in slots else []
+        if name in pins:
+            values = [pins[name]]
+        elif layer in edges and name not in bounds and isinstance(settings.first_and_last, int):
+            values = [settings.first_and_last]
+        elif values == [MAX_BITS, FLOAT_BITS] and weights and set(weights) <= set(values):
+            values, follows = weights, layer  # An integer kernel needs both, or neither is of use.
+        positions = np.minimum(np.array(values) / (MAX_BITS + (high == FLOAT_BITS)), 1.0)
+        slots[name] = Slot(
+            method, name, (layer,), FLOAT_BITS, np.array(values), positions, follows=follows
+        )
+    return list(slots.values())
 
 
 def _matches(key: str, settings: Mapping[str, Setting], names: Iterable[str]) -> dict[str, Setting]:
@@ -154,8 +162,7 @@ class WeightMethod:
         self._settings, self._layers, self._trains = settings, layers, job.delivery_steps > 0
         wanted = {**{layer.name: (layer.name, None) for layer in layers}, **other_slots}
         wanted |= {matrix.name: (matrix.name, None) for matrix in self._matrices}
-        edges = [layer.name for layer in (*layers[:1], *layers[-1:])]
-        self.slots = bit_slots(self.name, settings, wanted, edges)
+        self.slots = bit_slots(self.name, settings, wanted, [layer.name for layer in layers])
         self._kernels = np.array([layer.kernel for layer in layers])
         self._folds = np.array([settings.fold_norms and bool(layer.norm) for layer in layers], bool)
         self._rows = np.array([layer.weight_shape[0] for layer in layers])
@@ -218,10 +225,8 @@ class WeightMethod:
             return {}
         # A slot that has no statistics is taken to be as sensitive as the worst that has.
         worst = max(harms.values())
-        return {
-            _HARM.format(slot.name): torch.tensor(harms.get(slot.name, worst) / mean)
-            for slot in self.slots
-        }
+        harms = dict.fromkeys((slot.name for slot in self.slots), worst) | harms
+        return {HARM.format(name): torch.tensor(harm / mean) for name, harm in harms.items()}
 
     def _harms(self, model: nn.Module, statistics: Statistics) -> dict[str, float]:
         """For the slots that the statistics describe, the factor of `_relative_errors`."""
@@ -247,7 +252,7 @@ class WeightMethod:
         return float((statistics.importance * by_row).view(layer.groups, -1).sum(1) @ costs)
 
     def errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
-        harm = float(method_stats.get(_HARM.format(slot.name), 1.0))
+        harm = float(method_stats.get(HARM.format(slot.name), 1.0))
         return harm * self._relative_errors(slot, method_stats)
 
     def _relative_errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
@@ -309,11 +314,11 @@ class WeightMethod:
         return require_width(slot.name, ratio)
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str], shown: int = _NAMES_SHOWN) -> str:
     """The names for a sentence, with a long list cut short."""
-    if len(names) <= _NAMES_SHOWN + 1:
+    if len(names) <= shown + 1:
         return ", ".join(names)
-    return f"{', '.join(names[:_NAMES_SHOWN])} and {len(names) - _NAMES_SHOWN} more"
+    return f"{', '.join(names[:shown])} and {len(names) - shown} more"
 
 
 class Codebooks(WeightMethod):
