@@ -9,6 +9,13 @@ from stored_runs import IN_PROCESS, RELEASES, job, read_json, unpack
 import automl
 
 RELEASED = read_json(RELEASES[-1] / "surface.json")
+GONE = (
+    "effort.finalists",
+    "effort.screening_repair",
+    "search.screening_rewards.uniform",
+    "uniform.",
+)
+"""Keys whose mechanisms have gone since, and the changelog says so."""
 
 
 @pytest.fixture
@@ -26,7 +33,8 @@ def assert_takes_the_same_calls(now, released):
 
 
 def missing(now, released):
-    return {name: lost for name, keys in released.items() if (lost := set(keys) - set(now[name]))}
+    kept = {name: {k for k in keys if not k.startswith(GONE)} for name, keys in released.items()}
+    return {name: lost for name, keys in kept.items() if (lost := keys - set(now[name]))}
 
 
 @pytest.mark.parametrize("name", RELEASED["names"])

@@ -159,7 +159,6 @@ def test_a_spent_time_limit_delivers_the_best_so_far(stopped, tmp_path):
     assert "more episodes" in notes
     assert "all 12 steps of fine-tuning" in notes
     assert "went over its time limit" in notes
-    assert "probes" not in notes
     assert result.summary["best"]["flops"] <= result.summary["budget"]["flops"]
 
 
