@@ -3,6 +3,7 @@
 Ray takes longer to start than a small job takes in all, so it is imported only if it is needed.
 """
 
+import gc
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -111,11 +112,12 @@ class SearchPool(Pool):
 
         self._announce()
         job, deadline, self._pool = self._job, self._deadline, None
+        gc.collect()
         torch.cuda.empty_cache()
         demand = self._stack.enter_context(ray_session(job, self._address))
         pool = RayPool(*self._for_ray, demand, job.workers, deadline.observe, self._log)
         self._pool, self._for_ray = self._stack.enter_context(pool), None
-        release_freed_memory()
+        release_freed_memory(always=True)
         self.devices = lambda: pool.devices
         deadline.workers = min(demand.count(live_nodes()), number(job.search.lag))
         deadline.threads = job.workers.threads_each

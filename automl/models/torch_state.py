@@ -59,12 +59,13 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, _spare_bytes() // 2)
 
 
-def release_freed_memory() -> None:
+def release_freed_memory(*, always: bool = False) -> None:
     """Returns the holes that heavy work left in the heap, once they might raise a peak that counts.
 
-    Faulting them in again took a fifth of a repair's time.
+    Faulting them in again took a fifth of a repair's time, so `always` is for work's end.
     """
-    if platform.libc_ver()[0] == "glibc" and psutil.Process().memory_info().rss > _spare_bytes():
+    is_large = always or psutil.Process().memory_info().rss > _spare_bytes()
+    if is_large and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -101,7 +101,7 @@ def perform(work: Work[R], evaluator: Evaluator) -> R:
         result = work.run(evaluator)
     if time.monotonic() - started > _HEAVY_SECONDS:
         gc.collect()  # Traced graphs have cycles, which hold copies of the model.
-        release_freed_memory()
+        release_freed_memory(always=True)
     return result
 
 
