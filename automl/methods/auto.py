@@ -8,6 +8,7 @@ from automl.analysis.counting import count_params
 from automl.analysis.layers import Layer, find_layers
 from automl.config.methods import FLOAT_BITS, MAX_BITS
 from automl.config.schema import Job
+from automl.config.section import with_settings
 from automl.errors import InputError
 from automl.methods.budgeted import lowest_cost
 from automl.methods.quantisation.weight_method import LANGUAGE_GROUP, is_language_model
@@ -41,8 +42,15 @@ def auto_space(
     methods = _picked(wanted)
     if is_language and {"channels", "bits"} <= set(methods):  # Or its groups would not divide.
         job = _with_defaults(job, "channels", multiple=LANGUAGE_GROUP)
+    given = job
     job, space = shape(_with_methods(job, methods, layers))
     picks = [_tried(each, job, space) if each.is_picked else each for each in wanted]
+    lowest, limits = lowest_cost(space), space.limits(job.budget)
+    is_stuck = any(lowest[measure] > limit for measure, limit in limits.items())
+    is_coarse = job.latency.multiple > 1 and not {"channels", "rank"}.isdisjoint(methods)
+    if is_coarse and (is_stuck or not any(each.is_picked for each in picks)):
+        # Round widths are faster, but a narrow model may need the others.
+        return auto_space(with_settings(given, {"latency.multiple": 1}), task, refused, shape)
     return job.model_copy(update={"compress": _picked(picks)}), space.only(_picked(picks), picks)
 
 

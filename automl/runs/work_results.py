@@ -54,6 +54,7 @@ class Scores(WorkResult):
     def of(cls, score: float, smooth_score: float, divergence: float, **details: Any) -> Self:
         if not math.isfinite(score + smooth_score + divergence):
             return cls()
+        divergence = max(divergence, 0.0)  # Rounding can leave equal outputs a negative one.
         return cls(score=score, smooth_score=smooth_score, divergence=divergence, **details)
 
     def margin_from(self, other: "Scores") -> float | None:

@@ -95,3 +95,12 @@ def test_it_is_the_default_and_its_ratio_list_applies_with_the_same_job(tmp_path
     assert any(each["slot"].endswith(":input") for each in first.policy["slots"])
     again = automl.apply(model, tmp_path / "ratios.txt", progress=False, **job)
     assert again.policy == first.policy
+
+
+def test_a_model_too_narrow_for_round_widths_gets_any_width():
+    model = nn.Sequential(nn.Linear(40, 8), nn.ReLU(), nn.Linear(8, 2)).eval()
+    data = noise(40)
+    result = automl.apply(
+        model, "uniform", data=data, budget={"flops": 0.8}, export={"formats": []}, progress=False
+    )
+    assert 0 < result.summary["best"]["flops"] <= 0.8 * (40 * 8 + 8 * 2)
