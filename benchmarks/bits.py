@@ -1,6 +1,5 @@
 """Bit-width searches on ResNet-20, and 8-bit models against ONNX Runtime's own quantiser."""
 
-import json
 import statistics
 import time
 from pathlib import Path
@@ -157,28 +156,12 @@ def int8(job: Path, folder: Path) -> None:
     _against_peer(job, folder, peers, {1: 2000, 32: 100})
 
 
-def imagenet(photos: Path, folder: Path) -> None:
-    """ResNet-18, whose 8-bit kernels saturate on x86 without VNNI unless the range is reduced."""
-    source = {"source": str(photos.absolute())}
-    job = folder / "resnet18.yaml"
-    job.write_text(json.dumps({"model": {"source": "hf:timm/resnet18.a1_in1k"}, "data": source}))
-    _against_peer(job, folder, REDUCED, {1: 150, 8: 20})
-
-
 def main() -> None:
     parts = {part.__name__: part for part in (int8, untuned, tuned, agents)}
     options = parser(__doc__, cifar=True)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    options.add_argument(
-        "--imagenet",
-        action="store_true",
-        help="the data is ImageNet photos in train/ and test/: run ResNet-18, and no other part",
-    )
     given = options.parse_args()
     with workspace(given.keep) as folder:
-        if given.imagenet:
-            imagenet(given.data, folder)
-            return
         job = cifar_job(given.data, "resnet20", folder)
         for name in given.parts:
             parts[name](job, folder)

@@ -31,7 +31,9 @@ class Measured:
     """When each began, by the first word of its progress line."""
 
 
-def run_automl(*arguments: object, environment: Mapping[str, str] | None = None) -> Measured:
+def run_automl(
+    *arguments: object, environment: Mapping[str, str] | None = None, check: bool = True
+) -> Measured:
     command = [sys.executable, "-P", "-m", "automl", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile() as output:
         started, peak = time.monotonic(), 0
@@ -55,7 +57,7 @@ def run_automl(*arguments: object, environment: Mapping[str, str] | None = None)
         seconds = time.monotonic() - started
         output.seek(0)
         result = json.loads(output.read() or "{}")
-    if "error" in result or not result:
+    if check and ("error" in result or not result):
         raise subprocess.CalledProcessError(1, command)
     return Measured(result, seconds, peak, stages)
 
