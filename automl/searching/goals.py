@@ -28,8 +28,8 @@ Allocate = Callable[[BudgetedSpace], Levels]
 """A family of policies: one for any limits."""
 
 _TRIES = 4
-_FIRST_ERROR, _LEAST_ERROR = 0.02, 1e-9
-_ROOM = 0.8
+_FIRST_ERROR, _LEAST_ERROR = 0.04, 1e-9
+_ROOM = 0.7
 """A model that loses less than this share of what it may is worth making cheaper."""
 _TRADE_OFF_STEP = 3.0
 SAME_SIZE = 1.01
@@ -228,7 +228,12 @@ class WithinDrop(_Sized):
     def begin(self, planner: Planner) -> None:
         """Screens show about how much error is allowed, and builds then have to prove it."""
         error = largest_passing(
-            partial(self._screened_excess, planner), _FIRST_ERROR, math.inf, power=1, tries=_TRIES
+            partial(self._screened_excess, planner),
+            _FIRST_ERROR,
+            math.inf,
+            power=1,
+            tries=_TRIES,
+            enough=_ROOM,
         )
         test = partial(self._built_excess, planner)
         first = _FIRST_ERROR / 4**_TRIES if error is None else error
@@ -239,7 +244,7 @@ class WithinDrop(_Sized):
         best = self.race.incumbent
         if (excess := self.excess(best)) < _ROOM:
             error = max(planner.error(self._given.levels(best.values)), _LEAST_ERROR)
-            first = error * min(_ROOM / max(excess, _LEAST_ERROR), 4)
+            first = error * min(0.9 / max(excess, _LEAST_ERROR), 4)
             test = partial(self._built_excess, planner)
             largest_passing(test, first, math.inf, power=1, tries=_TRIES // 2)
 
@@ -300,7 +305,8 @@ class WithinDrop(_Sized):
             return at_most / scale / budget.within
         has_labels = self.context.workload.example.target is not None
         at_least = drop(original, scores, -1) / scale if has_labels else 0.0
-        expected = scores.expected_loss + (scores.expected_loss_margin or 0.0)
+        # About one standard error, as the estimate itself errs on the safe side.
+        expected = scores.expected_loss + (scores.expected_loss_margin or 0.0) / 2
         return max(expected, at_least) / budget.within
 
     def require_met(self) -> None:

@@ -1,8 +1,8 @@
 """How outputs are trained, scored and compared with the original model's."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -30,6 +30,8 @@ from automl.task.top_logits import (
 NO_LABEL = -100
 TEMPERATURE = 2.0
 """Of every divergence that guides a search. At 1, the few samples near a class boundary decide."""
+_TEMPERATURES = (1.0, 0.7, 1.4, 2.0, 2.8, 4.0)
+"""None is far below 1, where a model that is right on all its few samples would send it."""
 _MARGIN_SCALE = 0.5
 _MIN_PROBABILITY = 1e-30
 
@@ -130,6 +132,8 @@ class Classification:
     top: int = 1
     shifts: bool = False
     """Whether the labels are the inputs themselves, so that each output predicts the next."""
+    overconfidence: float = 1.0
+    """The temperature at which the original's probabilities match how often it is right."""
 
     higher_is_better = is_share = True
 
@@ -181,12 +185,30 @@ class Classification:
         return total / count.clamp_min(1)
 
     def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor | None:
-        """The original's probability of its own answer, less that of the new answer."""
-        if isinstance(reference, TokenReference) or self._is_large:
-            return None
-        chances = self._logits(reference).softmax(1)
-        chosen = chances.gather(1, self._logits(outputs).topk(self.top, 1).indices)
-        return (chances.topk(self.top, 1).values - chosen).sum(1).mean()
+        """Half the KL divergence, between probabilities that are as sure as they are right.
+
+        Noise of variance v in the margin between two classes changes the answers near their
+        boundary, and loses v / 4 times the margins' density there. Its divergence is twice that.
+        With more classes the divergence also counts those that change no answer, so this runs high.
+        """
+        temperature = 1.0 if isinstance(reference, TokenReference) else self.overconfidence
+        return self.divergence(outputs, reference, temperature) / temperature**2 / 2
+
+    def calibrated(self, labelled: Iterable[tuple[Any, Tensor]]) -> Self:
+        """With the `overconfidence` that best fits these outputs of the original and their labels.
+
+        This is temperature scaling (Guo et al., 2017).
+        """
+        if self._is_large:
+            return self
+        losses = torch.zeros(len(_TEMPERATURES), dtype=torch.float64)
+        for outputs, target in labelled:
+            if isinstance(outputs, TokenReference):
+                return self
+            logits, indices = self._logits(outputs), self._indices(target)
+            each = [_total_cross_entropy(logits / t, indices) for t in _TEMPERATURES]
+            losses += torch.stack(each).cpu()
+        return replace(self, overconfidence=_TEMPERATURES[int(losses.argmin())])
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         if isinstance(reference, TokenReference):

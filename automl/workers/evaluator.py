@@ -28,7 +28,7 @@ from automl.models.torch_state import autocast, release_freed_memory
 from automl.models.upcasting import Upcast
 from automl.runs.artifacts import Artifact
 from automl.runs.work_results import BatchScores, Scores, mean_and_margin
-from automl.task.objective import TEMPERATURE
+from automl.task.objective import TEMPERATURE, Classification, Objective
 from automl.task.outputs import has_nan, main_output
 from automl.task.top_logits import TokenReference
 from automl.task.user_objective import UserObjective
@@ -207,6 +207,14 @@ class Evaluator:
     def _teacher(self) -> nn.Module:
         return self.folded(share_model(self.original))
 
+    @cached_property
+    def _calibrated(self) -> Objective:
+        """The objective, told by the reward samples' labels how far to trust the original."""
+        objective = self.workload.objective
+        if not isinstance(objective, Classification) or self._reward.target is None:
+            return objective
+        return objective.calibrated((own, b.target) for b, own in self._reward_batches(None))
+
     def _reference(self, batch: Batch) -> Any:
         return self.workload.objective.reference(self._original_outputs(batch), batch)
 
@@ -277,7 +285,8 @@ class Evaluator:
                 # A language model's many tokens make its divergence steady as it is.
                 is_plain = is_test or isinstance(reference, TokenReference)
                 row[1] = objective.divergence(outputs, reference, 1.0 if is_plain else TEMPERATURE)
-                loss = objective.expected_loss(outputs, reference, batch.target is not None)
+            if reference is not None and (by_batch or is_test):
+                loss = self._calibrated.expected_loss(outputs, reference, batch.target is not None)
                 losses += [] if loss is None else [(len(batch), loss)]
             row[2] = has_nan(outputs)
             totals += row * len(batch)
