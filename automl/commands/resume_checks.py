@@ -125,8 +125,8 @@ def as_started(job: Job, store: Store) -> Job:
     if (identity := read_identity(store)) is not None:
         started_with = identity.settings
     elif (header := read_checkpoint(store)) is not None and header.state.intervals:
-        started_with = {k: v for k, v in header.facts.items() if not k.startswith("samples.")}
-        own = job_for_stopped_run(job.model_dump(exclude_unset=True), header.facts)
+        started_with = header.facts
+        own = job_for_stopped_run(job.model_dump(exclude_unset=True), started_with)
         job = job_from_mapping(own, Path.cwd())
     else:
         return job
