@@ -165,8 +165,9 @@ def test_a_crash_and_an_error_spare_the_other_trial(project, shared_ray, tmp_pat
 
     done = CliRunner().invoke(make_app(), [*arguments, *overrides, *QUICK])
 
-    assert done.exit_code == 0, done.output
-    crashed, raised, lived = json.loads(done.stdout)["trials"]
+    assert done.exit_code == 1, done.output
+    assert "2 of 3 trials failed" in json.loads(done.stdout)["error"]
+    crashed, raised, lived = sweep_summary(open_store(tmp_path / "out"))["trials"]
     assert "process died" in crashed["error"]
     assert "in the user's code" in raised["error"]
     assert lived["on_front"]
