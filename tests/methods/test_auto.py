@@ -52,7 +52,7 @@ def test_int8_needs_a_runtime_with_integer_kernels_and_the_jobs_own_settings_sta
     assert (job.channels.multiple, job.rank.multiple) == (16, 8)
     assert {tuple(slot.values) for slot in space.slots if slot.method == "bits"} == {(8, 32)}
     assert (
-        "bits" not in prepared(mlp(), noise(32), latency={"runtime": "torch"}, **timed).job.compress
+        "bits" not in prepared(mlp(), noise(32), latency={"runtime": "torch"}, **timed)[0].compress
     )
 
 
