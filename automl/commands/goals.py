@@ -30,4 +30,7 @@ def with_limits(job: Job, task: Task) -> Job:
         task.model, find_layers(task.model, task.example)
     )
     measure = "latency" if is_timed else "bytes"
-    return job if measure in job.budget.limits() else with_settings(job, {f"budget.{measure}": 1.0})
+    settings = {} if measure in job.budget.limits() else {f"budget.{measure}": 1.0}
+    if not is_timed and job.bits.first_and_last == "auto":  # The loss is measured, and not feared.
+        settings["bits.first_and_last"] = "search"
+    return with_settings(job, settings)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+_BRIEF_TOKENS = 16
+
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
@@ -80,3 +82,21 @@ def call_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def run_model(model: nn.Module | Callable[..., Any], inputs: Any) -> Any:
     args, kwargs = call_arguments(inputs)
     return model(*args, **kwargs)
+
+
+@torch.no_grad()
+def briefly(model: nn.Module, example: Batch) -> Batch:
+    """The start of each text, which takes the same paths as the whole in a fraction of the time.
+
+    It is the example itself if that is no text, or if the model needs its length.
+    """
+    inputs, mask = example.inputs, example.token_mask
+    is_text = isinstance(inputs, Mapping) and inputs.keys() <= {"input_ids", "attention_mask"}
+    if not is_text or (mask is not None and not mask[:, 0].all()):
+        return example
+    brief = Batch(inputs).map(lambda each: each[:, :_BRIEF_TOKENS].contiguous())
+    try:
+        run_model(model, brief.inputs)
+    except Exception:  # The model's own code may raise anything.
+        return example
+    return brief

@@ -125,8 +125,3 @@ class Format:
     def open(self, folder: Path, device: torch.device, threads: int) -> Runner:
         """Loads what `write` left in the folder, which may be deleted once this returns."""
         raise NotImplementedError
-
-
-def with_settings(job: Job, section: str, **settings: Any) -> Job:
-    """The job with other values in one section, for `Format.adapt`."""
-    return job.model_copy(update={section: getattr(job, section).model_copy(update=settings)})

@@ -96,8 +96,8 @@ def _with_defaults(job: Job, name: str, **settings: Any) -> Job:
     """Changes only the settings that have their default."""
     section = getattr(job, name)
     fields = type(section).model_fields
-    free = {k: v for k, v in settings.items() if getattr(section, k) == fields[k].default}
-    return job.model_copy(update={name: section.model_copy(update=free)})
+    free = (key for key in settings if getattr(section, key) == fields[key].default)
+    return with_settings(job, {f"{name}.{key}": settings[key] for key in free})
 
 
 def _limited(job: Job) -> set[str]:

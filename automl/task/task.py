@@ -11,7 +11,7 @@ from torch import nn
 
 from automl.config.schema import Job
 from automl.config.task import SCORES, TaskSettings
-from automl.data.batch import Batch, run_model, tensors_in
+from automl.data.batch import Batch, briefly, run_model, tensors_in
 from automl.data.loading import Data
 from automl.data.splits import Split, skim
 from automl.errors import AutomlError, InputError
@@ -42,7 +42,7 @@ class Task:
 
     @cached_property
     def randomness_warning(self) -> str | None:
-        return randomness_warning(self.model, self.example)
+        return randomness_warning(self.model, briefly(self.model, self.example))
 
     def draw(self, split: Split, wanted: int) -> Batch:
         """Up to `wanted` random samples, decoded; fewer where they would fill the memory."""

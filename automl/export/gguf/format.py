@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from automl.config.methods import FLOAT_BITS
 from automl.config.schema import Job
+from automl.config.section import with_settings
 from automl.errors import InputError
-from automl.export.format import ExportSource, Format, Runner, with_settings
+from automl.export.format import ExportSource, Format, Runner
 from automl.export.gguf.architecture import Architecture, StoredTensor, require_convertible
 from automl.export.gguf.runner import LlamaRunner
 from automl.export.gguf.vocabulary import vocabulary_of
@@ -64,7 +65,7 @@ class Gguf(Format):
         config: Any = task.model.config
         takes_k_types = math.gcd(config.hidden_size, config.intermediate_size) % SUPER_BLOCK == 0
         block = SUPER_BLOCK if takes_k_types and job.channels.multiple == 1 else SMALL_BLOCK
-        return with_settings(job, "channels", multiple=math.lcm(job.channels.multiple, block))
+        return with_settings(job, {"channels.multiple": math.lcm(job.channels.multiple, block)})
 
     def fit(self, job: Job, task: Task, space: Space) -> None:
         model: Any = task.model

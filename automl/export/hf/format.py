@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from automl.config.inputs import ModelSettings
 from automl.config.methods import FLOAT_BITS
 from automl.config.schema import Job
+from automl.config.section import with_settings
 from automl.config.task import TaskSettings
 from automl.data.batch import Batch, run_model
 from automl.errors import InputError, import_extra
-from automl.export.format import ExportSource, Format, Runner, with_settings
+from automl.export.format import ExportSource, Format, Runner
 from automl.export.hf.compressed_tensors import is_dequantised_on_load, quantisable_modules
 from automl.export.hf.folder import own_state, pooling_files, save_model
 from automl.export.hf.size import FolderSize
@@ -69,7 +70,7 @@ class HuggingFace(Format):
         if job.bits.range == "auto":
             rows = math.gcd(*(each.shape[1] for each in model.parameters() if each.ndim == 2))
             size = next((each for each in _GROUP_SIZES if rows % each == 0), _GROUP_SIZES[-1])
-            job = with_settings(job, "bits", range=size)
+            job = with_settings(job, {"bits.range": size})
         if not isinstance(job.bits.range, int):
             raise InputError(
                 f"The hf format stores groups with a whole zero point, which bits.range="
@@ -77,8 +78,8 @@ class HuggingFace(Format):
             )
         multiple = math.lcm(job.channels.multiple, job.bits.range)
         if job.bits.first_and_last == "auto" and is_dequantised_on_load(model):
-            job = with_settings(job, "bits", first_and_last="search")
-        return with_settings(job, "channels", multiple=multiple)
+            job = with_settings(job, {"bits.first_and_last": "search"})
+        return with_settings(job, {"channels.multiple": multiple})
 
     def fit(self, job: Job, task: Task, space: Space) -> None:
         model = task.model

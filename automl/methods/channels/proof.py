@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from automl.analysis.dataflow import operation_name
 from automl.analysis.layers import LAYER_OPERATIONS, TRANSPOSED, Layer
-from automl.data.batch import Batch, run_model, tensors_in
+from automl.data.batch import Batch, briefly, run_model, tensors_in
 from automl.errors import first_line
 from automl.methods.channels.cutting import Cut, cut_channels, removed_indices
 from automl.methods.channels.flow import Axis
@@ -202,7 +202,7 @@ def proved_groups(model: nn.Module, layers: Sequence[Layer], example: Batch) -> 
         if all(group.frozen for group in groups):
             raise
         return groups
-    return prove_groups(Prover(model, example), found)
+    return prove_groups(Prover(model, briefly(model, example)), found)
 
 
 def _groups_in_parts(model: nn.Module, layers: Sequence[Layer], example: Batch) -> list[Group]:

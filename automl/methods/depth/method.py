@@ -1,6 +1,6 @@
 """Depth pruning as a method: a slot is a residual branch or a block, kept (1) or removed (0)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -13,7 +13,7 @@ from torch import nn
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
 from automl.config.schema import Job
-from automl.data.batch import Batch
+from automl.data.batch import Batch, briefly
 from automl.errors import InputError
 from automl.methods.cost import Plan
 from automl.methods.depth.branches import Branch, find_branches
@@ -27,7 +27,6 @@ from automl.runs.policy import Choice
 from automl.task.task import Task
 
 _REMOVED, _KEPT = 0, 1
-_TOKENS = 16
 _WHOLE_BLOCK_FORMATS = frozenset({"hf", "gguf"})
 
 
@@ -50,7 +49,7 @@ class Depth:
         if self._unit == "auto":
             self._unit = "block" if _WHOLE_BLOCK_FORMATS & set(job.export.formats) else "branch"
         self.unit = "blocks" if self._unit == "block" else "branches"
-        example = _few_tokens(task.example) if layers[-1].positions > _TOKENS else task.example
+        example = briefly(task.model, task.example)
         found = find_branches(task.model, example, whole_blocks=self._unit == "block")
         proved = prove_branches(task.model, example, found)
         for index, branch in enumerate(proved):
@@ -132,15 +131,6 @@ class Depth:
 
     def from_ratio(self, slot: Slot, ratio: float) -> int:
         return _require_binary(slot.name, ratio)
-
-
-def _few_tokens(example: Batch) -> Batch:
-    """The start of each text, which takes the same paths as the whole in a fraction of the time."""
-    inputs, mask = example.inputs, example.token_mask
-    is_text = isinstance(inputs, Mapping) and inputs.keys() <= {"input_ids", "attention_mask"}
-    if not is_text or (mask is not None and not mask[:, 0].all()):
-        return example
-    return Batch(inputs).map(lambda each: each[:, :_TOKENS].contiguous())
 
 
 def _neighbours(branch: Branch, layers: Sequence[Layer]) -> list[str]:
