@@ -56,7 +56,7 @@ class Bench(Lab):
     def exported(self, model: nn.Module, example: Batch) -> bytes:
         layers = layers_of(model, self.context.space.layers)
         files, failures = write_formats(
-            ExportSource(model, layers, example, self.job.export), [ONNX]
+            ExportSource(model, layers, example, self.job.export, model is self.task.model), [ONNX]
         )
         assert not failures, failures
         return files[ONNX.name][ONNX.path].read()

@@ -38,6 +38,8 @@ class ExportSource:
     layers: Sequence[Layer]
     example: Batch
     settings: ExportSettings
+    is_plain: bool = False
+    """Whether to write only what the format's usual exporter would: the baseline of a speed-up."""
 
     @property
     def blank(self) -> Batch:

@@ -1,6 +1,7 @@
 """The ONNX format, run by ONNX Runtime where that is installed."""
 
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from automl.export.onnx_graph import onnx_graph, save_graph
 from automl.export.onnx_guards import Guards
 from automl.export.onnx_kernels import use_kernels, uses_n_bit
 from automl.export.onnx_size import OnnxSize
+from automl.export.onnx_speed import speed_up
 from automl.export.usage import Usage
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import Slot
@@ -69,7 +71,10 @@ class Onnx(Format):
         """Writes a file that is right at each size that it takes, or raises."""
         program, free = lowered.program, lowered.traced.free
         guards = Guards.of(program)
-        graph = onnx_graph(program, source.settings.opset)
+        # A file in float is not worth tying to ONNX Runtime, unless the job says so.
+        is_worth = source.settings.ort_operators is True or bool(attachments_of(source.model))
+        rewrite = partial(speed_up, ort_operators=is_worth and _allows_ort_operators(source))
+        graph = onnx_graph(program, source.settings.opset, None if source.is_plain else rewrite)
         guards.add_to(graph)
         save_graph(graph, folder / self.path)
         unproven = list(free)
@@ -89,13 +94,11 @@ class Onnx(Format):
         dtypes = dtypes_of(source.model)
         if not attachments_of(source.model) and dtypes == Dtypes():
             return source
-        model, n_bit = share_model(source.model), uses_n_bit(source.model, source.settings)
-        if source.settings.ort_operators == "auto" and _is_symmetric(model):
-            n_bit = False
+        model = share_model(source.model)
         factors = fold_norms(model, source.layers) if attachments_of(model) else {}
         for attachment in attachments_of(model):
             attachment.lower(self.name, model, source.model, factors)
-        use_kernels(model, n_bit=n_bit)
+        use_kernels(model, n_bit=_allows_ort_operators(source))
         _keep_half_weights(model, dtypes)
         example = source.example
         if dtypes.usual in _OWN_INPUT_TYPES:
@@ -146,9 +149,11 @@ class Onnx(Format):
         return run
 
 
-def _is_symmetric(model: nn.Module) -> bool:
-    """Whether it is meant for TensorRT, which has none of ONNX Runtime's own operators."""
-    return any(getattr(each, "symmetric", False) for each in attachments_of(model))
+def _allows_ort_operators(source: ExportSource) -> bool:
+    """A symmetric model is meant for TensorRT, which has none of ONNX Runtime's own operators."""
+    is_symmetric = any(getattr(each, "symmetric", False) for each in attachments_of(source.model))
+    is_ruled_out = is_symmetric and source.settings.ort_operators == "auto"
+    return not is_ruled_out and uses_n_bit(source.model, source.settings)
 
 
 def _keep_half_weights(model: nn.Module, dtypes: Dtypes) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -24,8 +25,11 @@ _SYNONYMS = {
 }
 
 
-def onnx_graph(program: ExportedProgram, opset: int) -> Any:
-    """An optimised `onnx_ir.Model`, with named axes and nothing about this machine."""
+def onnx_graph(program: ExportedProgram, opset: int, rewrite: Callable[[Any], None] | None) -> Any:
+    """An optimised `onnx_ir.Model`, with named axes and nothing about this machine.
+
+    `rewrite` gets it while all its values still have their shapes.
+    """
     from onnxscript.optimizer import optimize_ir
 
     options: dict[str, Any] = {"output_names": _output_names(program), "opset_version": opset}
@@ -40,6 +44,8 @@ def onnx_graph(program: ExportedProgram, opset: int) -> Any:
         optimize_ir(exported.model, num_iterations=1, should_fold=_leaves_weights_compact)
     _look_up_before_widening(exported.model.graph)
     _name_axes(exported.model, program)
+    if rewrite:
+        rewrite(exported.model)
     _shorten_unpacking(exported.model.graph)
     _drop_metadata(exported.model.graph)
     return exported.model

@@ -44,10 +44,9 @@ class Export(Work[Exported]):
         if not formats:
             return Exported(flops=None, failures={})
         model = moved(evaluator.restore(self.weights), torch.device("cpu"))
-        source = ExportSource(
-            model, layers_of(model, workload.space.layers), workload.example, settings
-        )
-        if self.weights is None:
+        layers, is_original = layers_of(model, workload.space.layers), self.weights is None
+        source = ExportSource(model, layers, workload.example, settings, is_plain=is_original)
+        if is_original:
             formats = [each for each in formats if _is_compared(each, workload.job, model)]
         written, failures = write_formats(source, formats)
         return Exported(
