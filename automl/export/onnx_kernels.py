@@ -53,11 +53,14 @@ def use_kernels(model: nn.Module, *, n_bit: bool) -> None:
         quantisers = [dynamic[each] for each in modules if each in dynamic]
         is_multiplied = any(isinstance(each, nn.Linear) for each in modules)
         kernel: _DynamicInt8 | _NBit
-        if quantisers and _has_row_steps(form):
+        is_plain_table = not is_multiplied and form.indices.bits == MAX_BITS
+        if (quantisers or is_plain_table) and _has_row_steps(form):
             kernel = _DynamicInt8(form, is_table=len(quantisers) < len(modules))
             for each in quantisers:
                 each.mode = "off"
-        elif (n_bit or not is_multiplied) and (block := _block_size(form)):
+        elif (
+            (n_bit or not is_multiplied) and form.smoothing is None and (block := _block_size(form))
+        ):
             kernel = _NBit(form, block, is_multiplied)
         else:
             continue
@@ -188,14 +191,17 @@ class _DynamicInt8(nn.Module):
 
     codes: Tensor
     steps: Tensor
+    smoothing: Tensor | None
 
     def __init__(self, form: PackedGrid, is_table: bool) -> None:
         super().__init__()
         codes, self.is_table = form.codes().view(form.shape).to(torch.int8), is_table
         self.register_buffer("codes", codes if is_table else codes.T.contiguous())
         self.register_buffer("steps", _row_steps(form)[:, 0].float())
+        self.register_buffer("smoothing", form.smoothing)
 
     def multiply(self, inputs: Tensor) -> Tensor:
+        inputs = inputs if self.smoothing is None else inputs * self.smoothing
         levels, step, zero = torch.onnx.ops.symbolic_multi_out(
             "DynamicQuantizeLinear",
             (inputs,),

@@ -114,6 +114,8 @@ def _levels(layer: Layer, settings: dict[str, Any]) -> tuple[int, int]:
     names = ["steps", "zeros"] if isinstance(settings.get("range"), int) else ["levels"]
     if settings.get("fold_norms") and layer.norm:
         facts["norm"], names = layer.norm, [*names, "row_scale"]
+    if settings.get("activations") == "dynamic" and layer.kind == "linear":
+        names = [*names, "column_scale"]
     entries = sum(_entry(f"{layer.name}:{name}", [layer.size]) for name in names)
     return entries + _in_metadata(["groups", layer.name, facts]), len(names)
 

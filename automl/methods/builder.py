@@ -106,7 +106,8 @@ class Builder:
             for choice in method.apply(choices, candidate, self._method_stats[method.name])
         )
         self._space.inherited.apply(candidate)
-        sequential = self._sequential_repair(candidate.resized) if repair == "sequential" else None
+        is_refitted = repair == "sequential" and candidate.needs_refit
+        sequential = self._sequential_repair(candidate.resized) if is_refitted else None
         constrained = [
             layer
             for layer in (*candidate.layers, *self._space.matrices)
@@ -119,8 +120,7 @@ class Builder:
             self._cached.repair(candidate)
             self._resized[repair].repair(candidate)
             self._constraints.impose(candidate, constrained)
-        is_changed = candidate.kept or candidate.edits or candidate.constraints
-        if sequential and is_changed and candidate.layers:
+        if sequential:
             if self._has_large_stats:
                 self._make_room()
             sequential.repair(candidate)

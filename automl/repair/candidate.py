@@ -86,6 +86,12 @@ class Candidate:
     """Set if a method shrank its images. That edit is not among `edits`."""
     after_repair: list[Callable[[nn.Module], None]] = field(default_factory=list)
     """Changes that repair should not see."""
+    has_coarse_constraints: bool = False
+
+    @property
+    def needs_refit(self) -> bool:
+        """Whether later layers have an error to make up for that is more than faint noise."""
+        return bool(self.layers and (self.kept or self.edits or self.has_coarse_constraints))
 
     def edit(self, edit: Edit) -> None:
         """Changes the model's structure, and with it the list of layers and the record of cuts."""
@@ -116,8 +122,9 @@ class Candidate:
         """Whether an edit replaced the original's module of this name, or one around it."""
         return any(is_within(module, edit.target) for edit in self.edits)
 
-    def constrain(self, layer: Layer, constraint: Constraint) -> None:
-        """Has repair impose the constraint on one of `layers`."""
+    def constrain(self, layer: Layer, constraint: Constraint, *, is_fine: bool = False) -> None:
+        """Has repair impose the constraint on one of `layers`. A fine one is worth no refit."""
+        self.has_coarse_constraints |= not is_fine
         self.constraints.setdefault(layer.name, []).append(constraint)
 
     def kept_outputs(self, layer: Layer) -> Tensor | None:

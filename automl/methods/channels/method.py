@@ -22,7 +22,8 @@ from automl.methods.channels.selectors import rank_channels
 from automl.methods.cost import ModuleRows, Plan
 from automl.methods.method import MethodStats, Slot
 from automl.methods.patterns import match_patterns
-from automl.models.cloning import unique_state
+from automl.models.attachments import remove_attachments
+from automl.models.cloning import share_model, unique_state
 from automl.models.precision import dtypes_of
 from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
@@ -132,7 +133,9 @@ class Channels:
     )
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
-        groups = proved_groups(task.model, layers, task.example)
+        bare = share_model(task.model)
+        remove_attachments(bare)  # As a candidate is when it is cut.
+        groups = proved_groups(bare, layers, task.example)
         self.groups = {group.name: group for group in groups}
         self._layers, self._selector = layers, job.channels.selector
         self._costs = ChannelCosts(task.model, layers, groups)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from automl.methods.quantisation.onnx_ops import onnx_operator
-from automl.models.attachments import Attachment, TrainingStep
+from automl.models.attachments import Attachment, TrainingStep, attachments_of
 
 Side = Literal["input", "output"]
 
@@ -123,6 +123,16 @@ class DynamicActivation(QuantisedActivation):
     bits: int = 8
     step: float = 0.0
     zero: int = 0
+    scales: Tensor | None = None
+    """What each channel is divided by while it is rounded. The layer's weights store it."""
+
+    def install(self, model: nn.Module) -> None:
+        readers = (self.target, f"{self.target}.first")
+        own = (
+            getattr(e, "column_scale", None) for e in attachments_of(model) if e.target in readers
+        )
+        self.scales = next((each for each in own if each is not None and (each != 1).any()), None)
+        super().install(model)
 
     def store(
         self, model: nn.Module, *, resumable: bool
@@ -143,10 +153,13 @@ class DynamicActivation(QuantisedActivation):
         if self.mode == "off":
             return values
         plain, top = values.detach().float(), 2**self.bits - 1
+        scales = None if self.scales is None else self.scales.to(plain.device)
+        plain = plain if scales is None else plain / scales
         low, high = plain.min().clamp_max(0), plain.max().clamp_min(0)
         step = ((high - low) / top).clamp_min(1e-30)
         zero = (-low / step).round()
-        rounded = ((plain / step).round().clamp(-zero, top - zero) * step).to(values.dtype)
+        levels = (plain / step).round_().clamp_(-zero, top - zero)
+        rounded = levels.mul_(step if scales is None else step * scales).to(values.dtype)
         if values.requires_grad and not torch.compiler.is_exporting():
             return values + (rounded - values.detach())
         return rounded

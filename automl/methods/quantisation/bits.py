@@ -1,11 +1,13 @@
 """Uniform quantisation as a method: the weights' slots, then one for each layer's input."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
-from numpy.typing import NDArray
-from torch import nn
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor, nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
@@ -16,18 +18,19 @@ from automl.errors import InputError
 from automl.methods.cost import Plan
 from automl.methods.method import MethodStats, Slot
 from automl.methods.quantisation.activations import DynamicActivation, QuantisedActivation
-from automl.methods.quantisation.sites import Outlet, Site, find_sites, measure_ranges
+from automl.methods.quantisation.levels import INT8_LIMIT, UNSATURATED_LIMIT
+from automl.methods.quantisation.ranges import Emphasis, measure_ranges, site_emphases
+from automl.methods.quantisation.sites import Outlet, Site, find_sites
+from automl.methods.quantisation.smoothing import SCALES, SCALES_DTYPE, measure_smoothing
 from automl.methods.quantisation.weight_method import HARM, WeightMethod, listed
 from automl.methods.quantisation.weights import GridWeights, GroupWeights
 from automl.models.edits import Factorise
 from automl.repair.candidate import Candidate
-from automl.repair.least_squares import norm_scale
 from automl.runs.policy import Choice
 from automl.task.task import Task
 
 _ACTIVATION_RANGE_BYTES = 8
 _FLOAT_LAYERS_SHOWN = 40
-_RESULT = "{}:result"
 _WIDEST_UNSATURATED = 5
 """Up to this width, a grid's integers are small enough anyway."""
 
@@ -55,6 +58,7 @@ class Bits(WeightMethod):
                 "model.pt2 only simulates integers; model.onnx is the one meant to be fast, and "
                 "gains most on large layers."
             )
+        self.builds_by_importance = bool(self._inputs)
         self._reduces_range = job.bits.reduce_range
         self._writes_onnx = "onnx" in job.export.formats
         if self._is_dynamic and not self._inputs:
@@ -67,6 +71,10 @@ class Bits(WeightMethod):
         slots = {site.name: (layer, fixed) for layer, site in self._inputs.items()}
         super().__init__(job, task, layers, slots)
         self._input_rows = [row for row, layer in enumerate(layers) if layer.name in self._inputs]
+        self._is_smoothed = np.array(
+            [self._is_dynamic and e.name in self._inputs and e.exclusive for e in self._layers],
+            bool,
+        )
 
     def _range_bytes(
         self, counts: NDArray[np.float64], bits: NDArray[np.int64]
@@ -79,7 +87,11 @@ class Bits(WeightMethod):
             widths = values[len(self._layers) : self._first_matrix]
             plan.activation_bits[self._input_rows] = widths
             plan.activation_sites = tuple(s.module for s, _ in self._quantised(widths.tolist()))
-            if self._is_dynamic:  # It stores no ranges.
+            if self._is_dynamic:  # It stores scales, and no ranges.
+                weights = plan.weights
+                has_scales = self._smoothed(plan.bits, plan.activation_bits)[weights.rows]
+                columns = weights.columns @ (has_scales & ~weights.is_second)
+                plan.encoding_bytes += SCALES_DTYPE.itemsize * columns
                 plan.has_dynamic_ranges = True
                 return
             for module in plan.activation_sites:
@@ -87,37 +99,54 @@ class Bits(WeightMethod):
             between_factors = (plan.ranks > 0) & ~plan.removed & (plan.activation_bits < FLOAT_BITS)
             plan.encoding_bytes += _ACTIVATION_RANGE_BYTES * np.count_nonzero(between_factors)
 
+    def _smoothed(self, bits: ArrayLike, input_bits: ArrayLike) -> NDArray[np.bool_]:
+        """Which layers store scales for their inputs. Those that gain nothing store ones."""
+        is_int8 = np.equal(bits, MAX_BITS) & np.equal(input_bits, MAX_BITS)
+        return np.asarray(self._is_smoothed & is_int8 & (self._settings.range == "channel"))
+
     def calibrate(self, model: nn.Module, statistics: Statistics, samples: Batch) -> MethodStats:
+        emphases = self._emphases(model, statistics)
+        weights = super().calibrate(model, statistics, samples)
+        if self._is_dynamic:
+            layers = [each for each in self._layers if each.name in self._inputs]
+            limit = UNSATURATED_LIMIT if self._reduces_range else INT8_LIMIT
+            return {
+                **measure_smoothing(model, layers, statistics, samples, emphases, limit),
+                **weights,
+            }
         sites = [*self._inputs.values(), *(outlet.site for outlet in self._outlets)]
         pooled = {each.site.name: each.pooled for each in self._outlets if each.pooled}
-        sites = list(dict.fromkeys([*sites, *pooled.values()]))
-        ranges = (
-            measure_ranges(model, sites, samples, symmetric=self._is_symmetric) if sites else {}
-        )
+        named = {site.name: site for site in (*pooled.values(), *sites)}
+        ranges = self._ranges(model, named.values(), samples, emphases)
         ranges |= {name: ranges[site.name] for name, site in pooled.items()}
-        return {**ranges, **super().calibrate(model, statistics, samples)}
+        return {**ranges, **weights}
+
+    def _ranges(
+        self,
+        model: nn.Module,
+        sites: Collection[Site],
+        samples: Batch,
+        emphases: Mapping[str, Emphasis],
+    ) -> dict[str, Tensor]:
+        if not sites:
+            return {}
+        return measure_ranges(model, sites, samples, emphases, symmetric=self._is_symmetric)
+
+    def _emphases(self, model: nn.Module, statistics: Statistics) -> dict[str, Emphasis]:
+        layers = [each for each in self._layers if each.name in self._inputs]
+        return site_emphases(model, layers, self._outlets, statistics)
 
     def _harms(self, model: nn.Module, statistics: Statistics) -> dict[str, float]:
-        """With what a unit of squared error does in each layer's input, and in its result."""
-        harms = super()._harms(model, statistics)
-        for layer in self._layers:
-            if layer.name in self._inputs and layer.name in statistics:
-                importance = statistics[layer.name].importance
-                weight = model.get_parameter(layer.weight_name).detach()
-                gains = weight.flatten(1).float().square().sum(1).to(importance.device)
-                harms[self._inputs[layer.name].name] = float(importance @ gains)
-                if (scale := norm_scale(model, layer)) is not None:
-                    importance = importance / scale.to(importance).square().clamp_min(1e-30)
-                harms[_RESULT.format(layer.name)] = float(importance.sum())
-        return harms
+        own = {name: float(e.harms.sum()) for name, e in self._emphases(model, statistics).items()}
+        return super()._harms(model, statistics) | own
 
     def errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
         """An input's slot also answers for the results that its layer then holds in 8 bits."""
         errors, [layer] = super().errors(slot, method_stats), slot.layers
         if slot.name != layer:
-            own = (each.site.name for each in self._outlets if each.layer == layer)
-            noise = sum(float(method_stats[name][MAX_BITS, 2]) for name in own)
-            errors += noise * float(method_stats.get(HARM.format(_RESULT.format(layer)), 0.0))
+            for name in (each.site.name for each in self._outlets if each.layer == layer):
+                harm = method_stats.get(HARM.format(name), 0.0)
+                errors += float(harm * method_stats[name][MAX_BITS, 2])
         return errors * (slot.values < FLOAT_BITS)
 
     def _relative_errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
@@ -155,10 +184,7 @@ class Bits(WeightMethod):
 
     def _measure(self, widths: Mapping[Site, int], samples: Batch, model: nn.Module) -> None:
         """Quantises activations that the original does not have, on ranges measured now."""
-        sites = () if self._is_dynamic else widths
-        ranges = (
-            measure_ranges(model, sites, samples, symmetric=self._is_symmetric) if sites else {}
-        )
+        ranges = self._ranges(model, () if self._is_dynamic else widths, samples, {})
         for site, bits in widths.items():
             self._activation(site, bits, ranges).install(model)
 
@@ -168,6 +194,15 @@ class Bits(WeightMethod):
             return DynamicActivation(site.module, bits=bits, delay=delay)
         step, zero, _ = ranges[site.name][bits].tolist()
         return QuantisedActivation(site.module, site.side, bits, step, int(zero), delay, symmetric)
+
+    def _input_scales(self, choices: Sequence[Choice], stats: MethodStats) -> Mapping[str, Tensor]:
+        widths = {choice.slot: choice.value for choice in choices}
+        bits = [widths[each.name] for each in self._layers]
+        inputs = [widths.get(f"{each.name}:input", FLOAT_BITS) for each in self._layers]
+        return {
+            layer.name: stats.get(SCALES.format(layer.name), torch.ones(layer.columns))
+            for layer in compress(self._layers, self._smoothed(bits, inputs))
+        }
 
     def _unsaturated(self, choices: Sequence[Choice]) -> Container[str]:
         if not (self._inputs and self._reduces_range):

@@ -13,6 +13,7 @@ from automl.methods.cost import Plan
 from automl.methods.quantisation.activations import QuantisedActivation
 from automl.methods.quantisation.levels import UNSATURATED_LIMIT
 from automl.methods.quantisation.rounding import Rounding
+from automl.methods.quantisation.smoothing import SCALES_DTYPE
 from automl.methods.quantisation.weights import CodebookWeights, GroupWeights, QuantisedWeights
 from automl.models.attachments import attachments_of
 from automl.repair.candidate import Candidate, LayerFit
@@ -50,7 +51,9 @@ class _SameLevels:
         )
         unsaturated = getattr(levels, "limit", None) == UNSATURATED_LIMIT
         stored = earlier.store(model, resumable=False)[1]
-        own = sum(stored[name].nbytes for name in stored.keys() - {"packed", "row_scale"})
+        own = sum(
+            stored[name].nbytes for name in stored.keys() - {"packed", "row_scale", "column_scale"}
+        )
         rounding = Rounding(levels.bits, settings, unsaturated, trains)
         return cls(
             replace(earlier, latent=None, delay=0),
@@ -66,7 +69,8 @@ class _SameLevels:
     def range_bytes(self, outputs: int, columns: int) -> int:
         settings = self.rounding.settings
         ranges = math.ceil(outputs * columns / settings.range_size(outputs * columns, columns))
-        return math.ceil(ranges * self.bytes_per_range) + 4 * outputs * settings.fold_norms
+        scales = SCALES_DTYPE.itemsize * columns * (self.earlier.column_scale is not None)
+        return math.ceil(ranges * self.bytes_per_range) + 4 * outputs * settings.fold_norms + scales
 
     def impose(self, fit: LayerFit) -> tuple[Tensor, QuantisedWeights]:
         if fit.layer.name == self.earlier.target and fit.weight.numel() == math.prod(self.shape):
@@ -76,6 +80,16 @@ class _SameLevels:
             if (nearest - fit.weight).norm() <= _UNCHANGED * fit.weight.norm():
                 return nearest, earlier
         return self.rounding.impose(fit)
+
+    def for_part(self, part: Layer, kept: Tensor | None) -> "_SameLevels":
+        """With the scales of the inputs that are left. A second factor's inputs are new."""
+        if (scales := self.earlier.column_scale) is None:
+            return self
+        if part.inputs_of is None:
+            scales = scales.new_ones(part.columns)
+        elif kept is not None:
+            scales = scales.to(kept.device)[kept]
+        return replace(self, rounding=replace(self.rounding, column_scale=scales))
 
 
 class GivenLevels:
@@ -118,7 +132,7 @@ class GivenLevels:
     def apply(self, candidate: Candidate) -> None:
         for layer, levels in self.kept.values():
             for part in candidate.parts_of(layer):
-                candidate.constrain(part, levels)
+                candidate.constrain(part, levels.for_part(part, candidate.kept_inputs(part)))
         present = {layer.original_name for layer in candidate.layers}
         for each in self._activations:
             # Repair gives the original's activations back, so their ranges still hold.

@@ -134,9 +134,19 @@ class PackedGrid(_PackedWeight):
     """Weights on a `Grid`. Where it `has_zero`, `offsets` are the indices of zero."""
 
     def __init__(
-        self, grid: Grid, indices: Tensor, shape: torch.Size, factors: Tensor, mask: Tensor | None
+        self,
+        grid: Grid,
+        indices: Tensor,
+        shape: torch.Size,
+        factors: Tensor,
+        mask: Tensor | None,
+        column_scale: Tensor | None = None,
     ) -> None:
         super().__init__(indices, grid.bits, shape, factors, mask)
+        self.smoothing = None
+        """What each input is multiplied by, where a row is one range."""
+        if column_scale is not None and (column_scale != 1).any():
+            self.smoothing = 1 / column_scale
         steps, offsets = grid.table.split(1, 1)
         self.stride, self.has_zero, self.steps = (
             grid.stride,
@@ -154,7 +164,8 @@ class PackedGrid(_PackedWeight):
         return self.indices() * self.stride - self.offsets()
 
     def _values(self) -> Tensor:
-        return self.codes() * self.steps.float()
+        values = self.codes() * self.steps.float()
+        return values if self.smoothing is None else values * self.smoothing
 
 
 class PackedCodebook(_PackedWeight):

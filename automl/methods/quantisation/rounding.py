@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from automl.config.methods import BitsSettings, CodebookSettings, CodebookStart
+from automl.config.methods import MAX_BITS, BitsSettings, CodebookSettings, CodebookStart
 from automl.methods.quantisation.gptq import ErrorFeedback
 from automl.methods.quantisation.levels import (
     INT8_LIMIT,
@@ -127,20 +127,33 @@ class Rounding:
     """Whether the integers must be small enough for any kernel to multiply by 8-bit inputs."""
     keeps_latent: bool = False
     """Whether to keep the values before rounding, from which fine-tuning starts."""
+    column_scale: Tensor | None = None
+    """What the layer's inputs are divided by. The weights are rounded times this."""
 
     @property
-    def key(self) -> tuple[int, bool]:
-        return self.bits, self.unsaturated
+    def key(self) -> tuple[int, bool, bool]:
+        return self.bits, self.unsaturated, self.column_scale is None
+
+    @property
+    def is_fine(self) -> bool:
+        """Whether its error is so faint that neither clipping nor refitting is worth its time."""
+        has_own_steps = self.settings.range == "channel" or self.settings.has_groups
+        return self.bits == MAX_BITS and has_own_steps and isinstance(self.settings, BitsSettings)
 
     def impose(self, fit: LayerFit) -> tuple[Tensor, QuantisedWeights]:
         settings, shape = self.settings, fit.weight.shape
         row_scale = _safe(fit.norm_scale) if settings.fold_norms else None
         size, effort = settings.range_size(shape.numel(), shape[-1]), self._effort(fit)
+        columns = None if self.column_scale is None else self.column_scale.to(fit.weight.device)
+        if columns is not None:
+            blocks = [(p, second / columns[p] / columns[p, None]) for p, second in fit.blocks]
+            fit = replace(fit, blocks=blocks)
         feedback = [(part, ErrorFeedback(m)) for part, m in fit.blocks if settings.feedback]
         bound, tables = torch.empty_like(fit.weight, dtype=torch.float32), []
         latent = torch.empty_like(bound) if self.keeps_latent else None
         for rows in _pieces(fit.weight, size):
             scale = 1.0 if row_scale is None else row_scale.view(len(bound), -1, 1)[:, rows]
+            scale = scale if columns is None else scale * columns
             weights = fit.weight[:, rows].float() * scale
             piece = replace(fit, weight=weights, mask=_part(fit.mask, rows))
             levels, moved, rounded = self._quantise(piece, size, feedback, effort)
@@ -158,6 +171,7 @@ class Rounding:
             delay=settings.delay,
             trains=settings.train if isinstance(settings, CodebookSettings) else "weights",
             latent=None if latent is None else latent.flatten(0, 1),
+            column_scale=columns,
         )
 
     @property
@@ -167,6 +181,8 @@ class Rounding:
         return GroupWeights if self.settings.has_groups else GridWeights
 
     def _effort(self, fit: LayerFit) -> _Effort:
+        if self.is_fine:
+            return _Effort((), (1.0,), 0)
         is_coarse = self.bits <= _COARSE_BITS
         is_thorough = is_coarse and fit.thorough
         if self.settings.has_groups:

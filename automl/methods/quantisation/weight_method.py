@@ -1,6 +1,7 @@
 """What `bits` and `codebook` share: a slot for each layer's weights, valued in bits."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -264,19 +265,27 @@ class WeightMethod:
     def apply(
         self, choices: Sequence[Choice], candidate: Candidate, method_stats: MethodStats
     ) -> list[Choice]:
-        unsaturated = self._unsaturated(choices)
+        unsaturated, scales = self._unsaturated(choices), self._input_scales(choices, method_stats)
         for layer, choice in self._of_weights(choices):
             rounding = Rounding(
                 choice.value, self._settings, layer.name in unsaturated, self._trains
             )
             for part in candidate.parts_of(layer) if choice.value < FLOAT_BITS else ():
-                candidate.constrain(part, rounding)
+                own = None if part.inputs_of is None else scales.get(part.inputs_of)
+                kept = candidate.kept_inputs(part)
+                own = own if own is None or kept is None else own.to(kept.device)[kept]
+                constraint = replace(rounding, column_scale=own)
+                candidate.constrain(part, constraint, is_fine=rounding.is_fine)
         return list(choices)
 
     def _of_weights(self, choices: Sequence[Choice]) -> list[tuple[Layer, Choice]]:
         """Each layer and matrix with the choice of its bits."""
         own = (*choices[: len(self._layers)], *choices[self._first_matrix :])
         return list(zip((*self._layers, *self._matrices), own, strict=True))
+
+    def _input_scales(self, choices: Sequence[Choice], stats: MethodStats) -> Mapping[str, Tensor]:
+        """For the layers whose inputs are smoothed, what each channel is divided by."""
+        return {}
 
     def _unsaturated(self, choices: Sequence[Choice]) -> Container[str]:
         """The layers whose integers must stay small enough for any kernel."""

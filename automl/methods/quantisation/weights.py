@@ -30,6 +30,7 @@ from automl.methods.quantisation.onnx_ops import (
     integer_rows,
     stand_in,
 )
+from automl.methods.quantisation.smoothing import SCALES_DTYPE
 from automl.models.attachments import (
     Attachment,
     TrainingStep,
@@ -55,6 +56,8 @@ class QuantisedWeights(Attachment):
     delay: int = 0
     trains: str = "weights"
     latent: Tensor | None = None
+    column_scale: Tensor | None = None
+    """If the layer's inputs are smoothed: it is the weights times this that lie on the levels."""
 
     @property
     def weight_bits(self) -> int:
@@ -83,6 +86,8 @@ class QuantisedWeights(Attachment):
             "row_scale": self.row_scale,
             "latent": self.latent if resumable else None,
         }
+        if self.column_scale is not None:
+            tensors["column_scale"] = self.column_scale.to(SCALES_DTYPE)
         return facts, {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     @classmethod
@@ -99,6 +104,7 @@ class QuantisedWeights(Attachment):
             facts["range"],
             row_scale=tensors.get("row_scale"),
             latent=tensors.get("latent"),
+            column_scale=tensors["column_scale"].float() if "column_scale" in tensors else None,
             **{key: facts[key] for key in ("norm", "delay", "trains") if key in facts},
         )
         shape, mask = torch.Size(facts["shape"]), mask_among(earlier, target)
@@ -183,11 +189,13 @@ class QuantisedWeights(Attachment):
 
     def _folded(self, weight: Tensor) -> Tensor:
         rows = weight.flatten(1)
+        rows = rows if self.column_scale is None else rows * self.column_scale
         scaled = rows if self.row_scale is None else rows * self.row_scale.unsqueeze(1)
         return in_ranges(scaled, self.range_size)
 
     def _unfolded(self, ranges: Tensor, shape: torch.Size) -> Tensor:
         rows = from_ranges(ranges, shape).flatten(1)
+        rows = rows if self.column_scale is None else rows / self.column_scale
         return (rows if self.row_scale is None else rows / self.row_scale.unsqueeze(1)).view(shape)
 
     def _follow(self, model: nn.Module) -> None:
@@ -197,6 +205,7 @@ class QuantisedWeights(Attachment):
     def _move(self, device: torch.device) -> None:
         self.levels = self.levels.with_table(self.levels.table.to(device))
         self.row_scale = None if self.row_scale is None else self.row_scale.to(device)
+        self.column_scale = None if self.column_scale is None else self.column_scale.to(device)
 
 
 class GridWeights(QuantisedWeights):
@@ -215,7 +224,8 @@ class GridWeights(QuantisedWeights):
         activations = [each for each in attachments_of(model) if type(each) is QuantisedActivation]
         is_by_row = self.range_size in (shape[1:].numel(), shape.numel())
         if not (activations and is_by_row) or isinstance(module, nn.Embedding):
-            return PackedGrid(self.levels, indices, shape, factors, self._mask(model))
+            mask = self._mask(model)
+            return PackedGrid(self.levels, indices, shape, factors, mask, self.column_scale)
         codes = self._masked(model, from_ranges(self.levels.codes(indices), shape))
         has_bias = isinstance(getattr(module, "bias", None), Tensor)
         has_bias = has_bias and not getattr(module, "transposed", False)

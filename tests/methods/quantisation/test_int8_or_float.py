@@ -47,8 +47,9 @@ def test_a_layer_is_frozen_in_float_if_int8_and_its_conversions_are_no_faster():
 
 def test_the_estimates_and_the_probes_blame_the_layer_whose_result_int8_cannot_hold():
     model = chain()
-    with torch.no_grad():  # One loud channel, which nothing reads.
-        model[2].bias[0], model[4].weight[:, 0] = 300, 0
+    with torch.no_grad():  # One loud channel, which matters as much as the others.
+        model[2].weight[0] = 1000 * model[2].weight[0].abs()
+        model[4].weight[:, 0] /= 1000
     evaluator = evaluator_of(model, noise(8, 4, 4), **either())
     space = evaluator.workload.space
     stats, method = stats_of(views_of(evaluator._stats.read()), "bits"), space.method("bits")
