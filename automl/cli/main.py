@@ -78,5 +78,7 @@ def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it when it loads.
     # Torch then asks for huge pages; faulting in small ones takes a third of a repair's time.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # By default a thread spins for milliseconds, which on a busy machine starves the one it awaits.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     with sigterm_as_interrupt():
         make_app()(prog_name="automl")
