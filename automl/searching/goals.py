@@ -28,6 +28,7 @@ Allocate = Callable[[BudgetedSpace], Levels]
 """A family of policies: one for any limits."""
 
 _TRIES = 4
+_SIZING = "a closer fit to the goal"
 _FIRST_ERROR, _LEAST_ERROR = 0.04, 1e-9
 _ROOM = 0.7
 """A model that loses less than this share of what it may is worth making cheaper."""
@@ -134,10 +135,11 @@ class WithinBudget:
         space, found = self.context.space, list[tuple[Finalist, dict[str, float]]]()
 
         def test(latency: float | None) -> float | None:
-            if found and self._may_stop():
-                return None
             own = dict(limits) if latency is None else {**limits, "latency": max(latency, lowest)}
-            [finalist] = self.build([(origin, allocate(BudgetedSpace(space, own)))])
+            levels = allocate(BudgetedSpace(space, own))
+            if found and self._stops_before(levels):
+                return None
+            [finalist] = self.build([(origin, levels)])
             if finalist is None:
                 return None
             found.append((finalist, own))
@@ -155,10 +157,13 @@ class WithinBudget:
                 return finalist
         return found[-1][0] if found else None
 
-    def _may_stop(self) -> bool:
-        """Time cuts the sizing short only once some model meets the goal."""
-        is_met = bool(self.race.entered) and self.excess(self.race.incumbent) <= 1
-        return is_met and not self.context.has_time("a closer fit to the goal", {Build.kind: 1})
+    def _stops_before(self, levels: Levels) -> bool:
+        """Time cuts the sizing short only once some model meets the goal, and at a new build."""
+        context = self.context
+        if not self.race.entered or self.excess(self.race.incumbent) > 1:
+            return False
+        work = Build(context.space.policy(self.space.values(levels)))
+        return not (context.pool.has(work) or context.has_time(_SIZING, {Build.kind: 1}))
 
 
 class _Sized(WithinBudget):
@@ -180,9 +185,8 @@ class _Sized(WithinBudget):
         levels = planner.cheapest(self.measure, error)
         return levels if self._given.budget_fraction(levels) <= 1 else planner.guess(self._given)
 
-    def _build_within(self, planner: Planner, error: float) -> Finalist | None:
-        levels = planner.probed(lambda: self._within(planner, error))
-        return self._build_one("prior", levels)
+    def _probed_within(self, planner: Planner, error: float) -> Levels:
+        return planner.probed(lambda: self._within(planner, error))
 
     def _build_one(self, origin: Origin, levels: Levels) -> Finalist | None:
         [finalist] = self.build([(origin, levels)])
@@ -209,9 +213,9 @@ class TradeOff(_Sized):
 
         def test(error: float) -> float | None:
             nonlocal best
-            if self._may_stop():
+            if self._stops_before(levels := self._probed_within(planner, error)):
                 return None
-            built = self._build_within(planner, error)
+            built = self._build_one("prior", levels)
             reward = worst_if_none(context.reward(built.values, built.scores) if built else None)
             best = max(best, reward)
             return 1 / _TRADE_OFF_STEP if reward == best else _TRADE_OFF_STEP
@@ -238,7 +242,7 @@ class WithinDrop(_Sized):
         test = partial(self._built_excess, planner)
         first = _FIRST_ERROR / 4**_TRIES if error is None else error
         if largest_passing(test, first, math.inf, power=1, tries=_TRIES, enough=0) is None:
-            self._build_within(planner, 0.0)
+            self._build_one("prior", self._probed_within(planner, 0.0))
 
     def refine(self, planner: Planner) -> None:
         best = self.race.incumbent
@@ -252,7 +256,7 @@ class WithinDrop(_Sized):
         context, levels = self.context, self._within(planner, error)
         work = Screen(tuple(self._given.values(levels)), None)
         needed = {Screen.kind: 4, Build.kind: 1}
-        if not (context.pool.has(work) or context.has_time("a closer fit to the goal", needed)):
+        if not (context.pool.has(work) or context.has_time(_SIZING, needed)):
             return None
         [scores] = context.gather([work], 0)
         if scores is None or scores.divergence is None:
@@ -262,9 +266,9 @@ class WithinDrop(_Sized):
         return self._loss_excess(scores) * left
 
     def _built_excess(self, planner: Planner, error: float) -> float | None:
-        if self._may_stop():
+        if self._stops_before(levels := self._probed_within(planner, error)):
             return None
-        built = self._build_within(planner, error)
+        built = self._build_one("prior", levels)
         if built is None:
             return math.inf
         if latency_excess(self.context, built) > 1:  # Less error would only be slower still.

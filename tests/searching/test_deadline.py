@@ -106,20 +106,36 @@ def test_limits_hold_and_a_longer_one_is_never_worse(tiny_job, counted_time, mis
     assert not any("went over" in note for each in runs for note in each["notes"])
 
 
-@pytest.mark.slow
-def test_a_resume_with_no_time_left_keeps_the_best_that_was_found(tiny_job, tmp_path, misled):
+def resumed_without_time(job, settings, run):
+    """The summary of a search that is stopped at its very end."""
+
     def stop_at_the_end(status):
         if status.stage == "exporting":
             raise KeyboardInterrupt
 
+    inputs = Inputs(read_job(job, [*JOB, *settings]))
+    with pytest.raises(KeyboardInterrupt):
+        run_search(inputs, open_store(run), ProgressTracker([stop_at_the_end]), None)
+    return automl.resume(run, overrides=["time_limit=0.001s"], progress=False).summary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("goal", ["budget.score_drop=0.2", "search.reward=flops"])
+def test_a_resume_with_no_time_left_keeps_the_size_that_was_found(tiny_job, tmp_path, goal):
+    settings = ["budget.flops=null", goal, "search.episodes=0"]
+    whole = search(tiny_job, *settings)
+    resumed = resumed_without_time(tiny_job, settings, tmp_path / "run")
+    assert resumed["best"]["values"] == whole["best"]["values"]
+    assert "a closer fit" not in " ".join(resumed["notes"])
+
+
+@pytest.mark.slow
+def test_a_resume_with_no_time_left_keeps_the_best_that_was_found(tiny_job, tmp_path, misled):
     settings = ["finetune.steps=4", "finetune.finalist_steps=2", "finetune.keep=last"]
     first = search(tiny_job, *settings, "search.episodes=0")
     whole = search(tiny_job, *settings, out=tmp_path / "whole")
     assert whole["best"]["values"] != first["best"]["values"]
-    inputs, run = Inputs(read_job(tiny_job, [*JOB, *settings])), tmp_path / "stopped"
-    with pytest.raises(KeyboardInterrupt):
-        run_search(inputs, open_store(run), ProgressTracker([stop_at_the_end]), None)
-    resumed = automl.resume(run, overrides=["time_limit=0.001s"], progress=False).summary
+    resumed = resumed_without_time(tiny_job, settings, run := tmp_path / "stopped")
     assert resumed["best"]["values"] == whole["best"]["values"]
     assert resumed["search"]["episodes"] == whole["search"]["episodes"]
     assert weights_in(run) == weights_in(tmp_path / "whole")
