@@ -94,7 +94,6 @@ def test_a_width_that_is_no_faster_than_a_wider_one_is_not_offered(measured, spa
     assert offered["conv1"] == [4, 8, 16]
 
 
-@pytest.mark.usefixtures("local_pool")
 def test_another_devices_table_drives_a_search_and_is_called_a_prediction(
     tiny_job, measured, space, tmp_path
 ):
@@ -118,7 +117,6 @@ def test_another_devices_table_drives_a_search_and_is_called_a_prediction(
     assert json.loads((tmp_path / "run" / "latency.json").read_text())["layers"]
 
 
-@pytest.mark.usefixtures("local_pool")
 def test_a_winner_that_misses_when_measured_is_tightened(
     tiny_job, measured, space, tmp_path, monkeypatch
 ):
