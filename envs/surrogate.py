@@ -89,19 +89,23 @@ class Surrogate:
         covariance = np.diag(np.square([*[0.0] * count, _POWER, 2 * size + 1e-6, _OFFSET]))
         covariance[:count, :count] = _covariance(space, 1.0 if parts else _WITHOUT_PRIOR)
         self._precision = np.linalg.inv(covariance)
-        self._correction = np.zeros(len(self._mean))
+        self._correction = np.zeros(count), np.zeros((count, count))
         self._fit: _Fit | None = None
 
     def observe(self, levels: Levels, reward: float) -> None:
         """Adds a measured reward, on a log scale."""
         self.rewards[levels], self._rows[levels], self._fit = reward, self._row(levels), None
 
-    def correct(self, log_factors: Vector) -> None:
-        """Says how much more of each slot's error a delivered model has than the rewards show.
+    def correct(self, log_factors: Vector, traits: Vector) -> None:
+        """Replaces what the rewards say about some traits of the slots by what is better known.
 
         The rewards are fitted as measured. All that the surrogate tells is then corrected.
+
+        Args:
+            log_factors: Each slot's log scale, as far as the traits explain it.
+            traits: [slot, trait]. The rewards still decide what these do not explain.
         """
-        self._correction[:-3], self._fit = log_factors, None
+        self._correction, self._fit = (log_factors, traits @ np.linalg.pinv(traits)), None
 
     def corrected(self, levels: Levels) -> float:
         """A measured reward, with what the correction adds to it."""
@@ -137,7 +141,9 @@ class Surrogate:
         return max(self.estimates, key=self.estimates.__getitem__, default=self._start)
 
     def _corrected(self, weights: Vector) -> Weights:
-        return Weights.of(weights + self._correction)
+        given, (log_factors, explained) = Weights.of(weights), self._correction
+        scales = given.log_scales
+        return given._replace(log_scales=scales - explained @ scales + log_factors)
 
     def _alike(self, levels: Levels) -> Vector:
         kept = np.maximum(positions_of(self._space, levels), 0.01)

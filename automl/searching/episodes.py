@@ -71,7 +71,9 @@ class AgentSearch:
         self._context.begin(SEARCHING, last - first)
         # One thread: the cores belong to the workers, and the result must not depend on them.
         with torch_threads(1):
-            self._problem.surrogate.correct(self._planner.correction.log_factors)
+            surrogate, correction = self._problem.surrogate, self._planner.correction
+            if self._search.prior:
+                surrogate.correct(correction.log_factors, correction.traits)
             while asked < last and self._has_time(asked, asked - self.told + 1, afterwards):
                 if asked - self.told >= lag:
                     self._tell_next()

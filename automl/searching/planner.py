@@ -12,10 +12,8 @@ from automl.searching.error_model import Curve, ErrorModel
 from automl.searching.finalists import Finalist
 from automl.searching.prior import cheapest_policy, prior_policy
 from automl.searching.sensitivity import Sensitivity
-from automl.workers.candidates import Screen
 
 _PROBING_ROUNDS = 3
-_DRAWS = 8
 
 
 class Planner:
@@ -26,8 +24,6 @@ class Planner:
         self._opened = BudgetedSpace(context.space, {})
         is_sequential = context.job.repair.final == "sequential"
         self.correction = Correction(self._opened, is_sequential=is_sequential)
-        self._rng = np.random.default_rng([context.job.search.seed, 3])
-        self._learnt: set[tuple[int, ...]] = set()
 
     def prior(self, space: BudgetedSpace, log_factors: Vector | None = None) -> Levels:
         """The policy of least expected error, once probes have checked what it would cut."""
@@ -61,17 +57,15 @@ class Planner:
 
     def varied(self, space: BudgetedSpace) -> Iterator[Levels]:
         """The prior, and then priors under other corrections that the builds so far allow."""
-        yield self.prior(space)
-        for _ in range(_DRAWS):
-            yield self.prior(space, self.correction.draw(self._rng))
+        yield (prior := self.prior(space))
+        parts = ErrorModel(self._opened, self._curves()).parts(prior)
+        for log_factors in self.correction.doubts(parts):
+            yield self.prior(space, log_factors)
 
     def learn(self, finalists: Sequence[Finalist]) -> None:
-        """Fits the correction to these builds too, by screening each on the same samples."""
-        context, errors = self._context, ErrorModel(self._opened, self.sensitivity.curves)
-        new = [each for each in finalists if each.values not in self._learnt]
-        self._learnt |= {each.values for each in new}
-        works = [Screen(each.values, None, context.screen(each.values).steps) for each in new]
-        for finalist, screened in zip(new, context.gather(works, 0), strict=True):
-            if screened and screened.divergence and finalist.scores.divergence:
-                parts = errors.parts(self._opened.levels(finalist.values))
-                self.correction.observe(parts, screened.divergence, finalist.scores.divergence)
+        """Fits the correction to these builds."""
+        errors = ErrorModel(self._opened, self.sensitivity.curves)
+        self.correction.fit(
+            (errors.parts(self._opened.levels(each.values)), each.scores.divergence or 0.0)
+            for each in finalists
+        )

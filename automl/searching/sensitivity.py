@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from automl.config.section import number
 from automl.envs.budget import nearest_level
 from automl.envs.protocol import Levels
 from automl.methods.budgeted import BudgetedSpace
@@ -35,6 +34,8 @@ _LEAST_ERROR, _LEAST_DIVERGENCE, _FAILED_PROBE = 1e-12, 1e-9, 1e6
 _REMOVED_AT_ONCE = 0.2
 _PROBED_PASSES = 8
 """One round of probes may score so many times as many samples as calibration reads."""
+_MOST_SAMPLES = 256
+"""A probe is compared with the original, which takes fewer than telling two policies apart."""
 _NEAR = 1.5
 """A level whose estimated error is within this factor of a probed one's needs no probe."""
 
@@ -65,6 +66,9 @@ class Sensitivity:
             np.maximum(_errors(context.space, slot, members, stats), _LEAST_ERROR)
             for slot, members in zip(self._slots, self._opened.members, strict=True)
         ]
+        counts = context.workload.sample_counts
+        self._calibration = counts["calibration"]
+        self._samples = min(counts["screening"], _MOST_SAMPLES)
         self._measured: dict[Probe, float | None] = {}
         self._alone = defaultdict[int, list[int]](list)
         """For each slot, the levels at which `probe` has measured it."""
@@ -87,6 +91,8 @@ class Sensitivity:
                 del group[math.ceil(_REMOVED_AT_ONCE * len(group)) :]
             probes.append(Probe(tuple(group), tuple(halfway[index] for index in group)))
         self._run(probes)
+        # A probe of many slots only guesses at each one's part, so later probes overrule it.
+        self._estimates, self._measured = [np.maximum(c, _LEAST_ERROR) for c in self.curves], {}
 
     def probe(self, levels: Levels) -> bool:
         """Probes what a policy changes and no probe has come near. False if nothing was probed."""
@@ -96,8 +102,7 @@ class Sensitivity:
             if self._slots[index].values[level] != self._slots[index].full
             and not self._is_known(index, level)
         }
-        samples = self._context.workload.sample_counts
-        is_few = len(wanted) * samples["screening"] <= _PROBED_PASSES * samples["calibration"]
+        is_few = len(wanted) * self._samples <= _PROBED_PASSES * self._calibration
         groups = [[index] for index in wanted] if is_few else _alike(self._slots, wanted)
         probes = [Probe(tuple(g), tuple(wanted[index] for index in g)) for g in groups]
         done = self._run(probes)
@@ -140,7 +145,7 @@ class Sensitivity:
         for index, level in zip(*probe, strict=True):
             for member in self._opened.members[index]:
                 values[member] = int(self._slots[index].values[level])
-        return Screen(tuple(values), number(self._context.job.samples.screening))
+        return Screen(tuple(values), self._samples)
 
 
 def _errors(space: Space, slot: Slot, members: Sequence[int], stats: CalibrationStats) -> Curve:

@@ -65,15 +65,17 @@ def test_a_reward_that_prices_the_size_is_learnt_too():
     assert (weights.power, weights.size) == pytest.approx((0.5, 0.8), abs=0.15)
 
 
-def test_a_correction_changes_what_it_tells_and_not_what_it_fits():
-    surrogate, factors = shown([]), np.array([1.5, 0, 0, 0, 0, -1.5])
+def test_a_correction_overrules_the_rewards_only_in_its_own_traits():
+    surrogate, trait = shown([]), np.array([1.0, 0, 0, 0, 0, -1])
     policies = nearby(30, 0)
     for levels in policies:
         surrogate.observe(levels, reward(levels))
     before = surrogate.weights.log_scales
-    surrogate.correct(factors)
-    assert surrogate.weights.log_scales == pytest.approx(before + factors)
-    delivered = [-math.log((SCALES * np.exp(factors)) @ parts(levels)) for levels in policies]
+    surrogate.correct(1.5 * trait, trait[:, None])
+    after = surrogate.weights.log_scales
+    assert after[0] - after[-1] == pytest.approx(3)
+    assert after[1:-1] == pytest.approx(before[1:-1])
+    delivered = [-math.log(np.exp(after) @ parts(levels)) for levels in policies]
     corrected = [surrogate.corrected(levels) for levels in policies]
     assert np.corrcoef(corrected, delivered)[0, 1] > 0.98
 

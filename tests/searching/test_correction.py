@@ -25,10 +25,8 @@ def planted(space):
 
 def fitted(space, log_factors, builds):
     correction, rng = Correction(space), np.random.default_rng(0)
-    for _ in range(builds):
-        parts = rng.dirichlet(np.full(len(log_factors), 0.1))
-        screened = rng.uniform(0.1, 2)
-        correction.observe(parts, screened, 0.3 * screened * parts @ np.exp(log_factors))
+    parts = [rng.uniform(0.1, 2) * rng.dirichlet([0.1] * len(log_factors)) for _ in range(builds)]
+    correction.fit((each, 0.3 * each @ np.exp(log_factors)) for each in parts)
     return correction
 
 
@@ -37,12 +35,14 @@ def test_it_recovers_planted_factors_up_to_a_constant(space, planted):
     assert after < 0.05 < 0.5 < before
 
 
-def test_its_draws_close_in_as_builds_come(space, planted):
-    def spread(builds):
-        correction, rng = fitted(space, planted, builds), np.random.default_rng(1)
-        return np.mean([np.std(correction.draw(rng) - correction.log_factors) for _ in range(20)])
+def test_its_doubts_come_in_opposite_pairs_and_close_in_as_builds_come(space, planted):
+    def greatest(builds):
+        correction = fitted(space, planted, builds)
+        up, down, *_ = correction.doubts(np.ones(len(planted)))
+        assert (up + down) / 2 == pytest.approx(correction.log_factors)
+        return np.std(up - down)
 
-    assert 0 < spread(16) < spread(0) / 4
+    assert 0 < greatest(4) < greatest(0) / 2
 
 
 def test_at_first_only_a_sequential_repair_is_expected_to_undo_early_errors(space):
@@ -53,5 +53,5 @@ def test_at_first_only_a_sequential_repair_is_expected_to_undo_early_errors(spac
 
 def test_a_build_without_any_error_teaches_nothing(space):
     correction = Correction(space)
-    correction.observe(np.ones(len(space.slots)), 0.1, 0.0)
+    correction.fit([(np.ones(len(space.slots)), 0.0)])
     assert correction.log_factors == pytest.approx(Correction(space).log_factors)
