@@ -9,9 +9,11 @@ import automl
 from automl.commands.inputs import Inputs
 from automl.commands.search import run_search
 from automl.config.reading import read_job
+from automl.envs.budget import fit, spend
 from automl.runs.state import Clock
 from automl.runs.storage.locations import open_store
 from automl.searching.deadline import Deadline
+from automl.searching.goals import WithinBudget
 from automl.searching.progress import ProgressTracker
 from automl.workers.candidates import Calibrate, Screen
 
@@ -76,7 +78,12 @@ def counted_time(monkeypatch):
 @pytest.fixture
 def misled(monkeypatch):
     """A poor first prior, which leaves the rounds something to gain on so small a net."""
-    monkeypatch.setattr("automl.searching.correction._SLOPE", -5.0)
+
+    def begin(self, planner):
+        planner.prior(self.space)
+        self.build([("prior", spend(self.space, fit(self.space, [0.1, 1.0, 0.1])))])
+
+    monkeypatch.setattr(WithinBudget, "begin", begin)
 
 
 def search(job, *settings, **options):
