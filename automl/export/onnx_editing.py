@@ -35,7 +35,7 @@ class Editor:
         domain, _, operator = operator.rpartition("::")
         self.graph.opset_imports.setdefault(domain, 1)
         outputs = [ir.Value(name=next(self._names)) for _ in range(results)]
-        options = {"domain": domain, "outputs": outputs, "name": outputs[0].name}
+        options: dict[str, Any] = {"domain": domain, "outputs": outputs, "name": outputs[0].name}
         self.graph.append(ir.node(operator, inputs, attributes, **options))
         return outputs
 

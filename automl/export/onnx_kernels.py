@@ -187,7 +187,10 @@ def _gathered(table: Tensor, ids: Tensor) -> Tensor:
 
 
 class _DynamicInt8(nn.Module):
-    """`DynamicQuantizeLinear` and `MatMulInteger`, which ONNX Runtime fuses into one kernel."""
+    """`DynamicQuantizeLinear` and `MatMulInteger`, which ONNX Runtime fuses into one kernel.
+
+    It is also the shortest look-up of an 8-bit table.
+    """
 
     codes: Tensor
     steps: Tensor

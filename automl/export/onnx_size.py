@@ -72,7 +72,7 @@ class OnnxSize:
             self._is_n_bit[weights.rows],
         )
         # The scales of smoothed inputs are widened.
-        size += 2 * weights.columns @ (is_int8 & plan.has_dynamic_ranges)
+        size += 2 * float(weights.columns @ (is_int8 & plan.has_dynamic_ranges))
         widths = plan.stored_bits[weights.rows]
         in_blocks = self._is_n_bit[weights.rows] & ~is_int8 & (widths <= MAX_BITS)
         size += (weights.outputs * self._block_bytes(weights.columns, widths)) @ in_blocks

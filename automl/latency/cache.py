@@ -14,7 +14,7 @@ from automl.runs.latency import Milliseconds
 from automl.runs.storage.local import LocalStore
 from automl.runs.storage.locations import cache_folder
 
-_VERSION = 1
+_VERSION = 2
 """To be raised when a probe of the same name comes to mean other work."""
 
 

@@ -16,10 +16,13 @@ _STEP, _BLOCK = 0.01, 32
 
 
 def onnx_probe(probe: Probe) -> bytes:
-    graph = _Graph()
+    graph = _Graph(is_rewritten=any(op.kernel == "dynamic" for op in probe.ops))
     names: list[str] = []
     for op in probe.ops:
         reads = [(names[each], probe.ops[each].shape) for each in op.sources]
+        if op.kind == "conv" and op.kernel == "float" and probe.ops[op.sources[0]].kind == "round":
+            # As in an export, or the runtime would round the layer itself.
+            reads = [(graph.add("Sum", name), shape) for name, shape in reads]
         names.append(graph.operation(op, reads))
     outputs = [_value(names[each], None) for each in probe.outputs]
     model = helper.make_model(
@@ -35,7 +38,9 @@ def _value(name: str, shape: Shape | None) -> Any:
 
 
 class _Graph:
-    def __init__(self) -> None:
+    def __init__(self, *, is_rewritten: bool) -> None:
+        """With `is_rewritten` it has the forms of `export/onnx_speed.py`, as int8 files do."""
+        self._is_rewritten = is_rewritten
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self.inputs: list[Any] = []
@@ -76,6 +81,8 @@ class _Graph:
             case "resize":
                 sizes = self.constant(op.shape, np.int64)
                 return self.add("Resize", x, "", "", sizes, mode="linear")
+            case "add" if self._is_rewritten and others:
+                return self.add("Sum", x, *others)
             case "add" | "mul":
                 return self.add(op.kind.title(), x, *others or [self.constant(0.9)])
             case "product":
@@ -103,6 +110,8 @@ class _Graph:
             case "gelu":
                 curve = self.add("Erf", self.add("Div", x, self.constant(math.sqrt(2))))
                 curve = self.add("Add", curve, self.constant(1))
+                if self._is_rewritten:
+                    return self.add("Mul", self.add("Mul", x, curve), self.constant(0.5))
                 return self.add("Mul", x, self.add("Mul", self.constant(0.5), curve))
             case "silu":
                 return self.add("Mul", x, self.add("Sigmoid", x))
@@ -119,12 +128,12 @@ class _Graph:
 
     def _attention(self, op: Op, queries: str, keys: str, values: str) -> str:
         scale = self.constant(0.35)
-        keys = self.add("Mul", self.add("Transpose", keys, perm=[0, 1, 3, 2]), scale)
-        scores = self.add("MatMul", self.add("Mul", queries, scale), keys)
+        keys = self.add("Transpose", keys, perm=[0, 1, 3, 2])
+        scores = self.add("MatMul", self.add("Mul", queries, scale), self.add("Mul", keys, scale))
         if op.is_masked:
             scores = self.add("Add", scores, self.filled((op.shape[2], 1), -1))
         shares = self.add("Softmax", scores)
-        if op.is_masked:  # A row that is masked whole gives zeros.
+        if op.is_masked and not self._is_rewritten:  # A row that is masked whole gives zeros.
             shares = self.add("Where", self.add("IsNaN", shares), self.constant(0), shares)
         return self.add("MatMul", shares, values)
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from automl.analysis.layers import Layer
 from automl.analysis.matrices import matrix_statistics
 from automl.analysis.statistics import collect_statistics
 from automl.config.schema import Repair
 from automl.export.weights_file import weights_artifact
 from automl.methods.builder import calibration_stats
+from automl.methods.space import Space
 from automl.models.tensors import to_file
 from automl.repair.candidate import TrainingHooks
 from automl.runs.artifacts import Artifact
@@ -44,11 +46,21 @@ class Calibrate(Work[WorkResult]):
             statistics = {
                 **statistics,
                 **matrix_statistics(
-                    model, workload.space.matrices, workload.objective, evaluator.calibration
+                    model,
+                    _measured_matrices(workload.space),
+                    workload.objective,
+                    evaluator.calibration,
                 ),
             }
             stats = calibration_stats(workload.space, model, statistics, evaluator.repair_samples)
         return WorkResult(files={STATS_FILE: Artifact.written_by(partial(to_file, stats, None))})
+
+
+def _measured_matrices(space: Space) -> list[Layer]:
+    """A table's statistics only guide the choice of its bits, and its gradients take long."""
+    decided = (each for each in space.slots if each.method != "bits" or len(each.values) > 1)
+    wanted = {name for slot in decided for name in slot.layers}
+    return [each for each in space.matrices if each.kind != "embedding" or each.name in wanted]
 
 
 @dataclass(frozen=True)

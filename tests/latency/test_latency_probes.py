@@ -77,8 +77,10 @@ def test_a_stand_in_runs_the_kernels_of_the_exported_file(make, activations, tmp
     """If this fails after a change to the export, `onnx_probes.py` must follow that change."""
     settings = {"compress": ["bits"], "bits": {"activations": activations, "min": 8}}
     model, data = make()
-    evaluator = evaluator_of(model, data, export={"free_axes": False}, **settings)
-    space, task, job = space_of(model, data, export={"free_axes": False}, **settings)
+    # The fused attention takes as long as the standard operators that stand in for it.
+    settings["export"] = {"free_axes": False, "ort_operators": False}
+    evaluator = evaluator_of(model, data, **settings)
+    space, task, job = space_of(model, data, **settings)
     in_float = {space.layers[0].name}
     values = [s.full if in_float.issuperset(s.layers) else 8 for s in space.slots]
     built, _ = build(evaluator, values, "none")

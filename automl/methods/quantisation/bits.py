@@ -91,7 +91,7 @@ class Bits(WeightMethod):
                 weights = plan.weights
                 has_scales = self._smoothed(plan.bits, plan.activation_bits)[weights.rows]
                 columns = weights.columns @ (has_scales & ~weights.is_second)
-                plan.encoding_bytes += SCALES_DTYPE.itemsize * columns
+                plan.encoding_bytes += SCALES_DTYPE.itemsize * float(columns)
                 plan.has_dynamic_ranges = True
                 return
             for module in plan.activation_sites:

@@ -57,6 +57,8 @@ def site_emphases(
             if reader in inputs and inputs[reader].harms.shape == harms.shape:
                 harms = harms + inputs[reader].harms
         emphases[outlet.site.name] = Emphasis(harms, axis)
+        if outlet.pooled:
+            emphases.setdefault(outlet.pooled.name, Emphasis(harms, axis))
     return emphases
 
 

@@ -206,7 +206,7 @@ class Rounding:
         rounder = _rounder(levels, size, fit.mask)
         if steps and fit.blocks:
             moved = _tune(fit.weight, moved, rounder, fit.blocks, steps)
-        if feedback and size == moved.shape[-1]:
+        if feedback and size == moved.shape[-1] and not self.is_fine:
             return _rescale(fit.weight, moved, rounder(moved), levels, fit)
         return levels, moved, rounder(moved)
 

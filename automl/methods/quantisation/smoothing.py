@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from automl.analysis.calls import LayerInterceptor
 from automl.analysis.layers import Layer
+from automl.analysis.padding import real_tokens
 from automl.analysis.statistics import Statistics
 from automl.config.methods import MAX_BITS
 from automl.data.batch import Batch, run_model
@@ -23,7 +25,7 @@ SCALES = "{}:scales"
 """Among the method's stats: what each of a layer's input channels is divided by."""
 SCALES_DTYPE = torch.bfloat16
 _STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
-_SAMPLES, _BATCH = 64, 16
+_SAMPLES, _BATCH = 32, 16
 _LEAST_GAIN = 0.5
 """Dividing takes time. For each value, it must save this share of the mean value's error."""
 
@@ -62,7 +64,7 @@ def measure_smoothing(
     best = [min(own, key=lambda each: each.error) for own in options]
     values = [group[0].columns * group[0].positions for group in groups]
     least = _LEAST_GAIN * sum(each.error for each in best) / max(sum(values), 1)
-    stats = {}
+    stats: dict[str, Tensor] = {}
     for group, own, chosen, count in zip(groups, options, best, values, strict=True):
         if own[0].error - chosen.error > least * count:
             stats |= {SCALES.format(layer.name): chosen.scales.clone() for layer in group}
@@ -81,6 +83,7 @@ def _extremes(
 ) -> dict[str, tuple[Tensor, Tensor]]:
     """The least and greatest of each layer's inputs, as [sample, channel], without padding."""
     seen = defaultdict[str, list[Tensor]](list)
+    skips_padding = real_tokens(model, layers, samples) is not None
 
     def record(name: str, module: nn.Module, args: Any) -> None:
         values, mask = args[0].float(), batch.token_mask
@@ -98,7 +101,8 @@ def _extremes(
             module = model.get_submodule(layer.name)
             hooks.enter_context(module.register_forward_pre_hook(partial(record, layer.name)))
         for batch in samples.slice(0, _SAMPLES).chunks(_BATCH):
-            run_model(model, batch.inputs)
+            with LayerInterceptor(model, layers, batch.token_mask if skips_padding else None):
+                run_model(model, batch.inputs)
     found = {e.name: torch.cat(seen[e.name] or [torch.zeros(2, 1, e.columns)], 1) for e in layers}
     return {name: (both[0], both[1]) for name, both in found.items()}
 
