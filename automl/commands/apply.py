@@ -84,7 +84,9 @@ def run_apply(
         if basis and basis.is_local:
             [winner] = timed(context, [winner])
         result, delivery = conclude(context, winner, {}, "apply")
-        facts = {"notes": notes, "device": local_device(job).type}
+        facts: dict[str, object] = {"notes": notes, "device": local_device(job).type}
+        if isinstance(given, RatioList) and given.is_on_front:
+            facts["budget"] = {}  # It only picked the methods.
         result = result.model_copy(
             update={**facts, "latency_basis": basis and basis.basis(winner.timing is not None)}
         )

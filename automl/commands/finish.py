@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from automl.analysis.layers import layers_of
+from automl.commands.evidence import changed_samples, provenance
 from automl.commands.inputs import Inputs
 from automl.commands.next_steps import generations, snippets
 from automl.commands.report_notes import notes_about, warnings_about
 from automl.config.inputs import IN_MEMORY
 from automl.config.schema import Job
+from automl.export.loader_files import loader_files
 from automl.export.shaping import sized_by
 from automl.export.weights_file import dump_weights, file_bytes, restore_weights, weight_bytes
 from automl.methods.space import Space
@@ -24,14 +26,9 @@ from automl.models.precision import in_own_dtypes
 from automl.models.tensors import architecture_fingerprint, weights_fingerprint
 from automl.policies.dialects.registry import dialect_files
 from automl.policies.writing import front_files, policy_files
+from automl.reporting.goal import TIMING_NOISE, findings
 from automl.reporting.html import render_report
-from automl.reporting.verdict import (
-    counts_over_budget,
-    excess_drop,
-    loss_against_goal,
-    ruin_of,
-    warnings_of,
-)
+from automl.reporting.verdict import counts_over_budget, excess_drop, warnings_of
 from automl.runs.episodes import Episode
 from automl.runs.model_card import WEIGHTS_FILE
 from automl.runs.policy import POLICY_FILE
@@ -51,15 +48,12 @@ from automl.runs.result import (
 from automl.runs.sharing import card_files, shared_files
 from automl.runs.storage.store import MemoryStore, Store
 from automl.searching.context import RunContext
-from automl.searching.delivery import Delivery, deliver
+from automl.searching.delivery import Delivery, deliver, measure_baseline
 from automl.searching.finalists import Finalist
 from automl.task.objective import Objective
 from automl.task.task import Task
 from automl.units import with_unit
 from automl.workers.candidates import Score
-
-_TIMING_NOISE = 1.01
-"""What two timings of one file differ by."""
 
 
 def metric_of(objective: Objective) -> MetricInfo:
@@ -86,6 +80,8 @@ def conclude(
     budget = space.limits(job.budget) if command != "train" else {}
     if job.budget.score_drop is not None and command != "train":
         budget["score_drop"] = job.budget.score_drop
+    goal = _goal_of(job, budget) if command == "search" else None
+    baseline = measure_baseline(context, delivery.original) if goal else None
     columns: dict[str, Any] = {
         origin: best if each is winner else _figures(context, each, delivery)
         for origin, each in rivals.items()
@@ -112,7 +108,8 @@ def conclude(
             "best": best.model_copy(update=measured),
             "best_from": winner.origin,
             "budget": budget,
-            "goal": _goal_of(job, budget) if command == "search" else None,
+            "goal": goal,
+            **({"notes": [baseline]} if isinstance(baseline, str) else {"baseline": baseline}),
             "has_labels": workload.example.target is not None,
             "sized_by": sized and sized.file,
             "slots": [
@@ -171,6 +168,7 @@ def _figures(context: RunContext, finalist: Finalist, delivery: Delivery) -> Fig
         divergence=tested.divergence,
         expected_loss=tested.expected_loss,
         expected_loss_margin=tested.expected_loss_margin,
+        agreement=tested.agreement,
         score_before_finetuning=untuned.score if finalist.steps else None,
         finetune_steps=finalist.steps,
         flops=round(cost["flops"]),
@@ -201,15 +199,16 @@ def failures_of(result: RunResult, job: Job, causes: Mapping[str, str]) -> Itera
 
 
 def _missed_limits(result: RunResult, job: Job) -> Iterator[str]:
-    best, limits = result.best, result.budget
-    if best.bytes > limits.get("bytes", math.inf):
+    best, limits, goal = result.best, result.budget, result.goal or Goal()
+    yield from (each.text for each in findings(result) if each.status == "missed")
+    if goal.size is None and best.bytes > limits.get("bytes", math.inf):
         yield (
             f"{result.sized_by or WEIGHTS_FILE} has {best.bytes:,} bytes, and budget.bytes "
             f"allows {int(limits['bytes']):,}."
         )
-    if (timing := best.timing) and (latency := job.budget.limits().get("latency")):
-        allowed = latency.absolute(timing.original_ms)
-        if timing.ms > _TIMING_NOISE * allowed:
+    if (timing := best.timing) and "latency" in limits and goal.speedup is None:
+        allowed = job.budget.limits()["latency"].absolute(timing.original_ms)
+        if timing.ms > TIMING_NOISE * allowed:
             yield (
                 f"As measured, the model takes {with_unit('latency', timing.ms)}, or "
                 f"{timing.share:.0%} of the original's time, and budget.latency allows "
@@ -217,30 +216,10 @@ def _missed_limits(result: RunResult, job: Job) -> Iterator[str]:
             )
     if result.best_from != "policy":  # Whoever gives the policy has chosen these counts.
         yield from counts_over_budget(result)
-    yield from _missed_goal(result)
     if excess_drop(result) > (best.margin or 0):
         yield (
             f"On the test split, {result.metric.name} goes from {result.original.score:.4g} to "
             f"{best.score:.4g}: beyond budget.score_drop by more than the sampling error."
-        )
-
-
-def _missed_goal(result: RunResult) -> Iterator[str]:
-    if (goal := result.goal) is None:
-        return
-    loss, margin = loss_against_goal(result) or (0.0, 0.0)
-    if goal.within is not None and loss - margin > goal.within:
-        yield (
-            f"On the test split the model loses {loss:.2%}, give or take {margin:.2%}, and the "
-            f"goal was at most {goal.within:.2%}."
-        )
-    if ruin_of(result):
-        nearest = [f"--speedup {goal.nearest['speedup']:g}"] if "speedup" in goal.nearest else []
-        nearest += [f"--size {int(goal.nearest['size'])}"] if "size" in goal.nearest else []
-        yield (
-            f"This goal ruins the model: {result.metric.name} goes from "
-            f"{result.original.score:.4g} to {result.best.score:.4g}. The nearest one that is "
-            f"expected not to is {' '.join(nearest) or '--within 5%'}."
         )
 
 
@@ -294,8 +273,16 @@ class Run:
             weights = dump_weights(model)  # Without what only further fine-tuning would need.
         restore_weights(in_own_dtypes(model), weights)
         card = self.inputs.card(self.task)
+        prints = architecture_fingerprint(self.task.model), weights_fingerprint(self.task.model)
+        made = provenance(self.inputs.recorded or self.inputs.job, self.task, card, prints[1])
+        result = result.model_copy(update={"provenance": made})
+        for_loaders = (
+            loader_files(context.job, self.task, model) if "onnx" in result.exports else {}
+        )
         failures = tuple(failures_of(result, context.job, delivery.failures))
         result = result.model_copy(update={"failures": failures})
+        # Only a goal's report quotes the data, as other reports are known to hold none of it.
+        changed = delivery.test_scores[winner.weights].changed if result.goal else ()
         remarks = {
             "warnings": (
                 *warnings_of(result),
@@ -304,16 +291,19 @@ class Run:
                 *warnings_about(result, context, winner),
             ),
             "notes": (*result.notes, *notes_about(result, context, winner, self.task.data)),
-            "snippets": tuple(snippets(context.job, self.task, card, result.exports)),
+            "snippets": tuple(
+                snippets(context.job, self.task, card, result.exports, bool(for_loaders))
+            ),
+            "changed": tuple(changed_samples(self.task, changed)),
             "generations": generations(self.task, model),
             "seconds": round(time.monotonic() - self.started, 1),
         }
         result = result.model_copy(update=remarks)
-        files = {**shared_files(self.task.data.preprocessing_files), WEIGHTS_FILE: weights}
+        files = shared_files(self.task.data.preprocessing_files) | for_loaders
+        files[WEIGHTS_FILE] = weights
         files = {f"{MODEL_FOLDER}/{name}": content for name, content in files.items()}
         files |= card_files(card)
         if winner.policy:
-            prints = architecture_fingerprint(self.task.model), weights_fingerprint(self.task.model)
             files |= policy_files(context.space, winner.policy, *prints)
             files |= dialect_files(context.job, context.space, self.task.model, winner.policy)
             files[f"{MODEL_FOLDER}/{POLICY_FILE}"] = files[POLICY_FILE]

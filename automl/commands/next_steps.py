@@ -11,6 +11,7 @@ from automl.config.inputs import IN_MEMORY
 from automl.config.schema import Job
 from automl.data.pixels import ImageTransform
 from automl.data.splits import Split
+from automl.export.loader_files import loader_snippet
 from automl.export.pretrained import tokenizer_in
 from automl.export.registry import format_named
 from automl.export.usage import TextForm, Usage
@@ -38,7 +39,11 @@ _NO_LIMIT = 2**31
 
 
 def snippets(
-    job: Job, task: Task, card: ModelCard, exports: Mapping[str, ExportedFile]
+    job: Job,
+    task: Task,
+    card: ModelCard,
+    exports: Mapping[str, ExportedFile],
+    has_loaders: bool = False,
 ) -> Iterator[Snippet]:
     """The code that prepares the inputs, and then that which runs each file on them."""
     samples = _stored(task.data.test)
@@ -57,6 +62,8 @@ def snippets(
     for name, file in exports.items():
         if code := format_named(name).snippet(usage):
             yield Snippet(title=f"Run {MODEL_FOLDER}/{file.file}", code=code)
+    if has_loaders and (code := loader_snippet(usage)):
+        yield Snippet(title="Or open the folder, with optimum-onnx installed", code=code)
     how = ""
     if card.transformers is None and not is_library_source(card.source):
         how = ", original" if card.source == IN_MEMORY else ", trust_code=True"

@@ -28,6 +28,8 @@ from automl.units import with_unit
 def warnings_about(result: RunResult, context: RunContext, winner: Finalist) -> Iterator[str]:
     if _wants_speed(result):
         yield from _no_speed_up(result, context)
+    elif result.goal and "latency" in result.budget and result.latency and is_no_faster(result):
+        yield "The model is not faster than the original here. Allow more loss, or keep that."
     yield from counts_over_budget(result)
     predicted, limit = result.best.latency or 0, result.budget.get("latency", math.inf)
     if result.best.timing is None and predicted > limit:

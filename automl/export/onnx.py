@@ -20,6 +20,7 @@ from automl.export.onnx_guards import Guards
 from automl.export.onnx_kernels import use_kernels, uses_n_bit
 from automl.export.onnx_size import OnnxSize
 from automl.export.onnx_speed import speed_up
+from automl.export.token_outputs import own_outputs
 from automl.export.usage import Usage
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import Slot
@@ -137,13 +138,14 @@ class Onnx(Format):
         names, types = zip(*((each.name, each.type) for each in session.get_inputs()), strict=True)
         floats = {"tensor(float16)": torch.float16, "tensor(double)": torch.float64}
         dtype = next((floats[each] for each in types if each in floats), torch.float32)
+        wanted = own_outputs([each.name for each in session.get_outputs()])
 
         def run(inputs: Any) -> list[Tensor]:
             if isinstance(inputs, dict) and set(names) <= inputs.keys():
                 inputs = [inputs[name] for name in names]
             tensors = as_dtype(tensors_in(inputs), dtype)
             arrays = [tensor.cpu().contiguous().numpy() for tensor in tensors]
-            results = session.run(None, dict(zip(names, arrays, strict=True)))
+            results = session.run(wanted, dict(zip(names, arrays, strict=True)))
             return [torch.from_numpy(result) for result in results]
 
         return run

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from automl.analysis.tracing import quietly
 from automl.data.batch import tensors_in
 from automl.export.axes import axis_name
+from automl.export.token_outputs import add_token_outputs
 
 LARGEST_FILE = 2**31 - 2**26
 """Of weights in one file: protobuf's limit, less room for the graph."""
@@ -41,6 +42,7 @@ def onnx_graph(program: ExportedProgram, opset: int, rewrite: Callable[[Any], No
                 exported = torch.onnx.export(_simplified(program, _Undecomposed), **options)
         exported = exported or torch.onnx.export(_simplified(program, ExportedProgram), **options)
         assert exported is not None
+        add_token_outputs(exported.model.graph)
         optimize_ir(exported.model, num_iterations=1, should_fold=_leaves_weights_compact)
     _look_up_before_widening(exported.model.graph)
     _name_axes(exported.model, program)

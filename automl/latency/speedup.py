@@ -46,6 +46,8 @@ class Time(Work[Timings]):
     format: str
     original: Files
     best: Files
+    sizes: int = len(_BATCH_SIZES)
+    """How many of the batch sizes are timed."""
 
     def key_parts(self) -> list[Any]:
         return [self.format, *self.original.values(), *self.best.values()]
@@ -57,7 +59,7 @@ class Time(Work[Timings]):
         fixed = evaluator.workload.job.export.batch_size
         samples = Batch(evaluator.calibration.resized(fixed or _BATCH_SIZES[-1]).inputs)
         samples, rows = samples.to(_CPU).map(Tensor.contiguous), list[Latency]()
-        for size in (fixed,) if fixed else _BATCH_SIZES:
+        for size in (fixed,) if fixed else _BATCH_SIZES[: self.sizes]:
             if not rows or size * max(rows[0].original_ms, rows[0].best_ms) <= _SLOWEST_MS:
                 batches = samples.chunks(size)[: 1 if samples.token_mask is None else _TEXTS]
                 rows.append(self._timed(runners, batches))

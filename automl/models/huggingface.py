@@ -16,6 +16,7 @@ from automl.models.origins import Origin, note_origin
 from automl.models.plain_linear import with_plain_linears
 from automl.models.torch_state import seeded
 from automl.models.user_code import blamed_on_input
+from automl.runs.model_card import CARD_FILE, WEIGHTS_FILE
 
 _CONFIG_FILE = "config.json"
 _MISSING = "_automl_missing_weights"
@@ -30,7 +31,9 @@ def hf_location(source: str) -> str | None:
     if library_and_name := split_library(source):
         return library_and_name[1] if library_and_name[0] == "hf" else None
     has_config = Path(source, _CONFIG_FILE).is_file() or is_adapter(source)
-    return source if Path(source).is_absolute() and has_config else None
+    # A model folder has a config for the loaders of its ONNX file.
+    is_ours = all(Path(source, name).is_file() for name in (CARD_FILE, WEIGHTS_FILE))
+    return source if Path(source).is_absolute() and has_config and not is_ours else None
 
 
 @contextmanager

@@ -62,6 +62,8 @@ class RatioList:
     method: str | None = None
     is_auto: bool = False
     """Whether `compress: auto` picked the methods, and with them some of their settings."""
+    is_on_front: bool = False
+    """Whether it is a point of a run's trade-off front, and so not meant for that job's budget."""
 
 
 def format_ratio_list(

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from automl.policies.dialects.registry import DIALECTS, dialect_named
 from automl.policies.ratio_list import RatioList, parse_ratio_list
 from automl.runs.policy import DIALECTS_FOLDER, POLICY_FILE, PolicyFile
 from automl.runs.record import require_few_containers
+from automl.runs.result import FRONT_FOLDER
 from automl.text import read_text
 
 MAX_POLICY_BYTES = 64 * 2**20
@@ -46,7 +48,10 @@ def read_given_policy(given: PolicyArgument, dialect: str | None = None) -> Give
     if path.absolute().parent.name == DIALECTS_FOLDER:
         # Read as a ratio list, a run's own file could fit the slots and mean something else.
         kind = kind or DIALECTS.get(path.stem)
-    return _parsed(read_text(path, MAX_POLICY_BYTES), str(path), kind)
+    policy = _parsed(read_text(path, MAX_POLICY_BYTES), str(path), kind)
+    if isinstance(policy, RatioList) and path.absolute().parent.name == FRONT_FOLDER:
+        return replace(policy, is_on_front=True)
+    return policy
 
 
 def _from_objects(given: Any, kind: type[ForeignPolicy] | None) -> GivenPolicy:

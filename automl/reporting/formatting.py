@@ -35,6 +35,8 @@ class Table:
     rows: tuple[Row, ...]
     caption: str = ""
     stressed_column: int | None = None
+    is_prose: bool = False
+    """Whether all its columns hold text, which is set from the left and wraps."""
 
 
 def known(value: float | None) -> TypeGuard[float]:

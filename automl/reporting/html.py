@@ -10,6 +10,7 @@ import jinja2
 from automl.reporting import formatting, verdict
 from automl.reporting.cost_charts import cost_charts, front_chart
 from automl.reporting.drawing import COLOURS
+from automl.reporting.goal import baseline_table, changes_table, goal_verdict
 from automl.reporting.headline import highlights, origin_sentence, score_highlight
 from automl.reporting.models import side_by_side
 from automl.reporting.reward_chart import reward_chart
@@ -69,6 +70,9 @@ def render_report(result: RunResult, episodes: Sequence[Episode]) -> str:
         "automl.reporting",
         "report.html.jinja",
         result=_from_its_folder(result),
+        goal=goal_verdict(result),
+        baseline=baseline_table(result),
+        changes=changes_table(result),
         origin=origin_sentence(result),
         highlights=highlights(result),
         score=score_highlight(result),
@@ -83,5 +87,6 @@ def render_report(result: RunResult, episodes: Sequence[Episode]) -> str:
         timings=timings_table(result),
         facts=run_facts(result),
     )
-    prose = re.sub(r"(?s)<(style|pre|blockquote).*?</\1>|<[^>]*>", " ", render(terms={}))
+    quoted = r'<(style|pre|blockquote).*?</\1>|<table class="prose.*?</table>'
+    prose = re.sub(rf"(?s){quoted}|<[^>]*>", " ", render(terms={}))
     return render(terms=terms_in(prose))

@@ -24,6 +24,16 @@ def cost_labels(result: RunResult) -> dict[str, str]:
     return {**COST_LABELS, **zeros, **(_PRECISION_LABELS if changed else {}), **timed}
 
 
+def own_limits(result: RunResult) -> dict[str, float]:
+    """The budget, without the limit at the original's cost by which `within` picks its methods."""
+    is_within = result.goal is not None and result.goal.within is not None
+    return {
+        measure: limit
+        for measure, limit in result.budget.items()
+        if not (is_within and limit == getattr(result.original, measure, None))
+    }
+
+
 def models_of(result: RunResult) -> dict[str, Figures]:
     """The run's models by name, with the original first and the delivered one last."""
     named = {
@@ -94,7 +104,7 @@ def _reward_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
 def _cost_rows(result: RunResult, columns: list[Figures]) -> Iterator[Row]:
     for measure, label in cost_labels(result).items():
         whole, *parts = (getattr(model, measure) for model in columns)
-        limit = result.budget.get(measure)
+        limit = own_limits(result).get(measure)
         yield (
             Cell(label, "" if limit is None else f"(budget {fmt.amount(measure, limit)})"),
             Cell(fmt.amount(measure, whole)),

@@ -4,8 +4,15 @@ from dataclasses import dataclass
 
 from automl.reporting import formatting as fmt
 from automl.reporting.formatting import Cell, Table
-from automl.reporting.models import cost_cell, cost_labels, delivered_name
-from automl.runs.result import ExportedFile, Latency, LatencyBasis, RunResult, SearchSummary
+from automl.reporting.models import cost_cell, cost_labels, delivered_name, own_limits
+from automl.runs.result import (
+    ExportedFile,
+    Latency,
+    LatencyBasis,
+    Provenance,
+    RunResult,
+    SearchSummary,
+)
 
 _LARGER = 1.5
 
@@ -16,9 +23,10 @@ def speedup_of(latency: Latency) -> float | None:
 
 def run_facts(result: RunResult) -> list[tuple[str, str]]:
     """The run's budget, search settings, samples, device and time, as labelled lines."""
-    limits = (fmt.limit(result.metric, *entry) for entry in result.budget.items())
+    limits = (fmt.limit(result.metric, *entry) for entry in own_limits(result).items())
     samples = (f"{count:,} {use}" for use, count in result.samples.items())
     facts = {
+        **_provenance(result.provenance),
         "Budget": "; ".join(limits),
         "Latency is for": _basis(result.latency_basis) if result.latency_basis else "",
         "Search": _search(result.search) if result.search else "",
@@ -27,6 +35,19 @@ def run_facts(result: RunResult) -> list[tuple[str, str]]:
         "Time": fmt.duration(result.seconds) if result.seconds else "",
     }
     return [(label, text) for label, text in facts.items() if text]
+
+
+def _provenance(made: Provenance | None) -> dict[str, str]:
+    if made is None:
+        return {}
+    revision = f", revision {made.revision}" if made.revision else ""
+    return {
+        "Date": made.date,
+        "Model": f"{made.model}{revision}, weights {made.weights}",
+        "Data": f"{made.data}, fingerprint {made.data_fingerprint}, {made.test_split:,} to test on",
+        "Processor": made.processor,
+        "Versions": ", ".join(map(" ".join, made.versions.items())),
+    }
 
 
 def files_table(result: RunResult) -> Table:
@@ -121,12 +142,12 @@ def front_table(result: RunResult) -> Table:
     labels = cost_labels(result)
     rows = tuple(
         (
-            Cell(point.name),
+            Cell(point.name, f"point {number}"),
             *(cost_cell(m, point.cost[m], getattr(result.original, m)) for m in labels),
             Cell(fmt.number(point.divergence)),
             Cell(fmt.score(result.metric, point.score)),
         )
-        for point in result.front
+        for number, point in enumerate(result.front, 1)
     )
     header = ("name", *labels.values(), "divergence", f"screening {result.metric.name}")
     caption = (

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import cast
 
 import rich.box
@@ -13,6 +14,7 @@ from rich.text import Text
 from automl.reporting import formatting as fmt
 from automl.reporting import verdict
 from automl.reporting.formatting import Cell, Row, Table
+from automl.reporting.goal import baseline_table, changes_table, goal_verdict
 from automl.reporting.headline import (
     Highlight,
     comparison_table,
@@ -36,6 +38,7 @@ from automl.reporting.terms import terms_in
 from automl.runs.result import RunResult
 
 _CONTROL_CODES = r"[\x00-\x09\x0b-\x1f\x7f-\x9f]"
+_STATUS_COLOURS = {"met": "green", "not proven": "yellow", "missed": "red"}
 _UNWRAPPED = 1000
 _MOST_SLOTS_IN_FULL = 24
 _SLOTS_IN_EXCERPT = 12
@@ -85,7 +88,7 @@ def print_table(console: Console, table: Table) -> None:
         # Folding, unlike the default ellipsis, never drops a character.
         grid.add_column(
             plain_text(heading),
-            justify="right" if index else "left",
+            justify="right" if index and not table.is_prose else "left",
             overflow="fold",
             style="bold" if index == table.stressed_column else "",
         )
@@ -104,13 +107,17 @@ def _cell(cell: Cell) -> Text:
 
 def print_result(console: Console, result: RunResult) -> None:
     print_title(console, f"automl {result.command}: {result.name}")
+    _print_goal(console, result)
     _print_what(console, result)
     _print_verdict(console, result)
+    if changes := changes_table(result):
+        rows = tuple(tuple(Cell(_encodable(console, c.text)) for c in row) for row in changes.rows)
+        print_table(console, replace(changes, rows=rows))
     _print_next_steps(console, result)
     _print_details(console, result)
     # The terms are those of the text as it stands, without code and generated texts.
     copy = Console(file=io.StringIO(), width=_UNWRAPPED)
-    for part in (_print_what, _print_verdict, _print_details):
+    for part in (_print_goal, _print_what, _print_verdict, _print_details):
         part(copy, result)
     print_title(console, "Terms")
     terms = terms_in(cast(io.StringIO, copy.file).getvalue()).items()
@@ -126,6 +133,21 @@ def print_comparison(console: Console, results: Sequence[tuple[str, RunResult]])
 def _print_question(console: Console, question: str) -> None:
     console.print()
     console.rule(plain_text(question, "bold"), align="left", characters="-", style="dim")
+
+
+def _encodable(console: Console, text: str) -> str:
+    """Data and models may have characters that this terminal cannot show."""
+    return text.encode(console.encoding, "replace").decode(console.encoding)
+
+
+def _print_goal(console: Console, result: RunResult) -> None:
+    if (found := goal_verdict(result)) is None:
+        return
+    console.print(plain_text(f"Goal: {found.goal}."))
+    status = plain_text(f"{found.status.capitalize()}. ", f"bold {_STATUS_COLOURS[found.status]}")
+    console.print(Text.assemble(status, plain_text(found.text)))
+    if baseline := baseline_table(result):
+        print_table(console, baseline)
 
 
 def _print_what(console: Console, result: RunResult) -> None:
@@ -155,11 +177,7 @@ def _print_next_steps(console: Console, result: RunResult) -> None:
     for each in result.generations:
         print_title(console, each.prompt)
         texts = {"original": each.original, delivered_name(result): each.best}
-        # A model may write what this terminal cannot encode.
-        shown = {
-            n: t.encode(console.encoding, "replace").decode(console.encoding)
-            for n, t in texts.items()
-        }
+        shown = {name: _encodable(console, text) for name, text in texts.items()}
         print_pairs(console, ((plain_text(n, "dim"), plain_text(t)) for n, t in shown.items()))
     console.print(plain_text(verdict.advice(result)))
     for snippet in result.snippets:

@@ -12,6 +12,7 @@ _TERMS = {
     "ddpg": "Deep deterministic policy gradient, a reinforcement-learning agent.",
     "divergence": "How far a model's outputs are from the original's; 0 if they are the same.",
     "episode": "One policy that the agent proposed, with its reward.",
+    "expected loss": "The loss of score that the two models' outputs imply; steadier than labels.",
     "fidelity": "A reward for staying close to the original's outputs.",
     "finalist": "One of the best policies of a search, built as it would be delivered.",
     "fine-tuning": "Training the compressed model a little, to win back some of its score.",

@@ -19,12 +19,13 @@ _LARGE_SHARE_DROP, _LARGE_RELATIVE_LOSS = 0.05, 0.25
 _EXACT_PSNR, _VISIBLE_PSNR = 100, 30
 _FILES_AGREE_WITHIN = 0.01
 _ROUNDING = 1e-9
+_RULE_OF_THREE = 3
+"""What never happened in n samples may still happen in 3 of n, 19 times in 20."""
 _NOISY_SPREAD, CLEARLY_FASTER = 1.15, 1.03
 _SNIPPETS = "To use the model, run the first snippet and then another, in the run's folder."
 _HEADINGS: dict[Loss, str] = {
     "unknown": "Not judged",
     "none": "No loss",
-    "unclear": "No measurable change",
     "small": "Some loss",
     "possibly-large": "Possibly a large loss",
     "large": "Large loss",
@@ -35,11 +36,35 @@ def loss_of(result: RunResult) -> Loss:
     before, after = result.original.score, result.best.score
     if not (fmt.known(before) and fmt.known(after)):
         return "unknown"
-    loss = _measured_loss(result, before, after)
+    if _has_no_scale(result):
+        return _lost_variance(result)
+    loss, margin = _measured_loss(result, before, after), result.best.margin
     # One batch with a huge loss widens the sampling error beyond the loss itself.
-    if before != after and abs(after - before) <= (result.best.margin or 0):
+    if margin is not None and abs(after - before) <= margin and not _is_exact(result):
         return "possibly-large" if loss == "large" else "unclear"
     return loss
+
+
+def _is_exact(result: RunResult) -> bool:
+    best = result.best
+    return (
+        best.score == result.original.score
+        and (best.divergence or 0) < _ROUNDING
+        and not best.margin
+    )
+
+
+def _has_no_scale(result: RunResult) -> bool:
+    """Whether the score is an error against the original, which only the expected loss sizes."""
+    is_error = result.original.score == 0 and not result.metric.is_share
+    return is_error and result.best.expected_loss is not None
+
+
+def _lost_variance(result: RunResult) -> Loss:
+    loss, margin = result.best.expected_loss or 0.0, result.best.expected_loss_margin or 0.0
+    if loss <= _LARGE_SHARE_DROP:
+        return "small" if loss > _ROUNDING else "none"
+    return "large" if loss > margin else "possibly-large"
 
 
 def _measured_loss(result: RunResult, before: float, after: float) -> Loss:
@@ -75,25 +100,42 @@ def ruin_of(result: RunResult) -> float:
         return 0.0
     if result.goal.within is not None:  # The user has said what loss they can bear.
         return 0.0
+    if _has_no_scale(result):
+        return (result.best.expected_loss or 0.0) / _LARGE_SHARE_DROP
     return max(abs(after - before) / _large_drop(result.metric, before), 1.0)
 
 
-def loss_against_goal(result: RunResult) -> tuple[float, float] | None:
+def loss_against_goal(result: RunResult) -> tuple[float, float | None] | None:
     """The test loss in the units of `within`, and half its 95% interval. None if not known.
 
     The paired outputs give it, unless the labels show that it is clearly more.
     """
     best, before, metric = result.best, result.original.score, result.metric
-    found = []
-    if best.expected_loss is not None:
-        found.append((best.expected_loss, best.expected_loss_margin or 0.0))
-    if fmt.known(before) and fmt.known(best.score) and (result.has_labels or not found):
+    scored = None
+    if fmt.known(before) and fmt.known(best.score):
         scale = 1.0 if metric.is_share else abs(before) or 1.0
         drop = (before - best.score) * (1 if metric.higher_is_better else -1)
-        found.append((drop / scale, (best.margin or 0.0) / scale))
-    if len(found) == 2 and found[1][0] - found[1][1] > found[0][0] + found[0][1]:
-        return found[1]
-    return found[0] if found else None
+        scored = drop / scale, None if best.margin is None else best.margin / scale
+    # Training is meant to move the outputs.
+    if best.expected_loss is None or result.command == "train":
+        return scored
+    at_most = best.expected_loss + (best.expected_loss_margin or 0.0)
+    if scored and result.has_labels and scored[1] is not None and scored[0] - scored[1] > at_most:
+        return scored
+    return best.expected_loss, best.expected_loss_margin
+
+
+def unseen_loss(result: RunResult) -> float:
+    """The loss that so few answers cannot rule out, even if none of them changed."""
+    count = result.samples.get("test")
+    counts_answers = result.metric.is_share and result.metric.name != "neighbours kept"
+    return _RULE_OF_THREE / count if count and counts_answers else 0.0
+
+
+def loss_amount(result: RunResult, loss: float) -> str:
+    """A loss in the units of `within`: points of a share, and else a share of the score."""
+    is_in_points = result.metric.is_share and result.metric.name != "neighbours kept"
+    return fmt.difference(result.metric, loss) if is_in_points else f"{loss:.2%}"
 
 
 def excess_drop(result: RunResult) -> float:
@@ -117,7 +159,13 @@ def counts_over_budget(result: RunResult) -> Iterator[str]:
 
 
 def heading(result: RunResult) -> str:
-    return "Failed" if result.failures else _HEADINGS[loss_of(result)]
+    """Where the change is within its sampling error, it names the loss that is still possible."""
+    if result.failures:
+        return "Failed"
+    if (kind := loss_of(result)) != "unclear":
+        return _HEADINGS[kind]
+    loss, margin = loss_against_goal(result) or (0.0, None)
+    return f"May lose up to {loss_amount(result, max(loss + (margin or 0), unseen_loss(result)))}"
 
 
 def change_sentence(result: RunResult) -> str:
@@ -136,6 +184,13 @@ def change_sentence(result: RunResult) -> str:
         text += f". The change is {abs(change / before):.1%} of the original's score"
     if metric.name == "neighbours kept" and best.divergence is not None:
         text += f". The mean cosine to the original's vectors is {1 - best.divergence:.3f}"
+    if best.agreement is not None and "agreement" not in metric.name:
+        text += f". {best.agreement:.1%} of the answers are the original's"
+    if best.expected_loss is not None and result.command != "train":
+        text += f". The expected loss is {loss_amount(result, best.expected_loss)}"
+        text += " of the outputs' variance" if _has_no_scale(result) else ""
+        if best.expected_loss_margin is not None:
+            text += f", give or take {loss_amount(result, best.expected_loss_margin)}"
     return f"{text}."
 
 
@@ -146,9 +201,15 @@ def advice(result: RunResult) -> str:
 
 
 def _remedy(result: RunResult) -> str:
+    effort = result.search.effort if result.search else "thorough"
+    more = "" if effort == "thorough" else ", or set --effort thorough, which fine-tunes"
+    if result.goal and result.failures and all(f.kind == "budget" for f in result.failures):
+        return f"Do not deploy this as it is. Ask for less{more}."
     if result.failures:
         return "This is not what the job asked for; the first warning says why."
     if result.command == "train":
+        return ""
+    if result.goal:  # Its verdict has said what is missing.
         return ""
     if (loss := loss_of(result)) == "large":
         ways = ["loosen the budget", "raise finetune.steps"]
@@ -167,7 +228,7 @@ def _is_imprecise(result: RunResult) -> bool:
 def warnings_of(result: RunResult) -> list[str]:
     """The run's failures, the warnings that its figures call for, and then its others."""
     failures = (each.message for each in result.failures)
-    figures = (*_large_loss(result), *_disagreements(result), *_noise(result))
+    figures = (*_large_loss(result), *_disagreements(result), *_noise(result), *_beaten(result))
     return list(dict.fromkeys([*failures, *figures, *result.warnings]))
 
 
@@ -192,6 +253,23 @@ def _disagreements(result: RunResult) -> Iterator[str]:
                 f"{fmt.score(metric, file.score)}, and {fmt.score(metric, own)} in PyTorch. "
                 "Judge that file by its own score."
             )
+
+
+def _beaten(result: RunResult) -> Iterator[str]:
+    """Where the five lines would have served the goal better."""
+    theirs, goal, best = result.baseline, result.goal, result.best
+    row = next((each for each in result.latency if each.format == "onnx"), None)
+    if not (theirs and theirs.speedup and goal and row) or theirs.expected_loss is None:
+        return
+    at_most = theirs.expected_loss + (theirs.expected_loss_margin or 0.0)
+    holds = at_most <= (goal.within or best.expected_loss or 0.0)
+    is_faster = theirs.speedup > _NOISY_SPREAD * row.original_ms / row.best_ms
+    if holds and is_faster and theirs.bytes <= (goal.size or math.inf):
+        yield (
+            f"ONNX Runtime's own {theirs.quantiser} does better here: it is "
+            f"{fmt.speedup(theirs.speedup)} as fast as the original, and loses "
+            f"{loss_amount(result, theirs.expected_loss)}."
+        )
 
 
 def is_noisy(row: Latency) -> bool:

@@ -15,6 +15,7 @@ CLEAR_ERRORS = 2.0
 """A gain of so many standard errors is taken for more than chance."""
 
 Origin = Literal["agent", "prior", "uniform", "policy", "training"]
+Quantiser = Literal["quantize_dynamic", "quantize_static"]
 
 
 class MetricInfo(Part):
@@ -102,8 +103,49 @@ class Figures(Part):
     """What the paired outputs on the test split say that it loses, in the units of `within`."""
     expected_loss_margin: float | None = None
     """Half the 95% interval of that."""
+    agreement: float | None = None
+    """A classifier's share of answers on the test split that are the original's."""
     score_in_torch: float | None = None
     """Of the delivered model itself, whose `score` is that of its first file."""
+
+
+class Baseline(Part):
+    """The original's ONNX file after ONNX Runtime's own quantiser. Fields are as in `Figures`."""
+
+    quantiser: Quantiser
+    score: float
+    expected_loss: float | None = None
+    expected_loss_margin: float | None = None
+    agreement: float | None = None
+    bytes: int
+    original_bytes: int
+    speedup: float | None = None
+
+
+class ChangedSample(Part):
+    """A test sample, by its text or its file's name, with the original's answer and the new one."""
+
+    sample: str
+    before: str
+    after: str
+    label: str | None = None
+
+
+class Provenance(Part):
+    """When, where and from what a run was made. It has no paths."""
+
+    date: str
+    processor: str
+    versions: dict[str, str]
+    model: str
+    revision: str | None = None
+    """The commit on the hub."""
+    weights: str
+    """The start of the original's fingerprint."""
+    data: str
+    data_fingerprint: str
+    test_split: int
+    """How many samples that has, of which the run may have used fewer."""
 
 
 class SlotSummary(Part):
@@ -213,6 +255,9 @@ class RunResult(Record):
     budget: dict[str, float] = {}
     """Absolute limits by measure, and score_drop in the score's units."""
     goal: Goal | None = None
+    baseline: Baseline | None = None
+    changed: tuple[ChangedSample, ...] = ()
+    provenance: Provenance | None = None
     has_labels: bool = True
     """Without them, scores compare outputs with the original's."""
     sized_by: str | None = None

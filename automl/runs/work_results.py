@@ -34,6 +34,14 @@ class BatchScores(NamedTuple):
     divergence: float
 
 
+class ChangedAnswer(NamedTuple):
+    """A sample's number, and its class, value or nearest neighbour by the original and now."""
+
+    sample: int
+    before: float
+    after: float
+
+
 class Scores(WorkResult):
     """How a model did on some samples. All are None if its outputs or its loss were NaN."""
 
@@ -45,6 +53,9 @@ class Scores(WorkResult):
     """As `Objective.expected_loss` gives it."""
     expected_loss_margin: float | None = None
     """Half the 95% interval of that, if there were enough batches."""
+    agreement: float | None = None
+    changed: tuple[ChangedAnswer, ...] = Field(default=(), repr=False)
+    """Both only on the test split."""
     batches: tuple[BatchScores, ...] = Field(default=(), repr=False)
     """For a model that was scored on all the reward samples."""
     left_out: tuple[float, ...] = Field(default=(), repr=False)

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
+from automl.export.onnx import Onnx
 from automl.export.pt2 import Pt2
 from automl.export.registry import Files, format_named
 from automl.latency.speedup import Time
 from automl.models.precision import is_large
 from automl.runs.artifacts import Artifact
-from automl.runs.result import ExportedFile, Latency
+from automl.runs.result import Baseline, ExportedFile, Latency
 from automl.runs.work_results import Exported, FileScores, Scores
 from automl.searching.context import RunContext
 from automl.searching.stages import EXPORTING
+from automl.workers.baseline import QuantiseOriginal, quantiser_for
 from automl.workers.candidates import ScoreOnTest
 from automl.workers.exports import Export, ScoreFile
 
@@ -33,6 +35,8 @@ class Delivery:
     """By weights; None is the original."""
     score_in_torch: float | None
     """Of the winner itself, whose entry in `test_scores` is that of its first file."""
+    original: Files
+    """The original's ONNX files, if the delivered one was timed against them."""
 
 
 def deliver(
@@ -69,6 +73,30 @@ def deliver(
         latency=_time(context, scored, original or failed, exported) if timed else (),
         test_scores=test_scores,
         score_in_torch=own.score,
+        original=original.files_of(Onnx.name) if original and Onnx.name in scored else {},
+    )
+
+
+def measure_baseline(context: RunContext, original: Files) -> Baseline | str | None:
+    """What ONNX Runtime's own quantiser makes of the original's file, or why that is not known."""
+    needed = {Export.kind: 1, ScoreFile.kind: 1, Time.kind: 1}
+    if original.keys() != {Onnx.path} or not context.has_time("the runtime's quantiser", needed):
+        return None
+    quantiser = quantiser_for(context.space.layers)
+    [made] = context.gather([QuantiseOriginal(quantiser, original[Onnx.path])], 0)
+    if made is None or made.failures:
+        return f"ONNX Runtime's {quantiser} fails on this model, so the report has no baseline."
+    files = made.files_of(Onnx.name)
+    [scores] = context.gather([ScoreFile(Onnx.name, files, is_delivered=False)], 0)
+    if scores is None or scores.score is None:
+        return f"The file from ONNX Runtime's {quantiser} does not run, so there is no baseline."
+    [timed] = context.gather([Time(Onnx.name, original, files, sizes=1)], 0)
+    return Baseline(
+        quantiser=quantiser,
+        **scores.model_dump(include=set(Baseline.model_fields)),
+        bytes=files[Onnx.path].size,
+        original_bytes=original[Onnx.path].size,
+        speedup=timed.latency[0].original_ms / timed.latency[0].best_ms if timed else None,
     )
 
 

@@ -27,7 +27,7 @@ from automl.models.tensors import views_of
 from automl.models.torch_state import autocast, release_freed_memory
 from automl.models.upcasting import Upcast
 from automl.runs.artifacts import Artifact
-from automl.runs.work_results import BatchScores, Scores, mean_and_margin
+from automl.runs.work_results import BatchScores, Scores
 from automl.task.objective import TEMPERATURE, Classification, Objective
 from automl.task.outputs import has_nan, main_output
 from automl.task.top_logits import TokenReference
@@ -41,6 +41,7 @@ from automl.training.batches import (
 )
 from automl.training.trainer import Trainer
 from automl.workers.devices import offloads
+from automl.workers.paired import Answers, ExpectedLoss
 from automl.workers.workload import Workload
 
 _ALIGNING_SAMPLES = 256
@@ -265,7 +266,9 @@ class Evaluator:
         is_test: bool = False,
     ) -> Scores:
         objective, count, is_smooth = self.workload.objective, 0, False
-        metric, sizes, rows, losses = objective.new_metric(), [], [], []
+        metric, sizes, rows = objective.new_metric(), [], []
+        loss = ExpectedLoss(self._calibrated if by_batch or is_test else objective)
+        answers = Answers(objective)
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         for batch, reference in training_batches:
             if runner is None:
@@ -285,9 +288,10 @@ class Evaluator:
                 # A language model's many tokens make its divergence steady as it is.
                 is_plain = is_test or isinstance(reference, TokenReference)
                 row[1] = objective.divergence(outputs, reference, 1.0 if is_plain else TEMPERATURE)
-            if reference is not None and (by_batch or is_test):
-                loss = self._calibrated.expected_loss(outputs, reference, batch.target is not None)
-                losses += [] if loss is None else [(len(batch), loss)]
+                if by_batch or is_test:
+                    loss.add(outputs, reference, batch)
+                if is_test and runner is not None:
+                    answers.add(outputs, reference, batch)
             row[2] = has_nan(outputs)
             totals += row * len(batch)
             sizes.append(len(batch))
@@ -302,13 +306,15 @@ class Evaluator:
             for size, row in zip(sizes, torch.stack(rows).tolist(), strict=True)
         ]
         left_out = metric.left_out() if (is_test or by_batch) and not broken else []
-        expected, margin = mean_and_margin([(size, float(loss)) for size, loss in losses])
+        expected, margin = loss.result()
         return Scores.of(
             score,
             smooth_score if is_smooth else score,
             divergence,
             expected_loss=expected,
             expected_loss_margin=margin,
+            agreement=answers.agreement(),
+            changed=answers.changed(),
             batches=batches if by_batch else (),
             left_out=left_out if all(map(math.isfinite, left_out)) else (),
         )

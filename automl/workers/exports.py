@@ -73,11 +73,21 @@ class ScoreFile(Work[FileScores]):
     result_type = FileScores
     format: str
     files: Files
+    is_delivered: bool = True
+    """A baseline's faults are no error, and its input sizes are not tried."""
 
     def key_parts(self) -> list[Any]:
         return [self.format, *self.files.values()]
 
     def run(self, evaluator: Evaluator) -> FileScores:
+        if self.is_delivered:
+            return self._scores(evaluator)
+        try:
+            return self._scores(evaluator)
+        except Exception:  # Runtimes have no common error.
+            return FileScores()
+
+    def _scores(self, evaluator: Evaluator) -> FileScores:
         # A runtime may have no kernels for the GPU, which then waits for the processors.
         threads = (
             usable_processors() if evaluator.device.type == "cuda" else torch.get_num_threads()
@@ -104,7 +114,7 @@ class ScoreFile(Work[FileScores]):
         try:
             scores = evaluator.test_scores(run, as_given=True)
         except Exception as error:  # A faulty file is reported, and the model is still kept.
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or not self.is_delivered:
                 raise
             # An InputError may be the user's score refusing this file's outputs.
             if isinstance(error, AutomlError) and not isinstance(error, InputError):
@@ -112,7 +122,8 @@ class ScoreFile(Work[FileScores]):
             logging.getLogger(__name__).warning("The %s file has no score: %s", self.format, error)
             return FileScores()
         example = evaluator.workload.example.resized(size or 2)
-        return FileScores(**scores.model_dump(), free_axes=free_axis_names(runner, example))
+        axes = free_axis_names(runner, example) if self.is_delivered else None
+        return FileScores(**scores.model_dump(), free_axes=axes)
 
 
 def _in_batches_of(size: int, runner: Runner, inputs: Any) -> list[torch.Tensor]:

@@ -21,6 +21,7 @@ _ACTIVITIES = {
     "tune": "Fine-tuning",
     "export": "Exporting",
     "scorefile": "Scoring an exported file",
+    "baseline": "Making the baseline",
     "time": "Timing",
 }
 

@@ -26,7 +26,8 @@ JOB = {"budget": {"flops": 0.8}, "progress": False}
 
 
 def outputs_of_snippets(result):
-    preparation, *loaders = (each["code"] for each in result.summary["snippets"])
+    own = (each for each in result.summary["snippets"] if "optimum" not in each["title"])
+    preparation, *loaders = (each["code"] for each in own)
     for code in loaders:
         names = {}
         exec(f"{preparation}\n{code}", names)

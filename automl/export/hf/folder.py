@@ -69,8 +69,11 @@ def _under_weight_norm(module: Any, weight: Tensor, name: str) -> dict[str, Tens
     return {f"{name}.parametrizations.weight.original{n}": p.to(weight.dtype) for n, p in parts}
 
 
-def pooling_files(model: Any) -> dict[str, bytes]:
-    """The files from which sentence-transformers builds the model's pooling, if it has one."""
+def pooling_files(model: Any, *, builds_encoder: bool = True) -> dict[str, bytes]:
+    """The files from which sentence-transformers builds the model's pooling, if it has one.
+
+    Its ONNX back end does not build the encoder, and takes no arguments for that.
+    """
     if (pooling := pooling_of(model)) is None:
         return {}
     card, dtypes = pooling.card, dtypes_of(model)
@@ -94,7 +97,7 @@ def pooling_files(model: Any) -> dict[str, bytes]:
         tensors = {
             f"{theirs}.{name}": dtypes.stored(f"{_POOLING}{layer}.{name}", each.detach())
             for theirs, layer in pooling.layer_names(number).items()
-            for name, each in pooling.get_submodule(layer).named_parameters()
+            for name, each in pooling.get_submodule(layer).named_parameters(recurse=False)
         }
         files |= {
             f"{path}/config.json": _json(settings),
@@ -116,7 +119,8 @@ def pooling_files(model: Any) -> dict[str, bytes]:
         for number, kind in enumerate(kinds)
     ]
     own: dict[str, Any] = {"max_seq_length": card.longest, "do_lower_case": card.lower_case}
-    if getattr(model, "pooler", True) is None:  # Or it would be made anew, with a warning.
+    # Or it would be made anew, with a warning.
+    if builds_encoder and getattr(model, "pooler", True) is None:
         own["model_args"] = {"add_pooling_layer": False}
     return files | {"modules.json": _json(modules), "sentence_bert_config.json": _json(own)}
 

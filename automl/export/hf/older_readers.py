@@ -27,6 +27,16 @@ def with_older_keys(saved: Mapping[str, Any], config: Any) -> dict[str, Any]:
     return content | next(fitting, spellings[0] if "rope_theta" in saved[_ROPE] else {})
 
 
+def with_older_tokenizer_keys(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of a tokenizer_config.json, in the words that both releases read."""
+    content = dict(saved)
+    if content.get("tokenizer_class") == "TokenizersBackend":
+        content["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(content.get("extra_special_tokens"), list):
+        content["additional_special_tokens"] = content.pop("extra_special_tokens")
+    return content
+
+
 def _spellings(rope: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     full = rope.get("full_attention") or rope
     theta, share = full.get("rope_theta"), full.get("partial_rotary_factor")

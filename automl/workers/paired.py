@@ -1,0 +1,105 @@
+"""What a model's outputs show beside the original's on the same samples, with no labels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from automl.data.batch import Batch
+from automl.runs.work_results import ChangedAnswer, mean_and_margin
+from automl.task.embeddings import Embeddings
+from automl.task.objective import Classification, Objective, Regression
+from automl.task.outputs import main_output, mean_square
+from automl.task.user_objective import UserObjective
+
+_EXAMPLES = 6
+_MOST_VECTORS = 2048
+_TIE = 1e-6
+
+
+def built_in(objective: Objective) -> Objective:
+    return objective.base if isinstance(objective, UserObjective) else objective
+
+
+class ExpectedLoss:
+    """`Objective.expected_loss` over the batches of a split."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        base = built_in(objective)
+        self._is_of_variance = isinstance(base, Regression) and not isinstance(base, Embeddings)
+        self._losses: list[tuple[int, Tensor]] = []
+        self._moments: list[Tensor] = []
+
+    def add(self, outputs: Any, reference: Any, batch: Batch) -> None:
+        loss = self._objective.expected_loss(outputs, reference, batch.target is not None)
+        if loss is None:
+            return
+        self._losses.append((len(batch), loss))
+        if self._is_of_variance:
+            wanted = main_output(reference)
+            self._moments.append(torch.stack([wanted.mean(), mean_square(wanted - wanted.mean())]))
+
+    def result(self) -> tuple[float | None, float | None]:
+        """The loss, and half its 95% interval."""
+        sizes, losses = [n for n, _ in self._losses], [float(loss) for _, loss in self._losses]
+        if self._moments:
+            # Each is a share of its own batch's variance, which a few samples may hardly have.
+            means, variances = torch.stack(self._moments).cpu().double().T
+            weights = torch.tensor(sizes).double() / sum(sizes)
+            whole = weights @ (variances + (means - weights @ means).square())
+            losses = (torch.tensor(losses) * variances / whole).tolist()
+        return mean_and_margin(list(zip(sizes, losses, strict=True)))
+
+
+class Answers:
+    """How often a model gives the original's answer, and some samples on which it does not."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = built_in(objective)
+        self._counts: list[Tensor] = []
+        self._pairs: list[Tensor] = []
+        self._samples = 0
+
+    def add(self, outputs: Any, reference: Any, batch: Batch) -> None:
+        objective = self._objective
+        if not isinstance(objective, Classification | Regression):
+            return
+        before, after = map(objective.stand_in_target, (reference, outputs))
+        if isinstance(objective, Classification):
+            same, mask = before == after, batch.token_mask
+            if mask is not None and mask.shape == same.shape:
+                same = same[mask.to(same.device)]
+            self._counts.append(torch.tensor([int(same.sum()), same.numel()]))
+        is_vector = isinstance(objective, Embeddings) and self._samples < _MOST_VECTORS
+        if is_vector or before.numel() == len(batch):
+            self._pairs.append(torch.stack([before, after]).reshape(2, len(batch), -1).cpu())
+        self._samples += len(batch)
+
+    def agreement(self) -> float | None:
+        if not self._counts:
+            return None
+        same, count = torch.stack(self._counts).sum(0).tolist()
+        return float(same / max(count, 1))
+
+    def changed(self) -> list[ChangedAnswer]:
+        """The first classes or nearest neighbours that differ, or the values that moved most."""
+        if not self._pairs:
+            return []
+        pairs = torch.cat(self._pairs, 1)
+        before, after = (
+            _nearest(pairs) if isinstance(self._objective, Embeddings) else pairs[..., 0]
+        )
+        moved = (after - before).abs() if before.is_floating_point() else (after != before).float()
+        rows = moved.argsort(descending=True, stable=True)[:_EXAMPLES].tolist()
+        return [ChangedAnswer(n, before[n].item(), after[n].item()) for n in rows if moved[n] > 0]
+
+
+def _nearest(vectors: Tensor) -> Tensor:
+    """Each sample's nearest other by each model. One that ties with the original's counts as it."""
+    units = functional.normalize(vectors.float(), dim=2)
+    likeness = units @ units.mT - 3 * torch.eye(units.shape[1])
+    before, after = likeness.argmax(2)
+    is_tie = likeness[0].gather(1, after[:, None])[:, 0] >= likeness[0].amax(1) - _TIE
+    return torch.stack([before, after.where(~is_tie, before)])
