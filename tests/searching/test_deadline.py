@@ -104,7 +104,7 @@ def test_a_limit_that_leaves_no_time_still_delivers_within_the_budget(tiny_job):
 def test_limits_hold_and_a_longer_one_is_never_worse(tiny_job, counted_time, misled):
     """From the first limit on that leaves the first model all its probes."""
     fidelity = "search.reward=fidelity"
-    runs = [search(tiny_job, fidelity, f"time_limit={n}s") for n in (24, 36, 9999)]
+    runs = [search(tiny_job, fidelity, f"time_limit={n}s") for n in (14, 24, 36, 9999)]
     rewards, episodes = [r["best"]["reward"] for r in runs], [r["search"]["episodes"] for r in runs]
     assert rewards == sorted(rewards)
     assert rewards[-1] > rewards[0]
