@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from automl.analysis.layers import Layer
-from automl.config.methods import FLOAT_BITS
+from automl.config.methods import FLOAT_BITS, MAX_BITS
 from automl.export.weights_file import described_structure, file_bytes, weight_bytes
 from automl.methods.cost import Cost, ModuleRows, Plan
 from automl.methods.space import Space
@@ -70,6 +70,8 @@ class WeightsHeader:
         )
         self._masks = np.array([_mask(each) for each in space.weights]).reshape(-1, 2).T
         self._factors = np.array([_factors(each) for each in space.layers]).reshape(-1, 2).T
+        self._scales = np.array([_scales(each) for each in space.layers]).reshape(-1, 2).T
+        self._may_inherit_scales = "bits" not in methods
         self._between = (
             np.array([_activation(f"{each.name}.second") for each in space.layers]).reshape(-1, 2).T
         )
@@ -89,13 +91,16 @@ class WeightsHeader:
             *(plan.matrix_density.get(m.name, 1.0) for _, m in matrices),
         ]
         factorised = weights.rows[weights.is_second]
+        is_smoothed = (plan.bits == MAX_BITS) & (plan.activation_bits == MAX_BITS) & ~plan.removed
+        is_smoothed &= plan.has_dynamic_ranges or self._may_inherit_scales
         length, count = (
             self._tensors @ stays
             + self._levels[:, rows] @ np.less(bits, FLOAT_BITS)
+            + self._scales @ is_smoothed
             + self._masks[:, rows] @ np.less(density, 1)
             + self._factors[:, factorised].sum(1)
             + self._between[:, factorised] @ (plan.activation_bits[factorised] < FLOAT_BITS)
-            + sum(np.array(_activation(name)) for name in plan.activation_sites)
+            + sum(np.array(_activation(n, plan.has_dynamic_ranges)) for n in plan.activation_sites)
         )
         length += self._fixed + self._removals @ (~stays & stays[self._parents])
         offsets = 2 * count * len(str(round(cost["bytes"])))
@@ -114,10 +119,13 @@ def _levels(layer: Layer, settings: dict[str, Any]) -> tuple[int, int]:
     names = ["steps", "zeros"] if isinstance(settings.get("range"), int) else ["levels"]
     if settings.get("fold_norms") and layer.norm:
         facts["norm"], names = layer.norm, [*names, "row_scale"]
-    if settings.get("activations") == "dynamic" and layer.kind == "linear":
-        names = [*names, "column_scale"]
     entries = sum(_entry(f"{layer.name}:{name}", [layer.size]) for name in names)
     return entries + _in_metadata(["groups", layer.name, facts]), len(names)
+
+
+def _scales(layer: Layer) -> tuple[int, int]:
+    entry = _entry(f"{layer.name}.first:column_scale", [layer.columns])
+    return (entry, 1) if layer.kind == "linear" else (0, 0)
 
 
 def _mask(layer: Layer) -> tuple[int, int]:
@@ -132,6 +140,7 @@ def _factors(layer: Layer) -> tuple[int, int]:
 
 
 @cache
-def _activation(module: str) -> tuple[int, int]:
+def _activation(module: str, is_dynamic: bool = False) -> tuple[int, int]:
     facts = {"side": "output", "bits": 8, "symmetric": True}
-    return _entry(f"{module}:output_range", [2]) + _in_metadata(["activation", module, facts]), 1
+    described = _in_metadata(["activation", module, facts])
+    return (described, 0) if is_dynamic else (described + _entry(f"{module}:output_range", [2]), 1)

@@ -33,6 +33,7 @@ def linears():
         {"sparsity": {}, "bits": {"range": 16}},
         {"rank": {}, "codebook": {}},
         {"depth": {}, "channels": {}, "bits": {"activations": "dynamic"}},
+        {"depth": {}, "bits": {"activations": "dynamic", "min": 8}},
     ],
     ids=str,
 )
