@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from automl.methods.channels.cutting import Cut, cut_channels, removed_indices
 from automl.methods.channels.flow import Axis
 from automl.methods.channels.groups import IS_OUTPUT, Group, Untraceable, find_groups
 from automl.methods.channels.parts import traced_parts
+from automl.methods.culprits import culprits
 from automl.models.edits import replace_tensors
 from automl.models.randomised import randomised_copy
 from automl.models.torch_state import seeded
@@ -269,22 +270,10 @@ def _culprits(check: _Check, cuts: list[Cut]) -> dict[str, str]:
     place = fault.place
     while not (near := [cut for cut in cuts if _touches(cut[0], place)]):
         place = place.rpartition(".")[0]
-    if len(near) < len(cuts) and (own := check(near)):
-        cuts, fault = near, own
-    return _bisected(check, cuts, fault.reason)
+    found = chain(culprits(check, near), culprits(check, cuts))
+    (group, _), fault = next(found, (near[0], fault))
+    return {group.name: fault.reason}
 
 
 def _touches(group: Group, module: str) -> bool:
     return not module or any(member.tensor.startswith(f"{module}.") for member in group.members)
-
-
-def _bisected(check: _Check, cuts: list[Cut], reason: str) -> dict[str, str]:
-    """Finds by bisection the first cut at which this failing list begins to fail."""
-    sound, failing = 0, len(cuts)
-    while failing - sound > 1:
-        middle = (sound + failing) // 2
-        if fault := check(cuts[:middle]):
-            failing, reason = middle, fault.reason
-        else:
-            sound = middle
-    return {cuts[sound][0].name: reason}

@@ -15,6 +15,7 @@ from automl.analysis.layers import ADDITIONS, LAYER_OPERATIONS
 from automl.analysis.tracing import quietly
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import InputError, first_line
+from automl.methods.culprits import culprits
 from automl.methods.depth.branches import Branch
 from automl.models.attachments import remove_attachments
 from automl.models.cloning import share_model
@@ -179,16 +180,6 @@ def _faults(prover: _Prover, branches: Sequence[Branch]) -> dict[str, str]:
     trials: list[tuple[_Check, Sequence[Branch]]] = [(prover.fault, half) for half in halves]
     trials += [(prover.unwatched_fault, each) for each in (*halves[2:], branches)]
     for check, trial in trials:
-        faults |= _culprits(check, [], [each for each in trial if each.name not in faults])
+        doubted = [each for each in trial if each.name not in faults]
+        faults |= {branch.name: fault for branch, fault in culprits(check, doubted)}
     return faults
-
-
-def _culprits(check: _Check, sound: list[Branch], doubted: Sequence[Branch]) -> dict[str, str]:
-    """Those of `doubted` that cannot go with the `sound` ones, to which the others are added."""
-    if not doubted or (fault := check([*sound, *doubted])) is None:
-        sound += doubted
-        return {}
-    if len(doubted) == 1:
-        return {doubted[0].name: fault}
-    middle = len(doubted) // 2
-    return _culprits(check, sound, doubted[:middle]) | _culprits(check, sound, doubted[middle:])

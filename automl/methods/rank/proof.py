@@ -8,6 +8,7 @@ from torch import nn
 from automl.analysis.counting import count_flops
 from automl.analysis.layers import Layer, layers_of
 from automl.data.batch import Batch
+from automl.methods.culprits import culprits
 from automl.models.attachments import remove_attachments
 from automl.models.cloning import share_model
 from automl.models.edits import Factorise, apply_edit, why_not_editable
@@ -21,17 +22,9 @@ def frozen_layers(model: nn.Module, layers: Sequence[Layer], example: Batch) -> 
     remove_attachments(model)  # As a builder does.
     reasons = {layer.name: reason for layer in layers if (reason := _unfit(model, layer))}
     flops = count_flops(model, example)
-    # Nearly always, one trial proves all. Otherwise halving finds the few that fail.
-    waiting = [[layer for layer in layers if layer.name not in reasons]]
-    while waiting:
-        some = waiting.pop()
-        if not some or (reason := _failure(model, some, example, flops)) is None:
-            continue
-        if len(some) == 1:
-            reasons[some[0].name] = reason
-        else:
-            waiting += [some[: len(some) // 2], some[len(some) // 2 :]]
-    return reasons
+    fit = [layer for layer in layers if layer.name not in reasons]
+    failing = culprits(lambda some: _failure(model, some, example, flops), fit)
+    return reasons | {layer.name: reason for layer, reason in failing}
 
 
 def _unfit(model: nn.Module, layer: Layer) -> str | None:
