@@ -8,7 +8,8 @@ from automl.data.batch import run_model
 from automl.envs.budget import fit
 from automl.errors import AutomlError, InputError
 from automl.export.format import ExportSource
-from automl.export.registry import formats_named, trace_failures, write_formats
+from automl.export.registry import trace_failures, write_formats
+from automl.export.shaping import fitted_formats
 from automl.export.weights_file import dump_weights, restore_weights, weight_bytes
 from automl.methods.budgeted import BudgetedSpace, lowest_cost
 from automl.methods.builder import Builder, calibration_stats
@@ -58,7 +59,7 @@ def _export(workload: Workload, policy: Policy | None, is_small: bool) -> None:
     A large model is only traced, as it is. Formats that need no trace have checked it in `fit`.
     """
     space, settings = workload.space, workload.job.export
-    formats = space.formats or formats_named(settings.formats)
+    formats = fitted_formats(space, workload.job)
     model = _compressed(workload, policy) if is_small else share_model(workload.model)
     settings = settings.model_copy(update={"free_axes": False})
     source = ExportSource(model, layers_of(model, space.layers), workload.example, settings)

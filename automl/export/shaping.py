@@ -19,7 +19,7 @@ from automl.methods.auto import auto_space
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import Slot, leaders_of
 from automl.methods.registry import make_space
-from automl.methods.space import Space
+from automl.methods.space import Shaper, Space
 from automl.runs.policy import Policy
 from automl.task.task import Task
 
@@ -69,7 +69,13 @@ def shaped_space(job: Job, task: Task) -> Space:
     return shaped
 
 
-def sized_by(space: Space, job: Job) -> list[Format]:
+def fitted_formats(space: Space, job: Job) -> list[Format]:
+    """The job's formats, with all that they learnt if they shaped the space."""
+    fitted = [each for each in space.formats if isinstance(each, Format)]
+    return fitted or formats_named(job.export.formats)
+
+
+def sized_by(space: Space, job: Job) -> list[Shaper]:
     """The formats whose files `bytes` counts. With none, it counts the weights file."""
     if job.budget.file != "exported":
         return []
@@ -141,7 +147,7 @@ def _highest_cost(formats: Sequence[Format], plan: Plan, cost: Cost) -> Cost:
     }
 
 
-def require_held(space: Space, formats: Sequence[Format], policy: Policy) -> None:
+def require_held(space: Space, formats: Sequence[Shaper], policy: Policy) -> None:
     """Raises InputError if the formats cannot hold a policy that the user gave."""
     for slot, choice, leader in zip(space.slots, policy, leaders_of(space.slots), strict=True):
         alone = replace(slot, values=np.array([choice.value]), positions=np.ones(1))

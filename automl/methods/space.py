@@ -4,9 +4,10 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from automl.analysis.layers import Layer
 from automl.config.budget import Budget
@@ -23,6 +24,19 @@ class Pick(NamedTuple):
     method: str
     is_picked: bool
     reason: str
+
+
+class Shaper(Protocol):
+    """An export format, as far as it limits and prices a space. See `automl.export.format`."""
+
+    @property
+    def name(self) -> str: ...
+
+    def holds(self, slot: Slot) -> NDArray[np.bool_]: ...
+
+    def why_whole(self, slot: Slot) -> str | None: ...
+
+    def cost(self, plan: Plan, cost: Cost) -> Cost: ...
 
 
 class Space:
@@ -46,7 +60,7 @@ class Space:
         self._costs, self.matrices = costs, costs.matrices
         self.other_weights = costs.others
         """The names of the weights that no slot changes."""
-        self.formats: tuple[Any, ...] = ()
+        self.formats: tuple[Shaper, ...] = ()
         """The export formats that shaped it, fitted to the job."""
         self._adjustments: tuple[Callable[[Plan, Cost], Cost], ...] = ()
         self.inherited = inherited
@@ -96,7 +110,7 @@ class Space:
         other.slots = tuple(slots)
         return other
 
-    def for_formats(self, formats: Sequence[Any]) -> Self:
+    def for_formats(self, formats: Sequence[Shaper]) -> Self:
         """The same space, which takes these fitted formats along to the workers."""
         other = copy.copy(self)
         other.formats = tuple(formats)

@@ -15,7 +15,8 @@ from automl.errors import AutomlError, InputError, is_out_of_memory
 from automl.export.axes import free_axis_names
 from automl.export.format import ExportSource, Format, Runner
 from automl.export.pt2 import Pt2
-from automl.export.registry import Files, format_named, formats_named, open_files, write_formats
+from automl.export.registry import Files, format_named, open_files, write_formats
+from automl.export.shaping import fitted_formats
 from automl.models.huggingface import is_language_model
 from automl.models.placing import moved
 from automl.models.precision import dtypes_of
@@ -40,7 +41,7 @@ class Export(Work[Exported]):
     def run(self, evaluator: Evaluator) -> Exported:
         workload, settings = evaluator.workload, evaluator.workload.job.export
         evaluator.release()
-        formats = workload.space.formats or formats_named(settings.formats)
+        formats = fitted_formats(workload.space, workload.job)
         if not formats:
             return Exported(flops=None, failures={})
         model = moved(evaluator.restore(self.weights), torch.device("cpu"))
