@@ -1,7 +1,7 @@
 """The size of a weights file's header, which can be a fifth of a small model's file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -19,7 +19,6 @@ from automl.models.tensors import header_entry
 
 _FRAME = len('12345678{"__metadata__":{"automl":""},}1234567')
 """Its length in front, and padding to a multiple of eight bytes."""
-_RESIZE_EDIT = 160
 _FACTOR = len(".second")
 _ANY_LEVELS = {"range": 2, "fold_norms": True, "train": "codebook"}
 
@@ -52,18 +51,12 @@ class WeightsHeader:
         )
         self._removals = _in_metadata(removal.model_dump()) + np.array([*map(len, modules.names)])
         self._fixed = _FRAME + _in_metadata(described_structure(model) | {"more_edits": []})
-        methods: dict[str, Any] = {each.name: each for each in space.methods}
-        self._fixed += _RESIZE_EDIT * ("resolution" in methods)
-        if "channels" in methods:
-            sizes = {
-                path for each in methods["channels"].groups.values() for path in each.attributes
-            }
+        uses = [method.header_use for method in space.methods]
+        self._fixed += sum(use.fixed for use in uses)
+        if sizes := [path for use in uses for path in use.attributes]:
             self._fixed += _in_metadata(dict.fromkeys(sizes, 10**4))
         # Levels that the model came with may be of any kind.
-        rounding = next(
-            (methods[n].recorded_settings for n in ("bits", "codebook") if n in methods),
-            _ANY_LEVELS,
-        )
+        rounding = next((use.rounding for use in uses if use.rounding is not None), _ANY_LEVELS)
         self._matrices = space.matrices
         self._levels = (
             np.array([_levels(each, rounding) for each in space.weights]).reshape(-1, 2).T
@@ -107,7 +100,7 @@ class WeightsHeader:
         return cost | {"bytes": float(cost["bytes"] + length + offsets)}
 
 
-def _levels(layer: Layer, settings: dict[str, Any]) -> tuple[int, int]:
+def _levels(layer: Layer, settings: Mapping[str, Any]) -> tuple[int, int]:
     """What quantising adds. The packed indices take the place of the weight's own entry."""
     facts: dict[str, Any] = {"shape": layer.weight_shape, "bits": 8, "limit": 64}
     facts["range"] = layer.size if settings.get("range") != "channel" else layer.columns

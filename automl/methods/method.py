@@ -1,8 +1,8 @@
 """The interface of a compression method, and the slots in which it offers its choices."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +53,17 @@ def leaders_of(slots: Sequence[Slot]) -> list[int]:
     return [indices[slot.method, slot.follows or slot.name] for slot in slots]
 
 
+class HeaderUse(NamedTuple):
+    """What a method may add to a weights file's header, beyond what a `Plan` shows."""
+
+    fixed: int = 0
+    """Bytes that depend on no policy."""
+    attributes: Collection[str] = ()
+    """The paths of the modules' sizes that it may change."""
+    rounding: Mapping[str, Any] | None = None
+    """If it quantises weights, the settings that are stored with their levels."""
+
+
 class Method(Protocol):
     """One way to compress a model, such as channel pruning or quantisation.
 
@@ -80,6 +91,10 @@ class Method(Protocol):
     @property
     def recorded_settings(self) -> dict[str, Any]:
         """The settings that a policy must carry to mean the same under another job."""
+
+    @property
+    def header_use(self) -> HeaderUse:
+        """What a budget in bytes must leave room for."""
 
     @property
     def has_own_start(self) -> bool:

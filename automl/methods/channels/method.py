@@ -20,7 +20,7 @@ from automl.methods.channels.groups import Group, Reader, readers_of
 from automl.methods.channels.proof import proved_groups
 from automl.methods.channels.selectors import rank_channels
 from automl.methods.cost import ModuleRows, Plan
-from automl.methods.method import MethodStats, Slot
+from automl.methods.method import HeaderUse, MethodStats, Slot
 from automl.methods.patterns import match_patterns
 from automl.models.attachments import remove_attachments
 from automl.models.cloning import share_model, unique_state
@@ -144,6 +144,11 @@ class Channels:
             Slot(self.name, g.name, tuple(producers[g.name]), g.width, w, w / g.width, g.frozen)
             for g, w in zip(groups, allowed_widths(job.channels, groups, producers), strict=True)
         ]
+
+    @property
+    def header_use(self) -> HeaderUse:
+        paths = {path for group in self.groups.values() for path in group.attributes}
+        return HeaderUse(attributes=paths)
 
     @property
     def recorded_settings(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from automl.errors import InputError
 from automl.methods.cost import Plan
 from automl.methods.depth.branches import Branch, find_branches
 from automl.methods.depth.proof import prove_branches
-from automl.methods.method import MethodStats, Slot
+from automl.methods.method import HeaderUse, MethodStats, Slot
 from automl.methods.patterns import match_patterns
 from automl.models.constants import constants_of
 from automl.models.edits import is_within
@@ -42,6 +42,7 @@ class Depth:
     attachments = ()
     has_own_start = False
     builds_by_importance = False
+    header_use = HeaderUse()
     speed_advice = "Removing blocks saves nothing in a model's embeddings, stem and head."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:

@@ -26,7 +26,7 @@ from automl.methods.gguf.ggml import (
     types_for,
 )
 from automl.methods.gguf.weights import GgufRounding, GgufWeights, rounded_blocks
-from automl.methods.method import MethodStats, Slot
+from automl.methods.method import HeaderUse, MethodStats, Slot
 from automl.methods.quantisation.weight_method import bit_slots, without_auto
 from automl.repair.candidate import Candidate, TrainingHooks
 from automl.runs.policy import Choice
@@ -52,6 +52,7 @@ class TensorTypes:
     attachments = (GgufWeights,)
     has_own_start = False
     builds_by_importance = False
+    header_use = HeaderUse(rounding={})
     speed_advice = "Smaller types speed up generation more than prompts. Time both by llama-bench."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:

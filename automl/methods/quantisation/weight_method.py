@@ -23,7 +23,7 @@ from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Plan
-from automl.methods.method import MethodStats, Slot
+from automl.methods.method import HeaderUse, MethodStats, Slot
 from automl.methods.patterns import Setting, match_patterns
 from automl.methods.quantisation.gptq import ErrorFeedback
 from automl.methods.quantisation.levels import in_ranges
@@ -181,6 +181,10 @@ class WeightMethod:
             for name, each in matrices.items()
             if id(each) in owners and name != owners[id(each)].weight_name
         }
+
+    @property
+    def header_use(self) -> HeaderUse:
+        return HeaderUse(rounding=self.recorded_settings)
 
     @property
     def recorded_settings(self) -> dict[str, Any]:

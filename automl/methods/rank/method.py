@@ -15,7 +15,7 @@ from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Amounts, Layout, Plan
-from automl.methods.method import MethodStats, Slot
+from automl.methods.method import HeaderUse, MethodStats, Slot
 from automl.methods.patterns import match_patterns
 from automl.methods.rank.proof import frozen_layers
 from automl.models.edits import Factorise, full_rank
@@ -42,6 +42,7 @@ class Rank:
     attachments = ()
     has_own_start = False
     builds_by_importance = True
+    header_use = HeaderUse()
     speed_advice = (
         "Two thin layers have twice the overhead of one, so factors pay only where they are much "
         "cheaper: try rank.multiple=16, or a latency budget."

@@ -17,7 +17,7 @@ from automl.config.schema import Job
 from automl.data.batch import Batch, run_model
 from automl.errors import InputError
 from automl.methods.cost import Plan
-from automl.methods.method import MethodStats, Slot
+from automl.methods.method import HeaderUse, MethodStats, Slot
 from automl.methods.resolution.sizes import (
     Size,
     SizeProver,
@@ -51,6 +51,7 @@ class Resolution:
     attachments = ()
     has_own_start = False
     builds_by_importance = False
+    header_use = HeaderUse(fixed=160)  # Its one edit.
     speed_advice = "Layers on small maps are limited by reading their weights, which stay."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:

@@ -19,7 +19,7 @@ from automl.config.sparsity import WHOLE_DIMENSION
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Amounts, Plan
-from automl.methods.method import MethodStats, Slot
+from automl.methods.method import HeaderUse, MethodStats, Slot
 from automl.methods.packing import mask_bytes
 from automl.methods.sparsity.admm import Pruning
 from automl.methods.sparsity.learners import MaskLearner
@@ -42,6 +42,7 @@ class Sparsity:
     measure = "nonzeros"
     attachments = (SparseWeights,)
     builds_by_importance = True
+    header_use = HeaderUse()
     speed_advice = "Zeros save storage, not time: ordinary runtimes multiply them like any weight."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
