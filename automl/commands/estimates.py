@@ -74,7 +74,7 @@ def planned_work(job: Job, slots: int | None) -> Pieces:
         ScoreOnTest.kind: 1,
         Screen.kind: min(slots, 48) + episodes,
         Build.kind: builds,
-        Finetune.kind: job.delivery_steps + finalist_steps(job) * (builds // 2),
+        Finetune.kind: job.delivery_steps + finalist_steps(job) * builds,
     }
 
 
