@@ -64,7 +64,7 @@ class WeightsHeader:
         self._masks = np.array([_mask(each) for each in space.weights]).reshape(-1, 2).T
         self._factors = np.array([_factors(each) for each in space.layers]).reshape(-1, 2).T
         self._scales = np.array([_scales(each) for each in space.layers]).reshape(-1, 2).T
-        self._may_inherit_scales = "bits" not in methods
+        self._may_inherit_scales = "activations" not in rounding
         self._between = (
             np.array([_activation(f"{each.name}.second") for each in space.layers]).reshape(-1, 2).T
         )
