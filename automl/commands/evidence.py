@@ -82,6 +82,7 @@ def changed_samples(task: Task, answers: Sequence[ChangedAnswer]) -> Iterator[Ch
     for each in answers:
         label = test.batch([each.sample]).target
         is_single = isinstance(label, Tensor) and label.numel() == 1
+        is_single &= not isinstance(objective, Embeddings)
         yield ChangedSample(
             sample=_described(test, each.sample),
             before=said(each.before),
@@ -94,7 +95,7 @@ def _class_names(task: Task) -> Mapping[int, str]:
     names = dict(enumerate(task.data.preprocessing.get("classes") or ()))
     if is_transformers_model(task.model):
         own: Mapping[int, str] = getattr(task.model.config, "id2label", None) or {}
-        names |= {n: name for n, name in own.items() if name != f"LABEL_{n}"}
+        names |= {n: str(name) for n, name in own.items() if name != f"LABEL_{n}"}
     if find_spec("timm") and any(re.fullmatch(r"n\d{8}", each) for each in names.values()):
         from timm.data import ImageNetInfo
 

@@ -1,6 +1,7 @@
 """The files beside model.onnx by which optimum and sentence-transformers open a model folder."""
 
 import json
+import logging
 from typing import Any
 
 from torch import nn
@@ -64,7 +65,11 @@ def loader_files(job: Job, task: Task, compressed: nn.Module) -> dict[str, bytes
     if len(classes) == len(labels) and all(name == f"LABEL_{n}" for n, name in labels.items()):
         labels = dict(enumerate(classes))
     config |= {"id2label": labels, "label2id": {name: number for number, name in labels.items()}}
-    files = companion_files(job, task) | shared_files(task.data.preprocessing_files)
+    files = shared_files(task.data.preprocessing_files)
+    try:
+        files = companion_files(job, task) | files
+    except Exception as error:  # Such as one with code of its own. The run's files matter more.
+        logging.getLogger(__name__).warning("The model's own tokenizer is left out: %s", error)
     configs = {"config.json": shared_config(config)}
     if TOKENIZER_FILE in files:  # optimum-onnx needs transformers 4.
         configs[TOKENIZER_FILE] = with_older_tokenizer_keys(json.loads(files[TOKENIZER_FILE]))

@@ -60,22 +60,25 @@ class Answers:
         self._objective = built_in(objective)
         self._counts: list[Tensor] = []
         self._pairs: list[Tensor] = []
-        self._samples = 0
+        self._samples = self._paired = 0
 
     def add(self, outputs: Any, reference: Any, batch: Batch) -> None:
         objective = self._objective
         if not isinstance(objective, Classification | Regression):
             return
         before, after = map(objective.stand_in_target, (reference, outputs))
+        first, self._samples = self._samples, self._samples + len(batch)
+        if before.shape != after.shape:  # A user's own score may take outputs of any length.
+            return
         if isinstance(objective, Classification):
             same, mask = before == after, batch.token_mask
             if mask is not None and mask.shape == same.shape:
                 same = same[mask.to(same.device)]
             self._counts.append(torch.tensor([int(same.sum()), same.numel()]))
-        is_vector = isinstance(objective, Embeddings) and self._samples < _MOST_VECTORS
-        if is_vector or before.numel() == len(batch):
+        is_vector = isinstance(objective, Embeddings) and first < _MOST_VECTORS
+        if (is_vector or before.numel() == len(batch)) and first == self._paired:
+            self._paired = self._samples
             self._pairs.append(torch.stack([before, after]).reshape(2, len(batch), -1).cpu())
-        self._samples += len(batch)
 
     def agreement(self) -> float | None:
         if not self._counts:

@@ -132,6 +132,10 @@ def test_the_examples_are_the_values_that_moved_most_or_the_neighbours_that_chan
     values.add(torch.tensor([[1.5], [2.0], [0.0]]), before, Batch(before))
     assert values.changed() == [(2, 3.0, 0.0), (0, 1.0, 1.5)]
 
+    values.add(torch.zeros(5, 1), before, Batch(before))
+    values.add(before + 9, before, Batch(before))
+    assert len(values.changed()) == 2
+
     def at(*angles):
         return torch.stack([torch.tensor(angles).cos(), torch.tensor(angles).sin()], 1)
 

@@ -1,7 +1,8 @@
 """A transformers model's folder, as optimum and sentence-transformers open it.
 
 They need another transformers than this package. To run them too, set OPTIMUM_PYTHON to the
-python of an environment with `optimum-onnx` and `sentence-transformers`.
+python of an environment with `optimum-onnx` and `sentence-transformers`. Likewise,
+OPENVINO_PYTHON is one with `openvino`.
 """
 
 import json
@@ -130,3 +131,23 @@ def test_sentence_transformers_gives_the_file_s_vectors(embedder):
 def test_a_cross_encoder_gives_the_file_s_scores(reranker):
     wanted = torch.from_numpy(outputs_of(reranker, TEXTS[:1], TEXTS[1:])["logits"]).sigmoid()
     np.testing.assert_allclose(by_its_snippet(reranker, "outputs.tolist()"), wanted[0], atol=1e-5)
+
+
+IN_OPENVINO = """
+import json, sys, numpy, openvino
+model = openvino.Core().compile_model(sys.argv[1], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+given = json.loads(sys.argv[2])
+print(model({x.any_name: numpy.array(given[x.any_name]) for x in model.inputs})[0].tolist())
+"""
+
+
+@pytest.mark.parametrize("name", ["classifier", "embedder"])
+def test_openvino_gives_what_onnx_runtime_does(request, name):
+    if not (python := os.environ.get("OPENVINO_PYTHON")):
+        pytest.skip("OPENVINO_PYTHON is not set")
+    run = request.getfixturevalue(name)
+    encoded = transformers.AutoTokenizer.from_pretrained(run / "model")(TEXTS, padding=True)
+    command = [python, "-I", "-c", IN_OPENVINO, run / "model/model.onnx", json.dumps(dict(encoded))]
+    printed = subprocess.check_output(command, env=os.environ | {"CI": "true"})  # No telemetry.
+    wanted, *_ = outputs_of(run, TEXTS).values()
+    np.testing.assert_allclose(json.loads(printed), wanted, atol=0.02)
