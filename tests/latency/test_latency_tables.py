@@ -132,9 +132,8 @@ def test_a_winner_that_misses_when_measured_is_tightened(
     monkeypatch.setattr(goals, "timed", lambda *given: list(slower_than_predicted(*given)))
     monkeypatch.setattr(timing, "_SECONDS", 0.01)
     latency = table_file(tmp_path, with_known_times(measured, space))
-    result = automl.search(
-        tiny_job, latency=latency, progress=False, finetune={"steps": 2}, time_limit="1h", **TIMED
-    )
+    brief = {"search": {"episodes": 0}, "finetune": {"steps": 2}, "time_limit": "1h"}
+    result = automl.search(tiny_job, latency=latency, progress=False, **brief, **TIMED)
     best = result.summary["best"]
     assert best["timing"]["share"] <= 0.606
     assert best["latency"] < 0.5 * result.summary["original"]["latency"]
