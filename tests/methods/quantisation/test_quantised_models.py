@@ -291,7 +291,8 @@ def test_bad_bits_and_budgets_are_explained(tiny_job, policy, overrides, error, 
         automl.apply(tiny_job, policy, overrides=overrides, **BITS, **QUIET)
 
 
-def test_damaged_or_newer_packed_weights_are_explained(applied, tmp_path):
+def test_damaged_or_newer_packed_weights_are_explained(applied, tiny_job, tmp_path):
+    (tmp_path / "nets.py").write_text((tiny_job.parent / "nets.py").read_text())
     (tmp_path / "model.json").write_text((applied[0] / "model" / "model.json").read_text())
     for old, new, message in [(b"grid", b"gird", "later release"), (b":3,", b":4,", "damaged")]:
         (tmp_path / "weights.safetensors").write_bytes(weights_in(applied[0]).replace(old, new, 1))
