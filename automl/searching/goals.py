@@ -115,10 +115,16 @@ class WithinBudget:
             policies = [(origin, context.space.policy(values)) for values, origin in new.items()]
             built = build_finalists(context, policies, self._repair(policies[0][1]))
             built = fine_tune(context, built, finalist_steps(context.job), TUNING_FINALISTS)
-            built = timed(context, built) if self._is_timed else built
+            if worth := [each for each in built if self._is_worth_timing(each)]:
+                times = {each.values: each for each in timed(context, worth)}
+                built = [times.get(each.values, each) for each in built]
             self._built |= dict.fromkeys(new) | {each.values: each for each in built}
             self.race.enter(built)
         return [self._built[values] for values in wanted]
+
+    def _is_worth_timing(self, finalist: Finalist) -> bool:
+        """Timing takes an export, which a model that misses the goal anyway is spared."""
+        return self._is_timed and self.excess(finalist) <= 1
 
     def _repair(self, policy: Policy) -> Repair | None:
         """The screen's, for a first model that has no time for the final one."""
@@ -230,7 +236,7 @@ class WithinDrop(_Sized):
     """The goal of the cheapest model that loses no more than the job allows."""
 
     def begin(self, planner: Planner) -> None:
-        """Screens show about how much error is allowed, and builds then have to prove it."""
+        """Screens show how much error is safe, as a build loses less. Builds have to prove it."""
         error = largest_passing(
             partial(self._screened_excess, planner),
             _FIRST_ERROR,
@@ -261,9 +267,7 @@ class WithinDrop(_Sized):
         [scores] = context.gather([work], 0)
         if scores is None or scores.divergence is None:
             return math.inf
-        # A build leaves only a part of the screen's error.
-        left = planner.error(levels) / max(planner.error(levels, is_built=False), _LEAST_ERROR)
-        return self._loss_excess(scores) * left
+        return self._loss_excess(scores)
 
     def _built_excess(self, planner: Planner, error: float) -> float | None:
         if self._stops_before(levels := self._probed_within(planner, error)):

@@ -46,10 +46,9 @@ class Planner:
         priced = BudgetedSpace(space, {measure: space.original[measure]})
         return cheapest_policy(priced, self._curves(), error)
 
-    def error(self, levels: Levels, *, is_built: bool = True) -> float:
-        """The divergence that is expected of a policy's build, or of its screen."""
-        curves = self._curves() if is_built else self.sensitivity.curves
-        return ErrorModel(self._opened, curves).total(levels)
+    def error(self, levels: Levels) -> float:
+        """The divergence that is expected of a policy's build."""
+        return ErrorModel(self._opened, self._curves()).total(levels)
 
     def _curves(self, log_factors: Vector | None = None) -> list[Curve]:
         factors = np.exp(self.correction.log_factors if log_factors is None else log_factors)
