@@ -178,11 +178,11 @@ def test_task_code_and_the_teacher_belong_to_a_searchs_identity(tmp_path):
     started, store = job(score="top1", divergence="a.py:far"), MemoryStore()
     settings = resume_checks.fixed_settings(started)
     resume_checks.require_same_settings(
-        settings, job(score="top1", divergence="to/a.py:far"), store
+        settings, job(score="top1", divergence="to/a.py:far"), store, {}
     )
     with pytest.raises(automl.InputError, match=r'task\.score="top1"'):
         resume_checks.require_same_settings(
-            settings, job(score="top5", divergence="a.py:far"), store
+            settings, job(score="top5", divergence="a.py:far"), store, {}
         )
     codes = (None, "a.py:far", "a.py:near", "b.py:far")
     identities = [resume_checks.identity_of(job(divergence=each), task, space) for each in codes]
