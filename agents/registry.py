@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 AGENTS: Mapping[str, str] = MappingProxyType(
     {
         "ddpg": "automl.agents.ddpg.agents:make_ddpg",
-        "surrogate": "automl.agents.baselines:SurrogateSearch",
+        "surrogate": "automl.agents.thompson:SurrogateSearch",
         "random": "automl.agents.baselines:RandomSearch",
         "evolution": "automl.agents.baselines:Evolution",
         "cem": "automl.agents.baselines:CrossEntropy",

@@ -63,22 +63,20 @@ class Prepared(NamedTuple):
     job: Job
     task: Task
     space: Space
-    resolved: Settings
-    """What `effort` made of the settings that were at `auto`."""
 
 
-def prepare(inputs: Inputs, tracker: ProgressTracker) -> tuple[Job, Task, Space]:
+def prepare(inputs: Inputs, tracker: ProgressTracker) -> Prepared:
     """`resolve` for this machine, for a command that needs no more."""
-    return resolve(inputs, tracker, local_hardware(inputs.job), {})[:3]
+    return resolve(inputs, tracker, local_hardware(inputs.job), {})[0]
 
 
 def resolve(
     inputs: Inputs, tracker: ProgressTracker, hardware: Hardware, earlier: Settings
-) -> Prepared:
+) -> tuple[Prepared, Settings]:
     """Loads and analyses the inputs, and decides what the job leaves to its effort and formats.
 
-    `earlier` is what a stopped run decided. The space holds only what the formats can store.
-    Sample counts follow in `plan_workload`.
+    It also returns what `effort` made of the settings at `auto`, and `earlier` is a stopped run's.
+    The space holds only what the formats can store. Sample counts follow in `plan_workload`.
     """
     task = inputs.load()
     tracker.begin("analysing")
@@ -88,7 +86,7 @@ def resolve(
     resolved = left_open(job, {**planned_search(job, hardware, flops), **earlier})
     job, space = job_and_space(with_settings(job, resolved), task)
     release_freed_memory()
-    return Prepared(job, task, space, resolved)
+    return Prepared(job, task, space), resolved
 
 
 def local_hardware(job: Job) -> Hardware:

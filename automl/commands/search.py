@@ -121,7 +121,7 @@ class _Search:
 def _checked(inputs: Inputs, store: Store, tracker: ProgressTracker, pool: SearchPool) -> _Search:
     earlier = read_identity(store)
     started = replace(inputs, job=as_started(inputs.job, store))
-    job, task, space, resolved = resolve(
+    (job, task, space), resolved = resolve(
         started, tracker, pool.hardware(started.job), earlier.resolved if earlier else {}
     )
     identity = identity_of(inputs.recorded or inputs.job, task, space)

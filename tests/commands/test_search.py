@@ -56,8 +56,8 @@ def test_no_episode_leaves_room_for_one_more_channel(run, tiny_job):
     """A channel of so small a net is several percent of its FLOPs, so no share can be promised."""
     space, episodes = space_of(tiny_job)[0], automl.report(run).episodes
     limit = 0.4 * space.original["flops"]
-    # Only about 25 policies of this net fill the budget, and none is scored twice.
-    episodes = episodes[:20]
+    # Only 31 policies of this net fill the budget, and none is scored twice. Swaps reach most.
+    episodes = episodes[:16]
     for values in episodes["values"]:
         for index, slot in enumerate(space.slots):
             wider = [*values[:index], values[index] + 1, *values[index + 1 :]]

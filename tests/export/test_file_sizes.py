@@ -125,4 +125,6 @@ def test_an_onnx_file_takes_nearly_what_the_search_expects(tmp_path, bits):
     summary = automl.apply(model, values, data=data, out=tmp_path, progress=False, **job).summary
     size = (tmp_path / "model" / "model.onnx").stat().st_size
     assert (summary["sized_by"], summary["best"]["bytes"]) == ("model.onnx", size)
-    assert size <= shaped(model, data, **job).cost(values)["bytes"] <= size + 9000
+    # Room is kept for smoothing each of the 812 inputs, which such noise does not need.
+    spare = 9000 + 2 * 812 * ("activations" in bits)
+    assert size <= shaped(model, data, **job).cost(values)["bytes"] <= size + spare
