@@ -56,7 +56,10 @@ def make_deadline(workload: Workload, limit: float | None, clock: Clock, began: 
         Export.kind: _EXPORTING_A_FORMAT * formats,
         Time.kind: _TIMING_A_FORMAT + _TIMING * one,
     }
-    ending = {Export.kind: 1, ScoreOnTest.kind: 1, ScoreFile.kind: formats, Time.kind: formats}
+    # A goal's report also has the runtime's own quantiser, which takes about as long as an export.
+    extra = int(bool(job.budget.within or job.budget.speedup or job.budget.size))
+    files = formats + extra
+    ending = {Export.kind: 1 + extra, ScoreOnTest.kind: 1, ScoreFile.kind: files, Time.kind: files}
     return Deadline(limit, guesses, ending, clock, began)
 
 

@@ -129,6 +129,7 @@ def _round_and_training(context: RunContext) -> Pieces:
     return Counter(
         {
             Build.kind: builds,
+            Export.kind: builds * (job.budget.latency is not None),
             Screen.kind: 2 * builds,
             Finetune.kind: steps * -(-builds // width) + training,
         }
