@@ -28,6 +28,7 @@ from automl.methods.quantisation.onnx_ops import Widened, stand_in
 from automl.methods.space import Space
 from automl.models.attachments import attachments_of
 from automl.models.cloning import share_model
+from automl.models.pooling import EMBEDDING, pooling_of
 from automl.models.precision import Dtypes, as_dtype, dtype_name, dtypes_of, widen
 from automl.runs.result import MODEL_FOLDER
 from automl.task.task import Task
@@ -113,10 +114,11 @@ class Onnx(Format):
             array = f"x.astype(np.{dtype_name(dtype)}) if x.dtype.kind == 'f' else x"
         given = "inputs.values()" if usage.takes_keywords else "inputs"
         feed = f"{{each.name: {array} for each, x in zip(session.get_inputs(), {given})}}"
+        wanted = f'["{EMBEDDING}"]' if pooling_of(usage.model) else "None"
         return (
             "import onnxruntime\n\n"
             f'session = onnxruntime.InferenceSession("{MODEL_FOLDER}/{self.path}")\n'
-            f"outputs = session.run(None, {'inputs' if usage.has_tokenizer else feed})"
+            f"outputs = session.run({wanted}, {'inputs' if usage.has_tokenizer else feed})"
         )
 
     def why_not_run(self) -> str | None:

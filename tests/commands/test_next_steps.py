@@ -32,6 +32,7 @@ def outputs_of_snippets(result):
         names = {}
         exec(f"{preparation}\n{code}", names)
         outputs = names["outputs"]
+        assert not isinstance(outputs, list) or len(outputs) == 1
         yield torch.as_tensor(outputs[0] if isinstance(outputs, list) else tensors_in(outputs)[0])
 
 
