@@ -6,6 +6,7 @@ Each delivered model is judged on the test split, beside the original.
 import json
 import os
 from collections.abc import Sequence
+from contextlib import chdir
 from pathlib import Path
 
 import onnxruntime
@@ -64,8 +65,12 @@ def searched(job: Path, settings: Sequence[str], run: Path, judge: Judge) -> lis
     """A setting `checkout=PATH` runs the code of another checkout, such as a release."""
     checkout = [each.partition("=")[2] for each in settings if each.startswith("checkout=")]
     own = [each for each in settings if not each.startswith("checkout=")]
-    environment = os.environ | {"PYTHONPATH": checkout[0]} if checkout else None
-    measured = run_automl("search", job, *own, "--out", run, environment=environment)
+    environment = (
+        os.environ | {"PYTHONPATH": str(Path(checkout[0]).resolve())} if checkout else None
+    )
+    job, run = job.absolute(), run.absolute()
+    with chdir(run.parent):  # Ray's workers import from the current folder first.
+        measured = run_automl("search", job, *own, "--out", run, environment=environment)
     result = measured.result
     print({stage: round(began) for stage, began in measured.stages.items()}, flush=True)
     row = [
