@@ -322,11 +322,12 @@ class WithinDrop(_Sized):
             budget = self.context.job.budget
             key = "score_drop" if budget.within is None else "within"
             allowed = getattr(budget, key)
+            loss = excess * max(allowed, _LEAST_ERROR)
             raise BudgetError(
                 f"No policy within the other limits is sure to keep the score within {allowed:g}: "
                 f"on {len(self.context.workload.reward):,} reward samples, the best may lose "
-                f"{excess * allowed:.3g}. Raise budget.{key}, loosen the other limits, give more "
-                "data, or set effort=thorough."
+                f"{loss:.3g}. Raise budget.{key}, loosen the other limits, give more data, "
+                "or set effort=thorough."
             )
 
 

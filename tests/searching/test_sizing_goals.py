@@ -36,7 +36,7 @@ def test_score_drop_holds_on_the_test_split_and_a_larger_one_gives_a_smaller_mod
 
 @pytest.mark.slow
 def test_a_score_drop_that_the_other_limits_forbid_is_a_budget_error(tiny_job):
-    with pytest.raises(automl.BudgetError, match="keep the score within 0"):
+    with pytest.raises(automl.BudgetError, match=r"keep the score within 0: .* lose 0\.[1-9]"):
         search(tiny_job, {"flops": 0.02, "score_drop": 0.0})
 
 
