@@ -1,6 +1,6 @@
 """The interface of an export format, and the model that is handed to one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -86,8 +86,8 @@ class Format:
     """The file or folder that its runtime is given, within a run's model folder."""
     is_traced: ClassVar[bool] = True
     """Whether it is written from a trace of the model, and not from its tensors alone."""
-    refused: ClassVar[Mapping[str, str]] = {}
-    """The methods whose results it cannot hold, each with the reason."""
+    only_holds: ClassVar[Collection[str] | None] = None
+    """If it has no graph of its own: all that it can hold of what methods make (`Method.makes`)."""
 
     def adapt(self, job: Job, task: Task) -> Job:
         """The job with the settings that this format decides, where the job leaves them open."""

@@ -50,7 +50,7 @@ class Onnx(Format):
 
     def holds(self, slot: Slot) -> NDArray[np.bool_]:
         """Any width fits into the next of 2, 4 and 8 bits, but would waste some of a budget."""
-        if self._size and slot.method in ("bits", "codebook"):
+        if self._size and slot.rounds:
             is_weight = not slot.name.endswith(":input")
             if is_weight and (fitting := np.isin(slot.values, self._size.widths(slot.name))).any():
                 return fitting

@@ -18,7 +18,7 @@ from automl.export.weights_header import WeightsHeader
 from automl.methods.auto import auto_space
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import Slot, leaders_of
-from automl.methods.registry import make_space
+from automl.methods.registry import METHODS, make_space, method_named
 from automl.methods.space import Shaper, Space
 from automl.runs.policy import Policy
 from automl.task.task import Task
@@ -27,8 +27,7 @@ from automl.task.task import Task
 def job_and_space(job: Job, task: Task) -> tuple[Job, Space]:
     """The job with all that `compress: auto` and its formats decide, and its search space."""
     if "auto" in job.compress:
-        formats = formats_named(job.export.formats)
-        refused = {method: reason for each in formats for method, reason in each.refused.items()}
+        refused = _refused(formats_named(job.export.formats))
         return auto_space(job, task, refused, partial(job_and_space, task=task))
     job = job_for_formats(job, task)
     return job, shaped_space(job, task)
@@ -42,13 +41,23 @@ def job_for_formats(job: Job, task: Task) -> Job:
     return job
 
 
+def _refused(formats: Iterable[Format]) -> dict[str, str]:
+    """The methods whose results one of the formats cannot hold, each with the reason."""
+    return {
+        method.name: f"the {each.name} format has no place for {method.makes}"
+        for each in formats
+        for method in METHODS
+        if each.only_holds is not None and method.makes not in each.only_holds
+    }
+
+
 def _require_methods(export_format: Format, methods: Iterable[str]) -> None:
-    for method in methods:
-        if reason := export_format.refused.get(method):
-            raise InputError(
-                f"The {export_format.name} format cannot hold what {method} makes: {reason}. "
-                f"Take {method} out of `compress`, or {export_format.name} out of export.formats."
-            )
+    if name := next(filter(_refused([export_format]).__contains__, methods), None):
+        raise InputError(
+            f"The {export_format.name} format cannot hold what {name} makes: "
+            f"{method_named(name).makes}. Take {name} out of `compress`, or "
+            f"{export_format.name} out of export.formats."
+        )
 
 
 def shaped_space(job: Job, task: Task) -> Space:

@@ -30,7 +30,15 @@ _IN_TWO_JOBS = (
 
 
 # In the order in which they are applied, whatever order the job names them in.
-_METHODS = (Resolution, SelectingChannels, Depth, Rank, Sparsity, Bits, Codebooks)
+METHODS: tuple[type[Method], ...] = (
+    Resolution,
+    SelectingChannels,
+    Depth,
+    Rank,
+    Sparsity,
+    Bits,
+    Codebooks,
+)
 
 
 def require_sensible_mix(job: Job) -> None:
@@ -113,9 +121,14 @@ def make_space(job: Job, task: Task) -> Space:
 def _methods_of(job: Job) -> list[Any]:
     """For a GGUF file, `bits` chooses among that format's own types."""
     is_gguf = "gguf" in job.export.formats
-    return [TensorTypes if is_gguf and each is Bits else each for each in _METHODS]
+    return [TensorTypes if is_gguf and each is Bits else each for each in METHODS]
+
+
+def method_named(name: str) -> type[Method]:
+    return next(each for each in METHODS if each.name == name)
 
 
 def attachment_kinds() -> dict[str, type[Attachment]]:
     """Every kind of attachment, by its name in a weights file."""
-    return {kind.kind: kind for method in (*_METHODS, TensorTypes) for kind in method.attachments}
+    methods: list[type[Method]] = [*METHODS, TensorTypes]
+    return {kind.kind: kind for method in methods for kind in method.attachments}

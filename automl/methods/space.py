@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,17 +13,9 @@ from automl.analysis.layers import Layer
 from automl.config.budget import Budget
 from automl.methods.cost import Cost, CostModel, Plan
 from automl.methods.inherited import Inherited
-from automl.methods.method import Method, Slot
+from automl.methods.method import Method, Pick, Slot
 from automl.repair.candidate import TrainingHooks
 from automl.runs.policy import Choice, Policy
-
-
-class Pick(NamedTuple):
-    """What `compress: auto` decided about one method, and why."""
-
-    method: str
-    is_picked: bool
-    reason: str
 
 
 class Shaper(Protocol):

@@ -94,7 +94,7 @@ class Project:
         inputs = gather_inputs(self.model, self.data, {"compress": ["bits"], **sections}, ())
         task = inputs.load()
         layers = find_layers(task.model, task.example)
-        kinds = {each.name: each for each in registry._METHODS}
+        kinds = {each.name: each for each in registry.METHODS}
         methods = [kinds[name](inputs.job, task, layers) for name in compress]
         methods.insert("channels" in compress, Editing(edits))
         costs = CostModel(task.model, layers, task.example)

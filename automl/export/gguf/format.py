@@ -23,7 +23,7 @@ from automl.export.pretrained import companion_files, tokenizer_in
 from automl.export.usage import Usage
 from automl.methods.cost import Cost, ModuleRows, Plan
 from automl.methods.gguf.ggml import SMALL_BLOCK, SUPER_BLOCK, gguf_package, llama_library
-from automl.methods.method import Slot
+from automl.methods.method import EVEN_GRIDS, FEWER_BLOCKS, NARROWER_LAYERS, Slot
 from automl.methods.space import Space
 from automl.models.precision import dtypes_of
 from automl.runs.result import MODEL_FOLDER
@@ -41,12 +41,7 @@ class Gguf(Format):
     name = "gguf"
     path = "model.gguf"
     is_traced = False
-    refused = {
-        "rank": "llama.cpp has no factorised layers",
-        "codebook": "GGUF's types have no codebook of a tensor's own. Use bits",
-        "sparsity": "GGUF's types neither keep zeros nor store them in less",
-        "resolution": "it holds language models",
-    }
+    only_holds = (NARROWER_LAYERS, FEWER_BLOCKS, EVEN_GRIDS)
 
     def adapt(self, job: Job, task: Task) -> Job:
         require_convertible(task.model)
@@ -97,11 +92,11 @@ class Gguf(Format):
             self._extras[modules.row(name)] += _TENSOR_BYTES - saved
 
     def why_whole(self, slot: Slot) -> str | None:
-        is_part = slot.method == "depth" and slot.name not in self._blocks
+        is_part = slot.removes and slot.name not in self._blocks
         return "the gguf format can leave out only whole blocks" if is_part else None
 
     def holds(self, slot: Slot) -> NDArray[np.bool_]:
-        if slot.method != "channels" or slot.frozen:
+        if not slot.narrows or slot.frozen:
             return super().holds(slot)
         rows = slot.values * self._outputs[slot.layers[0]] // slot.full
         return np.asarray((rows % self._multiple == 0) | (slot.values == slot.full))

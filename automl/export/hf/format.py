@@ -27,7 +27,7 @@ from automl.export.hf.structure import Structure
 from automl.export.pretrained import companion_files, write_files
 from automl.export.usage import Usage
 from automl.methods.cost import Cost, Plan
-from automl.methods.method import Slot
+from automl.methods.method import EVEN_GRIDS, FEWER_BLOCKS, NARROWER_LAYERS, ZEROS, Slot
 from automl.methods.space import Space
 from automl.models.hf_config import as_stock, is_stock
 from automl.models.huggingface import is_language_model, quiet_transformers
@@ -46,11 +46,7 @@ class HuggingFace(Format):
 
     name = path = "hf"
     is_traced = False
-    refused = {
-        "rank": "transformers has no factorised layers",
-        "codebook": "compressed-tensors has only even grids. Use bits",
-        "resolution": "a config does not resize the inputs",
-    }
+    only_holds = (NARROWER_LAYERS, FEWER_BLOCKS, ZEROS, EVEN_GRIDS)
 
     def adapt(self, job: Job, task: Task) -> Job:
         model: Any = task.model
@@ -100,7 +96,7 @@ class HuggingFace(Format):
         self._size = FolderSize(model, space, job.bits, self._files, self._on_load)
 
     def why_whole(self, slot: Slot) -> str | None:
-        if slot.method == "bits" and slot.name not in self._quantisable:
+        if slot.rounds and slot.name not in self._quantisable:
             return "transformers cannot load this kind of layer quantised"
         return self._structure.why_whole(slot)
 
@@ -108,12 +104,12 @@ class HuggingFace(Format):
         return self._structure.holds(slot)
 
     def ties(self, slots: Sequence[Slot]) -> Iterator[Sequence[int]]:
-        channels = {s.name: index for index, s in enumerate(slots) if s.method == "channels"}
+        channels = {s.name: index for index, s in enumerate(slots) if s.narrows}
         yield from ([channels[name] for name in names] for names in self._structure.alike)
         sets = defaultdict[Any, list[int]](list)
         for index, slot in enumerate(slots):
             parent, _, own = slot.name.rpartition(".")
-            if slot.method != "bits" or slot.frozen:
+            if not slot.rounds or slot.frozen:
                 continue
             if self._on_load and slot.values[0] < FLOAT_BITS:
                 sets["all"].append(index)

@@ -26,27 +26,27 @@ class Structure:
     """The slots of channels and depth that the model's config has a key for."""
 
     def __init__(self, model: Any, space: Space) -> None:
-        methods = {slot.method for slot in space.slots}
         self.alike: list[list[str]] = []
         """Channel slots that one key of the config sizes."""
         self._refused_widths: dict[str, list[int]] = {}
-        for width in widths_of(model) if "channels" in methods else ():
+        for width in widths_of(model) if any(slot.narrows for slot in space.slots) else ():
             if slots := _slots_sized_by(width, space):
                 self.alike.append([slot.name for slot in slots])
                 counts = range(1, slots[0].full) if width.fixed else ()
                 refused = [n for n in counts if not is_valid(model, width.changes(n))]
                 self._refused_widths |= dict.fromkeys(self.alike[-1], refused)
-        self._removable = set(_removable_blocks(model)) if "depth" in methods else set()
+        removes = any(slot.removes for slot in space.slots)
+        self._removable = set(_removable_blocks(model)) if removes else set()
 
     def why_whole(self, slot: Slot) -> str | None:
-        if slot.method == "channels" and slot.name not in self._refused_widths:
+        if slot.narrows and slot.name not in self._refused_widths:
             return "the config of an hf folder has no key for this width alone"
-        if slot.method == "depth" and slot.name not in self._removable:
+        if slot.removes and slot.name not in self._removable:
             return "an hf folder can leave out only whole blocks that are built as the next one is"
         return None
 
     def holds(self, slot: Slot) -> NDArray[np.bool_]:
-        refused = self._refused_widths.get(slot.name, []) if slot.method == "channels" else []
+        refused = self._refused_widths.get(slot.name, []) if slot.narrows else []
         return ~np.isin(slot.values, refused)
 
 
@@ -56,7 +56,7 @@ def _slots_sized_by(width: Width, space: Space) -> list[Slot]:
     sized = {
         index: slot
         for index, slot in enumerate(space.slots)
-        if slot.method == "channels" and any((weights[n], 0) in width.axes for n in slot.layers)
+        if slot.narrows and any((weights[n], 0) in width.axes for n in slot.layers)
     }
     narrowest = space.plan([1 if i in sized else full for i, full in enumerate(space.full_values)])
     expected = [

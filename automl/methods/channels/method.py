@@ -2,8 +2,7 @@
 
 import math
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +19,16 @@ from automl.methods.channels.groups import Group, Reader, readers_of
 from automl.methods.channels.proof import proved_groups
 from automl.methods.channels.selectors import rank_channels
 from automl.methods.cost import ModuleRows, Plan
-from automl.methods.method import HeaderUse, MethodStats, Slot
+from automl.methods.method import (
+    COMPUTE,
+    NARROWER_LAYERS,
+    Aim,
+    HeaderUse,
+    Method,
+    MethodStats,
+    Pick,
+    Slot,
+)
 from automl.methods.patterns import match_patterns
 from automl.models.attachments import remove_attachments
 from automl.models.cloning import share_model, unique_state
@@ -116,21 +124,30 @@ def _between(group: Group, settings: ChannelSettings) -> list[int]:
     return widths
 
 
-class Channels:
+class Channels(Method):
     """Structured pruning with a searched width for each group, as in AMC (He et al., 2018).
 
     Calibration ranks each group's channels once, and any width keeps the best of that ranking.
     """
 
     name = "channels"
+    makes = NARROWER_LAYERS
+    lowers = (*COMPUTE, "params")
     unit = "channels"
     measure = "flops"
-    attachments = ()
     builds_by_importance = True
     speed_advice = (
         "Small layers are limited by overhead, and runtimes favour round widths: "
         "try channels.multiple=8 or 16."
     )
+
+    @classmethod
+    def pick(cls, aim: Aim) -> Pick:
+        if "bits" in aim.costs:
+            return Pick(
+                cls.name, False, "budget.bits is a mean, which cutting channels would upset"
+            )
+        return Pick(cls.name, settings={"channels.multiple": aim.job.latency.multiple})
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         bare = share_model(task.model)
@@ -141,7 +158,16 @@ class Channels:
         self._costs = ChannelCosts(task.model, layers, groups)
         producers = {group.name: group.producers(layers) for group in groups}
         self.slots = [
-            Slot(self.name, g.name, tuple(producers[g.name]), g.width, w, w / g.width, g.frozen)
+            Slot(
+                self.name,
+                g.name,
+                tuple(producers[g.name]),
+                g.width,
+                w,
+                w / g.width,
+                g.frozen,
+                narrows=True,
+            )
             for g, w in zip(groups, allowed_widths(job.channels, groups, producers), strict=True)
         ]
 
@@ -149,10 +175,6 @@ class Channels:
     def header_use(self) -> HeaderUse:
         paths = {path for group in self.groups.values() for path in group.attributes}
         return HeaderUse(attributes=paths)
-
-    @property
-    def recorded_settings(self) -> dict[str, Any]:
-        return {}
 
     def readers(self, group: str) -> list[Reader]:
         return readers_of(self.groups[group], self._layers)
@@ -185,9 +207,6 @@ class Channels:
             return choice
         kept = method_stats[f"{choice.slot}/order"][: choice.value].sort().values
         return choice.model_copy(update={"kept": tuple(kept.tolist())})
-
-    def report_notes(self, choices: Sequence[Choice]) -> Iterable[str]:
-        return ()
 
     def check(self, choice: Choice) -> None:
         group = self.groups[choice.slot]

@@ -18,11 +18,11 @@ from automl.errors import InputError
 from automl.methods.cost import Plan
 from automl.methods.depth.branches import Branch, find_branches
 from automl.methods.depth.proof import prove_branches
-from automl.methods.method import HeaderUse, MethodStats, Slot
+from automl.methods.method import COMPUTE, FEWER_BLOCKS, Method, MethodStats, Slot
 from automl.methods.patterns import match_patterns
 from automl.models.constants import constants_of
 from automl.models.edits import is_within
-from automl.repair.candidate import Candidate, TrainingHooks
+from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
 
@@ -30,19 +30,17 @@ _REMOVED, _KEPT = 0, 1
 _WHOLE_BLOCK_FORMATS = frozenset({"hf", "gguf"})
 
 
-class Depth:
+class Depth(Method):
     """Removes residual branches (Veit et al., 2016; Men et al., 2024).
 
     Sequential repair then refits the later layers to stand in for them.
     """
 
     name = "depth"
+    makes = FEWER_BLOCKS
+    lowers = (*COMPUTE, "params")
     unit = "branches"
     measure = "flops"
-    attachments = ()
-    has_own_start = False
-    builds_by_importance = False
-    header_use = HeaderUse()
     speed_advice = "Removing blocks saves nothing in a model's embeddings, stem and head."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
@@ -89,7 +87,7 @@ class Depth:
         return {"unit": self._unit}
 
     def write(self, values: NDArray[np.int64], plan: Plan) -> None:
-        for index in np.flatnonzero(values == _REMOVED):
+        for index in np.flatnonzero(values == _REMOVED).tolist():
             for edit in self.branches[self.slots[index].name].edits:
                 plan.remove(edit.target)
 
@@ -104,9 +102,6 @@ class Depth:
 
     def errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
         return float(method_stats[slot.name]) * (slot.values == _REMOVED)
-
-    def settle(self, choices: Sequence[Choice], training_hooks: TrainingHooks) -> Sequence[Choice]:
-        return choices
 
     def apply(
         self, choices: Sequence[Choice], candidate: Candidate, method_stats: MethodStats

@@ -26,9 +26,9 @@ from automl.methods.gguf.ggml import (
     types_for,
 )
 from automl.methods.gguf.weights import GgufRounding, GgufWeights, rounded_blocks
-from automl.methods.method import HeaderUse, MethodStats, Slot
+from automl.methods.method import EVEN_GRIDS, HeaderUse, Method, MethodStats, Slot
 from automl.methods.quantisation.weight_method import bit_slots, without_auto
-from automl.repair.candidate import Candidate, TrainingHooks
+from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
 
@@ -39,7 +39,7 @@ _CUT_READERS = ("o_proj", "down_proj")
 """The layers whose rows get shorter when channels are cut."""
 
 
-class TensorTypes:
+class TensorTypes(Method):
     """Gives each tensor one of GGUF's types, quantised by llama.cpp.
 
     A value is the bytes that 256 weights take, and stands for the best type of that size that the
@@ -47,11 +47,10 @@ class TensorTypes:
     """
 
     name = "bits"
+    makes = EVEN_GRIDS
     unit = "bytes per 256 weights"
     measure = "bytes"
     attachments = (GgufWeights,)
-    has_own_start = False
-    builds_by_importance = False
     header_use = HeaderUse(rounding={})
     speed_advice = "Smaller types speed up generation more than prompts. Time both by llama-bench."
 
@@ -127,9 +126,6 @@ class TensorTypes:
             return np.asarray(0.25 ** (slot.values / _SIZE_PER_BIT))
         levels = np.searchsorted(list(self._types[slot.name]), slot.values)
         return np.asarray(method_stats[slot.name].cpu(), dtype=float)[levels]
-
-    def settle(self, choices: Sequence[Choice], training_hooks: TrainingHooks) -> Sequence[Choice]:
-        return choices
 
     def apply(
         self, choices: Sequence[Choice], candidate: Candidate, method_stats: MethodStats

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,19 +17,26 @@ from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Plan
-from automl.methods.method import MethodStats, Slot
+from automl.methods.method import EVEN_GRIDS, Aim, MethodStats, Pick, Slot
 from automl.methods.quantisation.activations import DynamicActivation, QuantisedActivation
 from automl.methods.quantisation.levels import INT8_LIMIT, UNSATURATED_LIMIT
 from automl.methods.quantisation.ranges import Emphasis, measure_ranges, site_emphases
 from automl.methods.quantisation.sites import Outlet, Site, find_sites
 from automl.methods.quantisation.smoothing import SCALES, SCALES_DTYPE, measure_smoothing
-from automl.methods.quantisation.weight_method import HARM, WeightMethod, listed
+from automl.methods.quantisation.weight_method import (
+    HARM,
+    LANGUAGE_GROUP,
+    WeightMethod,
+    is_language_model,
+    listed,
+)
 from automl.methods.quantisation.weights import GridWeights, GroupWeights
 from automl.models.edits import Factorise
 from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
 
+_SIZES = ("bytes", "bits", "bitops")
 _ACTIVATION_RANGE_BYTES = 8
 _FLOAT_LAYERS_SHOWN = 40
 _WIDEST_UNSATURATED = 5
@@ -43,7 +51,36 @@ class Bits(WeightMethod):
     """
 
     name = "bits"
+    makes = EVEN_GRIDS
+    lowers = (*_SIZES, "latency")
     attachments = (GridWeights, GroupWeights, QuantisedActivation, DynamicActivation)
+
+    @classmethod
+    def pick(cls, aim: Aim) -> Pick:
+        job, is_language = aim.job, is_language_model(aim.task.model, aim.layers)
+        is_cpu = (job.latency.runtime, job.latency.device) == ("onnxruntime", "cpu")
+        has_kernels = is_cpu and set(job.export.formats) <= {"onnx", "pt2"}
+        # Its groups must still divide the rows once channels are cut.
+        settings: dict[str, Any] = {"channels.multiple": LANGUAGE_GROUP} if is_language else {}
+        if "latency" in aim.costs and has_kernels:
+            # A transformer's activations vary too much from input to input for fixed ranges.
+            share = sum(
+                e.size * e.positions * (1 if e.kind == "linear" else -1) for e in aim.layers
+            )
+            settings["bits.activations"] = "dynamic" if share > 0 else MAX_BITS
+            settings["bits.max"] = FLOAT_BITS
+        elif "bitops" in aim.costs:
+            settings["bits.activations"] = "search"
+        if not aim.costs.isdisjoint(_SIZES):
+            return Pick(cls.name, settings=settings)
+        if not has_kernels:
+            why = "int8 is faster only in ONNX Runtime on a CPU, and needs formats that hold it"
+        elif is_language:
+            why = "a language model's activations have outliers that int8 cannot hold"
+        else:
+            why = "ONNX Runtime has fast kernels for int8 weights and activations"
+        settings["bits.min"] = min(job.bits.max, MAX_BITS)  # Fewer bits would be no faster.
+        return Pick(cls.name, has_kernels and not is_language, why, settings)
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         self._inputs: dict[str, Site] = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,14 +23,13 @@ from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Plan
-from automl.methods.method import HeaderUse, MethodStats, Slot
+from automl.methods.method import HeaderUse, Method, MethodStats, Slot
 from automl.methods.patterns import Setting, match_patterns
 from automl.methods.quantisation.gptq import ErrorFeedback
 from automl.methods.quantisation.levels import in_ranges
 from automl.methods.quantisation.rounding import Rounding
 from automl.methods.quantisation.weights import CodebookWeights
-from automl.models.attachments import Attachment
-from automl.repair.candidate import Candidate, TrainingHooks
+from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
 
@@ -104,7 +103,14 @@ def bit_slots(
             values, follows = weights, layer  # An integer kernel needs both, or neither is of use.
         positions = np.minimum(np.array(values) / (MAX_BITS + (high == FLOAT_BITS)), 1.0)
         slots[name] = Slot(
-            method, name, (layer,), FLOAT_BITS, np.array(values), positions, follows=follows
+            method,
+            name,
+            (layer,),
+            FLOAT_BITS,
+            np.array(values),
+            positions,
+            follows=follows,
+            rounds=True,
         )
     return list(slots.values())
 
@@ -127,15 +133,11 @@ def require_width(name: str, bits: float) -> int:
     return int(bits)
 
 
-class WeightMethod:
+class WeightMethod(Method):
     """The base of the methods that quantise weights. It leaves the rounding to repair."""
 
-    name: ClassVar[str]
-    attachments: ClassVar[tuple[type[Attachment], ...]]
     unit = "bits"
     measure = "bytes"
-    has_own_start = False
-    builds_by_importance = False
     # Rounding errors are small and nearly independent, so cached repair ranks them well.
     speed_advice = "Quantised weights alone save storage, and seldom time."
 
@@ -263,9 +265,6 @@ class WeightMethod:
     def _relative_errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
         return np.asarray(0.25**slot.values, dtype=float)
 
-    def settle(self, choices: Sequence[Choice], training_hooks: TrainingHooks) -> Sequence[Choice]:
-        return choices
-
     def apply(
         self, choices: Sequence[Choice], candidate: Candidate, method_stats: MethodStats
     ) -> list[Choice]:
@@ -338,6 +337,7 @@ class Codebooks(WeightMethod):
     """Weight sharing through k-means codebooks, as in Deep Compression (Han et al., 2016)."""
 
     name = "codebook"
+    makes = "codebooks"
     attachments = (CodebookWeights,)
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:

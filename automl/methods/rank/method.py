@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +14,11 @@ from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Amounts, Layout, Plan
-from automl.methods.method import HeaderUse, MethodStats, Slot
+from automl.methods.method import COMPUTE, Aim, Method, MethodStats, Pick, Slot
 from automl.methods.patterns import match_patterns
 from automl.methods.rank.proof import frozen_layers
 from automl.models.edits import Factorise, full_rank
-from automl.repair.candidate import Candidate, TrainingHooks
+from automl.repair.candidate import Candidate
 from automl.repair.low_rank import WeightedLayer
 from automl.runs.policy import Choice
 from automl.task.task import Task
@@ -29,7 +28,7 @@ _DEAREST = 0.95
 """Of a layer's FLOPs. Factors that save less are not worth a second layer."""
 
 
-class Rank:
+class Rank(Method):
     """Low-rank factorisation (Denton et al., 2014; Tai et al., 2016), with searched ranks.
 
     A slot's full rank means that the layer is not factorised. Neither is a layer whose factors
@@ -37,16 +36,19 @@ class Rank:
     """
 
     name = "rank"
+    makes = "factorised layers"
+    lowers = (*COMPUTE, "params")
     unit = "rank"
     measure = "flops"
-    attachments = ()
-    has_own_start = False
     builds_by_importance = True
-    header_use = HeaderUse()
     speed_advice = (
         "Two thin layers have twice the overhead of one, so factors pay only where they are much "
         "cheaper: try rank.multiple=16, or a latency budget."
     )
+
+    @classmethod
+    def pick(cls, aim: Aim) -> Pick:
+        return Pick(cls.name, settings={"rank.multiple": aim.job.latency.multiple})
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         self._layers, layout = layers, Layout(task.model, layers)
@@ -89,10 +91,6 @@ class Rank:
             )
         return slots
 
-    @property
-    def recorded_settings(self) -> dict[str, Any]:
-        return {}
-
     def write(self, values: NDArray[np.int64], plan: Plan) -> None:
         plan.ranks = self._ranks(values, plan.sizes)
 
@@ -111,9 +109,6 @@ class Rank:
 
     def errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
         return np.asarray(method_stats[f"{slot.name}/errors"].cpu(), dtype=float)[slot.values]
-
-    def settle(self, choices: Sequence[Choice], training_hooks: TrainingHooks) -> Sequence[Choice]:
-        return choices
 
     def apply(
         self, choices: Sequence[Choice], candidate: Candidate, method_stats: MethodStats

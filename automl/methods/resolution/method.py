@@ -17,7 +17,7 @@ from automl.config.schema import Job
 from automl.data.batch import Batch, run_model
 from automl.errors import InputError
 from automl.methods.cost import Plan
-from automl.methods.method import HeaderUse, MethodStats, Slot
+from automl.methods.method import COMPUTE, HeaderUse, Method, MethodStats, Slot
 from automl.methods.resolution.sizes import (
     Size,
     SizeProver,
@@ -27,7 +27,7 @@ from automl.methods.resolution.sizes import (
     whole_images,
 )
 from automl.models.edits import Resize, resized_copy
-from automl.repair.candidate import Candidate, TrainingHooks
+from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.objective import TEMPERATURE
 from automl.task.task import Task
@@ -39,18 +39,17 @@ _MEASURED_AREAS = (0.5, 0.75, 0.25)
 """The first also decides whether to crop."""
 
 
-class Resolution:
+class Resolution(Method):
     """Runs an image model at a smaller input size, as MobileNet does (Howard et al., 2017).
 
     The model still takes the original's images, and shrinks them itself.
     """
 
     name = "resolution"
+    makes = "resized inputs"
+    lowers = COMPUTE
     unit = "pixels"
     measure = "flops"
-    attachments = ()
-    has_own_start = False
-    builds_by_importance = False
     header_use = HeaderUse(fixed=160)  # Its one edit.
     speed_advice = "Layers on small maps are limited by reading their weights, which stay."
 
@@ -140,9 +139,6 @@ class Resolution:
         # Below the smallest size that was measured, it goes on rising as the area falls.
         beyond = np.maximum(sides[0] / slot.values, 1) ** 2
         return np.asarray(np.interp(slot.values, sides, divergences) * beyond)
-
-    def settle(self, choices: Sequence[Choice], training_hooks: TrainingHooks) -> Sequence[Choice]:
-        return choices
 
     def apply(
         self, choices: Sequence[Choice], candidate: Candidate, method_stats: MethodStats

@@ -19,30 +19,31 @@ from automl.config.sparsity import WHOLE_DIMENSION
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Amounts, Plan
-from automl.methods.method import HeaderUse, MethodStats, Slot
+from automl.methods.method import ZEROS, Method, MethodStats, Slot
 from automl.methods.packing import mask_bytes
 from automl.methods.sparsity.admm import Pruning
 from automl.methods.sparsity.learners import MaskLearner
 from automl.methods.sparsity.slots import kept_units, sparsity_slots, structures_of
 from automl.methods.sparsity.weights import SparseWeights, learner_named
 from automl.models.attachments import attachments_of
-from automl.repair.candidate import Candidate, TrainingHooks
+from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
 
 
-class Sparsity:
+class Sparsity(Method):
     """Weight pruning (Han et al., 2015) with searched densities, as in AMC (He et al., 2018).
 
     Repair chooses the mask in one shot, unless `sparsity.training` names a way to learn it.
     """
 
     name = "sparsity"
+    makes = ZEROS
+    lowers = ("nonzeros",)
     unit = "weights"
     measure = "nonzeros"
     attachments = (SparseWeights,)
     builds_by_importance = True
-    header_use = HeaderUse()
     speed_advice = "Zeros save storage, not time: ordinary runtimes multiply them like any weight."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
@@ -111,9 +112,6 @@ class Sparsity:
 
     def errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
         return np.asarray(method_stats[f"{slot.name}/errors"].cpu(), dtype=float)
-
-    def settle(self, choices: Sequence[Choice], training_hooks: TrainingHooks) -> Sequence[Choice]:
-        return choices
 
     def apply(
         self, choices: Sequence[Choice], candidate: Candidate, method_stats: MethodStats
