@@ -5,7 +5,7 @@ Everything here relies only on the cost never falling when a level rises. It nee
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from itertools import permutations
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -22,6 +22,8 @@ _EXCHANGE_LEVELS = 2
 # Stands in for a position of zero, which no factor could raise.
 _SMALLEST_POSITION = 1e-3
 _BISECTIONS = 24
+# Pairs of slots are too many to try in a large model, and each round may gain next to nothing.
+_MOST_EXCHANGES = 1024
 
 
 def nearest_level(positions: NDArray[np.float64], action: float) -> int:
@@ -115,12 +117,14 @@ def spend(space: SlotSpace, levels: Sequence[int]) -> Levels:
     """Uses up the budget while keeping the policy's shape. A policy over budget is shrunk first.
 
     No slot of the result can rise further. Where coarse steps leave more than 0.5% unused, small
-    exchanges between slots are made for as long as one uses more of the budget.
+    exchanges between slots are made for as long as one uses more of the budget, up to a fixed
+    number of trials.
     """
     wanted, spent = positions_of(space, levels), top_up(space, levels)
-    while space.budget_fraction(spent) < _SPENT_FRACTION:
-        exchanged = _best_exchange(space, spent)
-        if exchanged == spent:
+    trials = iter(range(_MOST_EXCHANGES))
+    while (fraction := space.budget_fraction(spent)) < _SPENT_FRACTION:
+        offers = (each for _, each in zip(trials, _exchanges(space, spent), strict=False))
+        if (exchanged := _best_exchange(space, offers, fraction)) is None:
             break
         spent = _fill(space, exchanged, wanted)
     return spent
@@ -156,10 +160,10 @@ def _fill(space: SlotSpace, levels: Levels, wanted: Sequence[float]) -> Levels:
     return levels
 
 
-def _best_exchange(space: SlotSpace, levels: Levels) -> Levels:
-    """The first exchange that spends the budget, or else the one that comes closest."""
-    best, best_fraction = levels, space.budget_fraction(levels)
-    for candidate in _exchanges(space, levels):
+def _best_exchange(space: SlotSpace, offers: Iterator[Levels], now: float) -> Levels | None:
+    """The first exchange that spends the budget, or else the closest that spends more than now."""
+    best, best_fraction = None, now
+    for candidate in offers:
         fraction = space.budget_fraction(candidate)
         if best_fraction < fraction <= 1.0:
             best, best_fraction = candidate, fraction
@@ -183,11 +187,11 @@ def _exchanges(space: SlotSpace, levels: Levels) -> Iterator[Levels]:
         }
         for up, over_budget in raised.items():
             yield _lower_evenly(space, over_budget, with_level(floors, up, over_budget[up]))
-        for up, down in permutations(range(len(levels)), 2):
-            if up in raised and floors[down] < levels[down]:
+        lowerable = [slot for slot, level in enumerate(levels) if floors[slot] < level]
+        for up, down in product(raised, lowerable):
+            if up != down:
                 level = _highest_fitting(space, with_level(raised[up], down, floors[down]), down)
-                if level is not None:
-                    yield with_level(raised[up], down, level)
+                yield levels if level is None else with_level(raised[up], down, level)
 
 
 def _lower_evenly(space: SlotSpace, levels: Levels, floors: Levels) -> Levels:
