@@ -12,11 +12,11 @@ import psutil
 import torch
 from torch import Tensor
 
+from automl.memory import memory_budget
 from automl.models.offloading import offloading_device
 
 _LARGE_WEIGHT = 2**22
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_MOST_SPARE_BYTES = 3 * 2**30
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, _spare_bytes() // 2)
+        mallopt(_M_TRIM_THRESHOLD, memory_budget() // 2)
 
 
 def release_freed_memory(*, always: bool = False) -> None:
@@ -64,14 +64,9 @@ def release_freed_memory(*, always: bool = False) -> None:
 
     Faulting them in again took a fifth of a repair's time, so `always` is for work's end.
     """
-    is_large = always or psutil.Process().memory_info().rss > _spare_bytes()
+    is_large = always or psutil.Process().memory_info().rss > memory_budget()
     if is_large and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def _spare_bytes() -> int:
-    """What one process may hold without thought. A container's limit may be far below the total."""
-    return min(psutil.virtual_memory().total // 8, _MOST_SPARE_BYTES)
 
 
 def release_memory_after(weight: Tensor) -> None:

@@ -9,13 +9,11 @@ from torch import Tensor, nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
+from automl.memory import cache_bytes
 from automl.models.edits import Factorised
 from automl.repair.candidate import Blocks, Candidate
 from automl.repair.least_squares import regression_factor, select_columns, shift_outputs, solved
 from automl.repair.low_rank import OutputBasis, WeightedLayer
-
-_CACHE_BYTES = 64 * 2**20
-_BASES_BYTES = 256 * 2**20
 
 
 class _Refit(NamedTuple):
@@ -43,8 +41,10 @@ class CachedRepair:
     def __init__(self, original: nn.Module, layers: Sequence[Layer], statistics: Statistics):
         self._original, self._statistics = original, statistics
         self._layers = [layer for layer in layers if layer.statistics_key in statistics]
-        self._cache = LRUCache[tuple[str, bytes], _Refit](_CACHE_BYTES, _size_of)
-        self._bases = LRUCache[tuple[str, bytes, bytes], OutputBasis](_BASES_BYTES, _size_of)
+        self._cache = LRUCache[tuple[str, bytes], _Refit](cache_bytes("refits"), _size_of)
+        self._bases = LRUCache[tuple[str, bytes, bytes], OutputBasis](
+            cache_bytes("bases"), _size_of
+        )
 
     def release(self) -> None:
         """Forgets the solved layers."""
@@ -89,7 +89,7 @@ class CachedRepair:
             blocks = _kept_blocks(measured.moments.blocks(layer.has_intercept), stays)
             importance = measured.importance if outputs is None else measured.importance[outputs]
             basis = WeightedLayer(weight, blocks, importance).basis(at_least=rank)
-            if _size_of(basis) <= _BASES_BYTES:
+            if _size_of(basis) <= self._bases.maxsize:
                 self._bases[key] = basis
         module.set_factors(*basis.factors(weight, rank))
         return (weight - module.weight).flatten(1) @ measured.moments.mean[0, stays]
@@ -100,7 +100,7 @@ class CachedRepair:
             return _Refit(whole, whole.new_zeros(len(whole)))
         key = (layer.name, _as_key(inputs))
         refit = self._cache.get(key) or self._solve(layer, inputs)
-        if _size_of(refit) <= _CACHE_BYTES:
+        if _size_of(refit) <= self._cache.maxsize:
             self._cache[key] = refit
         return refit
 

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Moments, Statistics
+from automl.memory import cache_bytes
 from automl.models.attachments import Attachment, attachments_of, mask_among
 from automl.models.torch_state import release_memory_after
 from automl.repair.candidate import Blocks, Candidate, LayerFit
 from automl.repair.least_squares import damped, kept_columns, norm_scale, shift_outputs
 
-_CACHE_BYTES = 384 * 2**20
-"""The four or five widths that a search tries for each layer of a model with 135M weights."""
 _TIED_DAMPING = 0.3
 """A tied weight's other reader, such as an embedding, wants the weights themselves kept close."""
 
@@ -94,7 +93,7 @@ class CachedConstraints:
 
     def __init__(self, statistics: Statistics) -> None:
         self._statistics = statistics
-        self._cache = LRUCache[Hashable, Imposed | _Packed](_CACHE_BYTES, _size_of)
+        self._cache = LRUCache[Hashable, Imposed | _Packed](cache_bytes("rounded"), _size_of)
 
     def release(self) -> None:
         """Forgets the solved layers."""
@@ -116,7 +115,7 @@ class CachedConstraints:
             imposed = self._solve(candidate, layer)
             imposed.write(candidate, layer)
             compact = _compact(imposed, candidate)
-            if _size_of(compact) <= _CACHE_BYTES:
+            if _size_of(compact) <= self._cache.maxsize:
                 self._cache[key] = compact
 
     def _solve(self, candidate: Candidate, layer: Layer) -> Imposed:

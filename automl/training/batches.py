@@ -11,13 +11,13 @@ import torch
 from automl.config.training import AugmentSettings, FinetuneSettings
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.data.loading import Data
+from automl.memory import cache_bytes
 from automl.models.torch_state import autocast
 from automl.task.objective import Objective
 from automl.training.augmentation import augmented
 
 _SHARD_BYTES = 32 * 2**20
 _SHARD_BATCHES = 16
-_CPU_RESIDENT_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class DistillationBatches:
         self._feed, self._settings, self._length = feed, settings, shard_length
         self._teacher, self._place, self._device = teacher, place, device
         self._resident: dict[int, list[DistillationBatch]] = {}
-        self._room = _CPU_RESIDENT_BYTES
+        self._room = cache_bytes("batches")
         if device.type == "cuda":
             self._room = torch.cuda.mem_get_info(device)[0] // 16
 

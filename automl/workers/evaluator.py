@@ -18,6 +18,7 @@ from automl.analysis.padding import real_tokens
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.export.format import Runner
 from automl.export.weights_file import restore_weights
+from automl.memory import cache_bytes
 from automl.methods.builder import Builder, CalibrationStats
 from automl.models.attachments import attachments_of
 from automl.models.cloning import share_model
@@ -48,8 +49,6 @@ _ALIGNING_SAMPLES = 256
 _SHARED_BYTES = 2**19
 _FEWEST_BATCHES = 16
 """Of all the reward or test samples. Their spread gives the error of a difference in score."""
-_REFERENCE_BYTES = 2**30
-"""Large outputs on every reward sample would not fit; the rest are computed anew."""
 
 
 class Evaluator:
@@ -70,7 +69,7 @@ class Evaluator:
         # Only the placed samples are kept, so that a worker does not hold them twice.
         self.workload = replace(workload, calibration=self.calibration, reward=self._reward)
         self._references: dict[tuple[int, int], Any] = {}
-        self._reference_room = _REFERENCE_BYTES
+        self._reference_room = cache_bytes("references")  # The rest are computed anew.
 
     def fetching(self) -> AbstractContextManager[Any]:
         """The context that work must run in, so that offloaded weights reach the device."""

@@ -10,6 +10,7 @@ from cachetools import LRUCache
 
 from automl.data.batch import Batch
 from automl.data.loading import Data
+from automl.memory import cache_bytes
 from automl.models.torch_state import keep_freed_memory
 from automl.runs.artifacts import Artifact
 from automl.training.batches import Shard, local_feed, read_shard
@@ -19,8 +20,6 @@ from automl.workers.evaluator import Evaluator
 from automl.workers.smaller_batches import with_smaller_batches
 from automl.workers.work import R, Work, perform
 
-_READER_CACHE_BYTES = 192 * 2**20
-
 
 class DataReader:
     """The Ray actor that reads batches for workers. It runs on the driver's node, by the data."""
@@ -29,14 +28,14 @@ class DataReader:
         # It is not given the data here: Ray would warn that a restart might not find it.
         torch.set_num_threads(1)
         self._data: Data | None = None
-        self._recent = LRUCache[Shard, list[Batch]](_READER_CACHE_BYTES, _size_of)
+        self._recent = LRUCache[Shard, list[Batch]](cache_bytes("shards"), _size_of)
 
     def read(self, stored: list[Any], shard: Shard) -> list[Batch]:
         """A shard's batches. The data's reference comes in a list, so Ray does not fetch it."""
         if self._data is None:
             self._data = unpack(ray.get(stored)[0], "data")
         batches = self._recent.get(shard) or read_shard(self._data, shard)
-        if _size_of(batches) <= _READER_CACHE_BYTES:
+        if _size_of(batches) <= self._recent.maxsize:
             self._recent[shard] = batches
         return batches
 

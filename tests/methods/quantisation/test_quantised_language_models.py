@@ -90,7 +90,7 @@ def test_the_cost_of_groups_is_exact_once_channels_are_cut(data):
 @pytest.mark.parametrize("methods", [["bits"], ["sparsity", "bits"], ["codebook"]])
 def test_a_layer_is_rounded_once_at_each_width_and_kept_packed(data, monkeypatch, methods):
     # Less than one float copy of the weights, which has to hold them at two widths.
-    monkeypatch.setattr(constraints, "_CACHE_BYTES", 3.5 * (2 * 128 * 192 + 100 * 128))
+    monkeypatch.setattr(constraints, "cache_bytes", lambda _: 3.5 * (2 * 128 * 192 + 100 * 128))
     evaluator = evaluator_of(Language(), data, **BITS | {"compress": methods})
     slots = evaluator.workload.space.slots
     masks = [int(slot.values[len(slot.values) // 2]) for slot in slots if slot.method == "sparsity"]
