@@ -4,28 +4,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from automl.errors import InputError
 from automl.methods.gguf.ggml import gguf_package
 from automl.methods.gguf.weights import GgufWeights
 from automl.models.attachments import attachments_of
 from automl.models.edits import Remove, edits_of
-from automl.models.hf_config import is_stock, kept_blocks
+from automl.models.hf_config import is_stock, kept_blocks, renamed
 from automl.models.precision import dtypes_of
 
 FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM")
-_BLOCK_TENSORS = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
 _ROTATED = ("attn_q", "attn_k")
 _STATIC_ROPES = ("default", "linear", "llama3")
 _FLOAT_TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
@@ -133,16 +122,12 @@ class Architecture:
 
     def _named(self) -> Iterator[tuple[str, str, Tensor]]:
         """Each parameter with its name in the file and in the model."""
-        model = self._model
-        modules = {"model.embed_tokens": "token_embd", "model.norm": "output_norm"}
-        if model.lm_head.weight is not model.model.embed_tokens.weight:
-            modules["lm_head"] = "output"
-        for number, block in enumerate(self._blocks):
-            modules |= {f"{block}.{a}": f"blk.{number}.{b}" for a, b in _BLOCK_TENSORS.items()}
-        for own, name in modules.items():
-            module: nn.Module = model.get_submodule(own)
-            for part, tensor in module.named_parameters():
-                yield f"{name}.{part}", f"{own}.{part}", tensor
+        gguf = gguf_package()
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(self._blocks))
+        places = {block: f"model.layers.{number}" for number, block in enumerate(self._blocks)}
+        for own, tensor in self._model.named_parameters():  # A tied head is not among them.
+            module, _, part = renamed(own, places).rpartition(".")
+            yield f"{names[module]}.{part}", own, tensor
 
     def _interleaved(self, rows: Tensor) -> Tensor:
         """transformers rotates a head's two halves against each other, and `llama` neighbours."""

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from automl.methods.cost import Amounts
-from automl.methods.packing import pack_bits
 from automl.methods.quantisation.levels import Grid, in_ranges
 from automl.methods.quantisation.weights import GroupWeights
 from automl.models.attachments import attachments_of, weight_of
@@ -47,8 +45,11 @@ class Quantised:
         """What takes the place of the modules' weight in the file."""
         bits, first = self.scheme.bits, self.modules[0]
         if self.scheme.is_packed:
-            yield f"{first}.weight_packed", _packed(self.indices, bits)
-            yield f"{first}.weight_zero_point", _packed(self.zeros.T, bits).T.contiguous()
+            from compressed_tensors.compressors import pack_to_int32
+
+            for part, indices, dim in (("packed", self.indices, 1), ("zero_point", self.zeros, 0)):
+                packed = pack_to_int32(_signed(indices, bits), bits, dim)
+                yield f"{first}.weight_{part}", packed.contiguous()
             yield f"{first}.weight_scale", self.scales
             yield f"{first}.weight_shape", torch.tensor(self.indices.shape)
             return
@@ -60,14 +61,6 @@ class Quantised:
 
 def _signed(indices: Tensor, bits: int) -> Tensor:
     return (indices.short() - (1 << bits - 1)).to(torch.int8)
-
-
-def _packed(indices: Tensor, bits: int) -> Tensor:
-    """Each row's indices, lowest bit first, in whole 32-bit words."""
-    rows, columns = indices.shape
-    padded = functional.pad(indices, (0, -columns % _WORD_BITS))
-    words = pack_bits(padded, bits).contiguous().view(torch.int32).view(rows, -1)
-    return words[:, : -(-columns * bits // _WORD_BITS)].contiguous()
 
 
 def packed_bytes(rows: Amounts, columns: Amounts, groups: Amounts, bits: Amounts) -> Amounts:
