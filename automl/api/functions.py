@@ -483,8 +483,8 @@ def load(
     """
     from automl.commands.remote_inputs import local_model_folder, local_source
     from automl.config.inputs import ModelSettings
+    from automl.export.hf.folder import for_its_user
     from automl.export.model_folder import load_model_folder, read_card
-    from automl.models.hf_config import for_its_user
     from automl.models.loading import load_model
 
     path = local_model_folder(os.fspath(folder))

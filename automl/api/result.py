@@ -74,7 +74,7 @@ class Result(_StoredResult):
         Raises:
             InputError: `report` opened the run, and the class is your own. Use `load`.
         """
-        from automl.models.hf_config import for_its_user
+        from automl.export.hf.folder import for_its_user
 
         return for_its_user(self._get_model())
 

@@ -184,7 +184,7 @@ def renamed(name: str, blocks: Mapping[str, str]) -> str:
     return name
 
 
-def for_its_user(model: Any) -> nn.Module:
+def with_cache_and_widths(model: Any) -> None:
     """In place: a transformers model gets its cache back, and a config with its new widths."""
     if is_transformers_model(model) and model.can_generate():
         model.generation_config.use_cache = True
@@ -195,7 +195,6 @@ def for_its_user(model: Any) -> nn.Module:
                 config.use_cache = True
     if is_stock(model) and (changes := width_changes(model, unique_state(model))):
         model.config.update(changes if is_valid(model, changes) else {})
-    return model
 
 
 def is_stock(model: nn.Module) -> bool:

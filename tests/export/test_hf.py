@@ -23,6 +23,7 @@ from torch.utils.data import StackDataset
 import automl
 from automl.export.hf.older_readers import with_older_keys
 from automl.methods.budgeted import BudgetedSpace
+from automl.models.edits import Factorise, apply_edit
 
 HF = {"export": {"formats": ["hf"]}}
 
@@ -123,6 +124,20 @@ def test_a_model_cut_alike_saves_itself_without_the_format(tmp_path):
     model = automl.apply(job, halves, export={"formats": []}, progress=False).model
     model.save_pretrained(tmp_path / "hf")
     torch.testing.assert_close(loaded(tmp_path)(token_ids()).logits, model(token_ids()).logits)
+
+
+@pytest.mark.slow
+def test_a_model_without_a_block_saves_itself_without_the_format(tmp_path):
+    job = save_decoder(tmp_path, num_hidden_layers=3)
+    settings = {"compress": ["depth"], "depth": {"unit": "block"}, "export": {"formats": []}}
+    model = automl.apply(job, [1, 0, 1], progress=False, **settings).model
+    copy.deepcopy(model).save_pretrained(tmp_path / "hf")
+    again = loaded(tmp_path)
+    assert again.config.num_hidden_layers == 2
+    torch.testing.assert_close(again(token_ids()).logits, model(token_ids()).logits)
+    apply_edit(model, Factorise(target="model.layers.0.mlp.up_proj", rank=2))
+    with pytest.raises(automl.InputError, match="factorised"):
+        model.save_pretrained(tmp_path / "factorised")
 
 
 @pytest.mark.slow

@@ -2,18 +2,26 @@
 
 import json
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from automl.export.hf.compressed_tensors import Scheme, quantised_weights, quantization_config
+from automl.errors import InputError
+from automl.export.hf.compressed_tensors import (
+    Quantised,
+    Scheme,
+    quantised_weights,
+    quantization_config,
+)
 from automl.export.hf.older_readers import with_older_keys
 from automl.models.cloning import unique_state
-from automl.models.hf_config import as_stock, renamed
+from automl.models.edits import Remove, edits_of
+from automl.models.hf_config import as_stock, is_stock, renamed, with_cache_and_widths
 from automl.models.huggingface import is_transposed_linear, quiet_transformers
 from automl.models.pooling import MODE_KEYS, pooling_of
 from automl.models.precision import dtypes_of
@@ -30,26 +38,56 @@ def own_state(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def save_model(model: Any, folder: Path, *, dequantised_on_load: bool) -> None:
-    """Saves the weights in their own types, with a config that describes them."""
-    state, dtypes = own_state(model), dtypes_of(model)
+def for_its_user(model: Any) -> nn.Module:
+    """In place: a transformers model gets its cache, a true config, and a save that loads again."""
+    with_cache_and_widths(model)
+    if is_stock(model) and edits_of(model):
+        model.save_pretrained = partial(_save_edited, model)
+    return cast(nn.Module, model)
+
+
+def _save_edited(model: Any, save_directory: Any, **options: Any) -> None:
+    """`save_pretrained` in floats, with the blocks that stay numbered anew."""
+    if not all(isinstance(each, Remove) for each in edits_of(model)):
+        raise InputError(
+            "No transformers config describes a model with factorised layers or a changed input. "
+            "Open the run's folder with automl.load, or use its ONNX or .pt2 file."
+        )
+    options.pop("state_dict", None)  # A Trainer passes the model's own.
+    stock, state = _stock_and_state(model, own_state(model), [], on_load=False)
+    if stock.can_generate():
+        stock.generation_config = model.generation_config
+    stock.to(model.dtype).save_pretrained(save_directory, state_dict=state, **options)
+
+
+def _stock_and_state(
+    model: Any, state: dict[str, Tensor], quantised: list[Quantised], *, on_load: bool
+) -> tuple[Any, dict[str, Tensor]]:
+    """A stock model without weights, and these tensors as it stores them."""
     stock, blocks = as_stock(model, state)
-    state = {name: dtypes.stored(name, each.detach()) for name, each in state.items()}
     targets = defaultdict[Scheme, list[str]](list)
-    for each in quantised_weights(model, on_load=dequantised_on_load):
+    for each in quantised:
         del state[f"{each.modules[0]}.weight"]
         state |= dict(each.tensors())
         targets[each.scheme] += [renamed(name, blocks) for name in each.modules]
-    state = {renamed(name, blocks): each for name, each in state.items()}
+    state = {renamed(name, blocks): each.detach() for name, each in state.items()}
     for name, module in stock.named_modules():
         if is_transposed_linear(module):
             state[f"{name}.weight"] = state[f"{name}.weight"].T
         elif parametrize.is_parametrized(module, "weight") and f"{name}.weight" in state:
             state |= _under_weight_norm(module, state.pop(f"{name}.weight"), name)
     if targets:
-        stock.config.quantization_config = quantization_config(targets, on_load=dequantised_on_load)
+        stock.config.quantization_config = quantization_config(targets, on_load=on_load)
     if stock.can_generate():
         stock.config.use_cache = True
+    return stock, state
+
+
+def save_model(model: Any, folder: Path, *, dequantised_on_load: bool) -> None:
+    """Saves the weights in their own types, with a config that describes them."""
+    dtypes, quantised = dtypes_of(model), quantised_weights(model, on_load=dequantised_on_load)
+    state = {name: dtypes.stored(name, each.detach()) for name, each in own_state(model).items()}
+    stock, state = _stock_and_state(model, state, quantised, on_load=dequantised_on_load)
     with quiet_transformers():
         stock.to(dtypes.usual).save_pretrained(folder, state_dict=state)
         saved = json.loads((folder / "config.json").read_bytes())
