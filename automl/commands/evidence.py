@@ -22,10 +22,7 @@ from automl.runs.model_card import ModelCard
 from automl.runs.result import ChangedSample, Provenance
 from automl.runs.sharing import shared_card, shared_text
 from automl.runs.work_results import ChangedAnswer
-from automl.task.embeddings import Embeddings
-from automl.task.objective import Classification
 from automl.task.task import Task
-from automl.workers.paired import built_in
 
 _PACKAGES = ("automl-compress", "torch", "onnxruntime")
 _LONGEST_TEXT = 160
@@ -70,19 +67,19 @@ def _hub_revision(model: nn.Module) -> str | None:
 
 def changed_samples(task: Task, answers: Sequence[ChangedAnswer]) -> Iterator[ChangedSample]:
     """The test samples with these answers, in the user's own terms."""
-    objective, test, names = built_in(task.objective), task.data.test, _class_names(task)
+    kind, test, names = task.objective.answer, task.data.test, _class_names(task)
 
     def said(answer: float) -> str:
-        if isinstance(objective, Embeddings):
+        if kind == "neighbour":
             return _described(test, int(answer))
-        if isinstance(objective, Classification):
+        if kind == "class":
             return names.get(int(answer), str(int(answer)))
         return f"{answer:.4g}"
 
     for each in answers:
         label = test.batch([each.sample]).target
         is_single = isinstance(label, Tensor) and label.numel() == 1
-        is_single &= not isinstance(objective, Embeddings)
+        is_single &= kind != "neighbour"
         yield ChangedSample(
             sample=_described(test, each.sample),
             before=said(each.before),

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from automl.data.batch import tensors_in
 from automl.errors import InputError
-from automl.task.objective import Metric, Regression
+from automl.task.objective import Answer, Metric, Regression, Trial
 from automl.task.outputs import mean_square
 
 Found = Mapping[str, Tensor]
@@ -26,8 +27,18 @@ _COMPARED = 10
 """The detections of an image whose masks or keypoints are compared."""
 
 
-def are_detections(outputs: Any) -> bool:
-    return _are_dicts(outputs, set(_KEYS))
+def detection(trial: Trial) -> "Detections | None":
+    """A list with an item for each sample holds decoded results, whose first is no logits."""
+    outputs, samples = trial.outputs, trial.samples
+    if _are_dicts(outputs, set(_KEYS)) and trial.score == "auto":
+        return Detections(reads_labels=trial.settings.score == "auto")
+    is_listed = isinstance(outputs, list | tuple) and len(outputs) == samples
+    if is_listed and any(each.shape[:1] != (samples,) for each in tensors_in(outputs)):
+        raise InputError(
+            "The model returns a list with a result for each sample, as a detector does. Set "
+            "task.score and task.divergence, or return for each a dict of boxes, scores and labels."
+        )
+    return None
 
 
 def _are_dicts(items: Any, keys: set[str]) -> bool:
@@ -42,6 +53,7 @@ class Detections(Regression):
 
     metric: ClassVar[str] = "map"
     higher_is_better = is_share = True
+    answer: ClassVar[Answer] = None
     reads_labels: bool = True
     """False under a user's own score, whose labels may have any form."""
 

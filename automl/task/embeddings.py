@@ -1,7 +1,8 @@
 """The objective of an embedding model, which gives one vector for each sample."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch.nn import functional
 
 from automl.data.batch import Batch
 from automl.errors import InputError
-from automl.task.objective import Metric, Regression
+from automl.models.pooling import EMBEDDING
+from automl.task.objective import Answer, Metric, Regression, Trial
 from automl.task.outputs import main_output, side_divergence, side_outputs
 
 NEIGHBOURS = 10
@@ -27,6 +29,7 @@ class Embeddings(Regression):
     """
 
     higher_is_better = is_share = True
+    answer: ClassVar[Answer] = "neighbour"
 
     @property
     def metric(self) -> str:
@@ -66,6 +69,18 @@ class Embeddings(Regression):
     def noisy_loss(self, outputs: Any, batch: Batch | None = None) -> Tensor:
         vectors = _unit(main_output(outputs))
         return (vectors * torch.randn_like(vectors)).sum()
+
+
+def embedding(trial: Trial) -> Embeddings | None:
+    is_pooled = isinstance(trial.outputs, Mapping) and list(trial.outputs) == [EMBEDDING]
+    if trial.score != "neighbours" and not (is_pooled and trial.score == "auto"):
+        return None
+    if (vectors := main_output(trial.outputs)).ndim != 2:
+        raise InputError(
+            "The neighbours score needs one vector for each sample, and one output of the model "
+            f"has shape {list(vectors.shape[1:])}. Set task.pooling, or pool in the model."
+        )
+    return Embeddings()
 
 
 @dataclass

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from automl.config.task import SCORES, TaskSettings
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.task.outputs import (
@@ -34,6 +35,25 @@ _TEMPERATURES = (1.0, 0.7, 1.4, 2.0, 2.8, 4.0)
 """None is far below 1, where a model that is right on all its few samples would send it."""
 _MARGIN_SCALE = 0.5
 _MIN_PROBABILITY = 1e-30
+
+
+class Trial(NamedTuple):
+    """A model's outputs on a few samples, by which each task tells whether the job is its own."""
+
+    outputs: Any
+    labelled: Batch
+    """It may have more samples than the outputs do."""
+    settings: TaskSettings
+    samples: int
+
+    @property
+    def score(self) -> str:
+        """The built-in score that the job names, or else `auto`."""
+        return self.settings.score if self.settings.score in SCORES else "auto"
+
+
+Answer = Literal["class", "value", "neighbour"] | None
+"""What a report compares with the original's for each sample. Neighbours need no labels."""
 
 
 class Metric(Protocol):
@@ -81,6 +101,10 @@ class Objective(Protocol):
     @property
     def is_share(self) -> bool:
         """Whether the score lies between 0 and 1."""
+
+    @property
+    def answer(self) -> Answer:
+        """What kind of answer `stand_in_target` gives, if it is a tensor."""
 
     def check_target(self, target: Any) -> None:
         """Raises InputError for labels that the model cannot give."""
@@ -136,6 +160,7 @@ class Classification:
     """The temperature at which the original's probabilities match how often it is right."""
 
     higher_is_better = is_share = True
+    answer: ClassVar[Answer] = "class"
 
     @property
     def metric(self) -> str:
@@ -309,6 +334,7 @@ class Regression:
     """Real-valued outputs, scored by their mean squared error."""
 
     higher_is_better = is_share = False
+    answer: ClassVar[Answer] = "value"
 
     @property
     def metric(self) -> str:

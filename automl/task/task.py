@@ -18,7 +18,6 @@ from automl.errors import AutomlError, InputError
 from automl.models.precision import is_large, make_working
 from automl.models.torch_state import channels_last
 from automl.task.choosing import choose_objective
-from automl.task.embeddings import Embeddings
 from automl.task.objective import Objective
 from automl.task.outputs import main_output
 from automl.task.randomness import randomness_warning
@@ -116,8 +115,7 @@ def make_task(
             "The model's outputs on this data are NaN or infinite, so its loss would be NaN. "
             "Check the weights, and data.mean and data.std."
         )
-    base = objective.base if isinstance(objective, UserObjective) else objective
-    if isinstance(base, Embeddings) and settings.score in SCORES:
+    if objective.answer == "neighbour" and settings.score in SCORES:
         data, trial = data.without_labels(), Batch(trial.inputs)
     if isinstance(objective, UserObjective):
         _try_users_code(objective, outputs, trial)

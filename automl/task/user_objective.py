@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from automl.data.batch import Batch, tensors_in
 from automl.errors import InputError
 from automl.models.user_code import blamed_on_input
-from automl.task.objective import Metric, Objective, Regression, SumMetric
+from automl.task.objective import Answer, Metric, Objective, Regression, SumMetric
 from automl.task.outputs import main_output, mean_square, side_outputs
 
 Compare = Callable[[Any, Any], Any]
@@ -53,6 +53,10 @@ class UserObjective:
     own_score: Any = None
     own_loss: Compare | None = None
     own_divergence: Compare | None = None
+
+    @property
+    def answer(self) -> Answer:
+        return self.base.answer
 
     def check_target(self, target: Any) -> None:
         if self.own_score is None or self.own_loss is None:

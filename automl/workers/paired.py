@@ -8,8 +8,7 @@ from torch.nn import functional
 
 from automl.data.batch import Batch
 from automl.runs.work_results import ChangedAnswer, mean_and_margin
-from automl.task.embeddings import Embeddings
-from automl.task.objective import Classification, Objective, Regression
+from automl.task.objective import Objective
 from automl.task.outputs import main_output, mean_square
 from automl.task.user_objective import UserObjective
 
@@ -18,17 +17,11 @@ _MOST_VECTORS = 2048
 _TIE = 1e-6
 
 
-def built_in(objective: Objective) -> Objective:
-    return objective.base if isinstance(objective, UserObjective) else objective
-
-
 class ExpectedLoss:
     """`Objective.expected_loss` over the batches of a split."""
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
-        base = built_in(objective)
-        self._is_of_variance = isinstance(base, Regression) and not isinstance(base, Embeddings)
         self._losses: list[tuple[int, Tensor]] = []
         self._moments: list[Tensor] = []
 
@@ -37,7 +30,7 @@ class ExpectedLoss:
         if loss is None:
             return
         self._losses.append((len(batch), loss))
-        if self._is_of_variance:
+        if self._objective.answer == "value":
             wanted = main_output(reference)
             self._moments.append(torch.stack([wanted.mean(), mean_square(wanted - wanted.mean())]))
 
@@ -57,25 +50,25 @@ class Answers:
     """How often a model gives the original's answer, and some samples on which it does not."""
 
     def __init__(self, objective: Objective) -> None:
-        self._objective = built_in(objective)
+        self._objective = objective.base if isinstance(objective, UserObjective) else objective
         self._counts: list[Tensor] = []
         self._pairs: list[Tensor] = []
         self._samples = self._paired = 0
 
     def add(self, outputs: Any, reference: Any, batch: Batch) -> None:
         objective = self._objective
-        if not isinstance(objective, Classification | Regression):
+        if objective.answer is None:
             return
         before, after = map(objective.stand_in_target, (reference, outputs))
         first, self._samples = self._samples, self._samples + len(batch)
         if before.shape != after.shape:  # A user's own score may take outputs of any length.
             return
-        if isinstance(objective, Classification):
+        if objective.answer == "class":
             same, mask = before == after, batch.token_mask
             if mask is not None and mask.shape == same.shape:
                 same = same[mask.to(same.device)]
             self._counts.append(torch.tensor([int(same.sum()), same.numel()]))
-        is_vector = isinstance(objective, Embeddings) and first < _MOST_VECTORS
+        is_vector = objective.answer == "neighbour" and first < _MOST_VECTORS
         if (is_vector or before.numel() == len(batch)) and first == self._paired:
             self._paired = self._samples
             self._pairs.append(torch.stack([before, after]).reshape(2, len(batch), -1).cpu())
@@ -91,9 +84,7 @@ class Answers:
         if not self._pairs:
             return []
         pairs = torch.cat(self._pairs, 1)
-        before, after = (
-            _nearest(pairs) if isinstance(self._objective, Embeddings) else pairs[..., 0]
-        )
+        before, after = _nearest(pairs) if self._objective.answer == "neighbour" else pairs[..., 0]
         moved = (after - before).abs() if before.is_floating_point() else (after != before).float()
         rows = moved.argsort(descending=True, stable=True)[:_EXAMPLES].tolist()
         return [ChangedAnswer(n, before[n].item(), after[n].item()) for n in rows if moved[n] > 0]
