@@ -15,7 +15,7 @@ from architectures import CORPUS, build
 from harness import print_table
 from torch import nn
 
-from automl.analysis.counting import count_flops
+from automl.analysis.counting import count_flops, flops_by_module
 from automl.analysis.layers import find_layers
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.methods.channels.cutting import cut_channels
@@ -48,7 +48,10 @@ def measure(name: str, model: nn.Module, example: Batch) -> Row:
     started, cpu_started = time.monotonic(), time.process_time()
     layers = find_layers(model, example)
     groups = proved_groups(model, layers, example)
-    costs, channel_costs = CostModel(model, layers, example), ChannelCosts(model, layers, groups)
+    costs, channel_costs = (
+        CostModel(model, layers, flops_by_module(model, example)),
+        ChannelCosts(model, layers, groups),
+    )
     seconds = time.monotonic() - started, time.process_time() - cpu_started
     plan = costs.untouched()
     before = round(costs.cost(plan)["flops"])

@@ -171,14 +171,23 @@ def require_few(count: int, what: str) -> None:
         )
 
 
+def require_few_layers(model: nn.Module) -> None:
+    count = sum(isinstance(module, LAYER_TYPES) for module in model.modules())
+    require_few(count, "convolutions and linear layers")
+
+
 def find_layers(model: nn.Module, example: Batch) -> list[Layer]:
-    """The layers that run on the example, found by watching one forward pass.
+    """The layers that run on the example. Those of a task's own model are in its `Survey`."""
+    require_few_layers(model)
+    flow, samples = on_one_input(partial(Dataflow.of, model), example)
+    return layers_in(flow, model, example.slice(0, samples))
+
+
+def layers_in(flow: Dataflow, model: nn.Module, example: Batch) -> list[Layer]:
+    """The layers in a forward pass on this example.
 
     A module that holds constants is no layer, so no method or repair comes to see it.
     """
-    count = sum(isinstance(module, LAYER_TYPES) for module in model.modules())
-    require_few(count, "convolutions and linear layers")
-    flow, samples = on_one_input(partial(Dataflow.of, model), example)
     owners: dict[int, tuple[str, Any]] = {}
     norms: dict[int, str] = {}
     constants = set(constant_modules(model))
@@ -196,8 +205,8 @@ def find_layers(model: nn.Module, example: Batch) -> list[Layer]:
         if step.operation in LAYER_OPERATIONS and id(step.arguments[1]) in owners:
             name, module = owners.pop(id(step.arguments[1]))
             uses = flow.uses(module.weight)
-            layers.append(_describe(name, module, uses, names, norms, claimed, samples))
-    picked = weights_after_selection(model, names, example.slice(0, samples), flow)
+            layers.append(_describe(name, module, uses, names, norms, claimed, len(example)))
+    picked = weights_after_selection(model, names, example, flow)
     after = {names[weight] for weight in picked}
     return [replace(each, follows_selection=each.name in after) for each in layers]
 

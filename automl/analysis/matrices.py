@@ -33,8 +33,10 @@ _GRADIENT_SAMPLES = 32
 _SAMPLES_AT_ONCE = 2
 
 
-def find_matrices(model: nn.Module, layers: Sequence[Layer], example: Batch) -> list[Layer]:
-    """The matrices that are read on the example. One that is tied to a layer is that layer's."""
+def matrices_in(
+    flow: Dataflow, model: nn.Module, layers: Sequence[Layer], samples: int
+) -> list[Layer]:
+    """The matrices that a forward pass reads. One that is tied to a layer is that layer's."""
     names = (*(layer.weight_name for layer in layers), *constants_of(model))
     taken = {id(model.get_parameter(name)) for name in names}
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -42,9 +44,6 @@ def find_matrices(model: nn.Module, layers: Sequence[Layer], example: Batch) -> 
     for kind, name in _candidates(model):
         if id(weight := parameters[name]) not in taken:
             found.setdefault(id(weight), (kind, name, weight))
-    if not found:
-        return []
-    flow = Dataflow.of(model, example)
     return [
         Layer(
             name=name.removesuffix(".weight"),
@@ -52,7 +51,7 @@ def find_matrices(model: nn.Module, layers: Sequence[Layer], example: Batch) -> 
             weight_shape=tuple(weight.shape),
             groups=1,
             stride=1,
-            positions=sum(_positions(kind, step) for step in uses) / len(example),
+            positions=sum(_positions(kind, step) for step in uses) / samples,
             calls=len(uses),
             exclusive=False,
             has_bias=False,

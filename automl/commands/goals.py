@@ -1,6 +1,6 @@
 """What a job's goals mean for its model: the formats, and the limits that the search works with."""
 
-from automl.analysis.layers import find_layers
+from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.config.section import with_settings
 from automl.methods.quantisation.weight_method import is_language_model
@@ -27,7 +27,7 @@ def with_limits(job: Job, task: Task) -> Job:
     if budget.within is None:
         return job
     is_timed = job.latency.format in formats and not is_language_model(
-        task.model, find_layers(task.model, task.example)
+        task.model, survey_of(task).layers
     )
     measure = "latency" if is_timed else "bytes"
     settings = {} if measure in job.budget.limits() else {f"budget.{measure}": 1.0}

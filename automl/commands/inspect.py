@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from automl.analysis.counting import count_flops, count_params
+from automl.analysis.counting import count_params
+from automl.analysis.survey import survey_of
 from automl.commands.estimates import estimate_search
 from automl.commands.finish import metric_of
 from automl.commands.inputs import Inputs
@@ -98,7 +99,7 @@ def evaluate_job(inputs: Inputs) -> dict[str, Any]:
         "metric": metric_of(task.objective).model_dump(),
         "score": scores.score,
         "samples": workload.test_samples,
-        "flops": count_flops(task.model, task.example),
+        "flops": survey_of(task).flops,
         "params": count_params(task.model),
         "bytes": file_bytes(task.model),
     }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from automl.analysis.counting import count_flops
+from automl.analysis.survey import survey_of
 from automl.commands.estimates import make_deadline, planned_work
 from automl.commands.goals import with_limits
 from automl.commands.inputs import Inputs
@@ -111,7 +111,7 @@ def _training_flops(job: Job, task: Task) -> float | None:
                 task.objective.loss(outputs, task.example.target)
     except Exception:  # The model may need more than its inputs, or the task have no loss.
         return None
-    return count_flops(task.model, task.example)
+    return survey_of(task).flops
 
 
 def with_steps(job: Job, task: Task) -> Job:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from automl.analysis.norms import fold_norms
+from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.data.batch import Batch, tensors_in
 from automl.export.format import ExportSource, Format, Runner
@@ -46,7 +47,7 @@ class Onnx(Format):
 
     def fit(self, job: Job, task: Task, space: Space) -> None:
         if job.budget.limits_exports:
-            self._size = OnnxSize(job, task.model, task.example, space)
+            self._size = OnnxSize(job, task.model, survey_of(task).graph, space)
 
     def holds(self, slot: Slot) -> NDArray[np.bool_]:
         """Any width fits into the next of 2, 4 and 8 bits, but would waste some of a budget."""

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
+from automl.analysis.survey import Graph
 from automl.config.methods import FLOAT_BITS, MAX_BITS, BitsSettings
 from automl.config.schema import Job
-from automl.data.batch import Batch
-from automl.export.graph_size import Graph
 from automl.export.onnx_kernels import ROW_BLOCK, SMALLEST_BLOCK, block_size, uses_n_bit
 from automl.methods.cost import Amounts, Cost, Plan
 from automl.methods.quantisation.onnx_ops import PACKED_WIDTHS
@@ -28,8 +27,7 @@ _FILE_BYTES = 2048
 class OnnxSize:
     """Prices plans. Weights are counted as the file stores them, and the graph generously."""
 
-    def __init__(self, job: Job, model: nn.Module, example: Batch, space: Space) -> None:
-        graph = Graph.of(model, example)
+    def __init__(self, job: Job, model: nn.Module, graph: Graph, space: Space) -> None:
         tables = sum(isinstance(each, nn.Embedding) for each in model.modules())
         self._graph = _FILE_BYTES + _STEP_BYTES * graph.steps + graph.constant_bytes
         self._graph += _TABLE_BYTES * tables * ("bits" in job.compress)

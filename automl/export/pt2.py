@@ -11,11 +11,11 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 from torch.fx import GraphModule
 
+from automl.analysis.survey import survey_of
 from automl.analysis.tracing import Axis, input_nodes, quietly
 from automl.config.schema import Job
 from automl.data.batch import Batch, run_model
 from automl.export.format import ExportSource, Format, Runner
-from automl.export.graph_size import Graph
 from automl.export.usage import Usage
 from automl.methods.cost import Cost, Plan
 from automl.methods.space import Space
@@ -39,7 +39,7 @@ class Pt2(Format):
     def fit(self, job: Job, task: Task, space: Space) -> None:
         """Beside a format that is made for deploying, this one is the reference in PyTorch."""
         if job.budget.limits_exports and set(job.export.formats) == {self.name}:
-            graph = Graph.of(task.model, task.example)
+            graph = survey_of(task).graph
             example = Batch(task.example.inputs).resized(job.export.batch_size or 2)
             tensors = len(task.model.state_dict()) * _TENSOR_BYTES
             self._graph_bytes = _FILE_BYTES + _STEP_BYTES * graph.steps + tensors

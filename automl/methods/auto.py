@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from automl.analysis.counting import count_params
-from automl.analysis.layers import find_layers
+from automl.analysis.survey import survey_of
 from automl.config.methods import MethodName
 from automl.config.schema import Job
 from automl.config.section import with_settings
@@ -31,7 +31,7 @@ def auto_space(
     `refused` says why the job's formats cannot hold a method, and `shape` fits a job to them and
     makes its space. Nothing is timed, so the same job always gets the same methods.
     """
-    aim = Aim(job, task, find_layers(task.model, task.example), _limited(job))
+    aim = Aim(job, task, survey_of(task).layers, _limited(job))
     names = (name for name in get_args(MethodName) if method_named(name).lowers)
     wanted = [_wanted(name, aim, refused) for name in names]
     shaped, space = shape(_with_picks(job, wanted))

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,10 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from automl.analysis.counting import flops_by_module
 from automl.analysis.layers import Layer
 from automl.config.methods import FLOAT_BITS
-from automl.data.batch import Batch
 from automl.models.attachments import attachments_of
 from automl.models.cloning import unique_state
 from automl.models.edits import splits_kernel
@@ -186,9 +184,11 @@ class Plan:
         return float(self.module_bytes @ self.module_stays + self.encoding_bytes)
 
 
-def other_flops_by_module(model: nn.Module, layers: Sequence[Layer], example: Batch) -> Amounts:
-    """For each module, its own FLOPs that are no layer's. `layers` were found on this example."""
-    modules, counted = ModuleRows(model), flops_by_module(model, example)
+def other_flops_by_module(
+    model: nn.Module, layers: Sequence[Layer], counted: Mapping[str, float]
+) -> Amounts:
+    """For each module, its own FLOPs that are no layer's. `counted` are all of them."""
+    modules = ModuleRows(model)
     flops = np.zeros(len(modules))
     for name, count in counted.items():
         flops[modules.row(name)] += count
@@ -209,7 +209,7 @@ class CostModel:
         self,
         model: nn.Module,
         layers: Sequence[Layer],
-        example: Batch,
+        module_flops: Mapping[str, float],
         matrices: Sequence[Layer] = (),
         others: Sequence[str] = (),
     ) -> None:
@@ -238,7 +238,7 @@ class CostModel:
             last_axis_ratios=np.array([layer.last_axis_ratio for layer in layers], dtype=float),
             bits=np.full(len(layers), FLOAT_BITS),
             activation_bits=np.full(len(layers), FLOAT_BITS),
-            module_flops=other_flops_by_module(model, layers, example),
+            module_flops=other_flops_by_module(model, layers, module_flops),
             module_flop_scales=np.ones(len(modules)),
             module_params=params,
             module_bytes=stored,

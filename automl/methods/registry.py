@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from automl.analysis.layers import find_layers
-from automl.analysis.matrices import find_matrices, other_weights
+from automl.analysis.matrices import other_weights
+from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.config.sparsity import WHOLE_DIMENSION
 from automl.errors import InputError
@@ -90,9 +90,8 @@ def require_sensible_mix(job: Job) -> None:
 def make_space(job: Job, task: Task) -> Space:
     """The search space of the job's methods on the task's model."""
     require_sensible_mix(job)
-    layers = find_layers(task.model, task.example)
+    layers, matrices, _, flops = survey_of(task)
     takers = [name for name in job.compress if getattr(getattr(job, name), "matrices", False)]
-    matrices = find_matrices(task.model, layers, task.example)
     if job.compress and not layers and not (matrices and takers == job.compress):
         advice = (
             "Its embeddings or recurrent weights take only bits, codebook or sparsity."
@@ -114,7 +113,7 @@ def make_space(job: Job, task: Task) -> Space:
         for each in _methods_of(job)
         if each.name in job.compress
     ]
-    costs = CostModel(task.model, layers, task.example, matrices, others)
+    costs = CostModel(task.model, layers, flops, matrices, others)
     return Space(methods, layers, costs, inherited)
 
 

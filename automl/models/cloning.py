@@ -1,6 +1,7 @@
 """Copies of a model that leave the original untouched."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,7 +29,13 @@ def share_model(model: nn.Module) -> nn.Module:
         for each in model.parameters()
         if _can_share(each)
     }
-    return copy.deepcopy(model, _detached_caches(model) | shared)
+    return with_parameters(model, shared)
+
+
+def with_parameters(model: nn.Module, given: Mapping[int, Tensor] | None = None) -> nn.Module:
+    """A deep copy with these tensors in place of those with their ids; by default its very own."""
+    given = {id(each): each for each in model.parameters()} if given is None else given
+    return copy.deepcopy(model, {**_detached_caches(model), **given})
 
 
 def _can_share(weight: Tensor) -> bool:
@@ -52,7 +59,7 @@ def clone_without_weights(model: nn.Module) -> nn.Module:
         blank = tensor.detach().to("meta")
         is_parameter = isinstance(tensor, nn.Parameter)
         blanks[id(tensor)] = nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
-    return copy.deepcopy(model, _detached_caches(model) | blanks)
+    return with_parameters(model, blanks)
 
 
 def _detached_caches(model: nn.Module) -> dict[int, Any]:

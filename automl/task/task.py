@@ -1,10 +1,10 @@
 """A model and its data, checked against each other."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ _TRIAL_SAMPLES = 8
 _TYPICAL_SAMPLES = 64
 _LABEL_SAMPLES = 64
 _SAMPLE_BYTES = 512 * 2**20
+_Fact = TypeVar("_Fact")
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,17 @@ class Task:
     objective: Objective
     example: Batch
     accepts_channels_last: bool
+    _facts: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def once(self, measure: Callable[[nn.Module, Batch], _Fact]) -> _Fact:
+        """What `measure` finds of the model on the example. It runs only the first time."""
+        if measure not in self._facts:
+            self._facts[measure] = measure(self.model, self.example)
+        return cast(_Fact, self._facts[measure])
 
     @cached_property
     def randomness_warning(self) -> str | None:
-        return randomness_warning(self.model, briefly(self.model, self.example))
+        return randomness_warning(self.model, self.once(briefly))
 
     def draw(self, split: Split, wanted: int) -> Batch:
         """Up to `wanted` random samples, decoded; fewer where they would fill the memory."""

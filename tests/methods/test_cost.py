@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from automl.analysis.counting import count_flops, count_params
+from automl.analysis.counting import count_flops, count_params, flops_by_module
 from automl.analysis.layers import find_layers
 from automl.data.batch import Batch
 from automl.methods.channels.cutting import cut_channels
@@ -51,14 +51,16 @@ def test_widths_ranks_depth_and_resolution_compose():
     layers, resized = find_layers(model, large), find_layers(model, small)
     groups = [group for group in proved_groups(model, layers, large) if not group.frozen]
     assert sum(group.product_flops > 0 for group in groups) == 2
-    costs, names = CostModel(model, layers, large), [layer.name for layer in layers]
+    costs = CostModel(model, layers, flops_by_module(model, large))
+    names = [layer.name for layer in layers]
     plan, ranks = costs.untouched(), {"stem.0": 4, "stem.2": 2, "blocks.0.key": 3}
 
     plan.remove("blocks.1")
     plan.ranks[[names.index(name) for name in ranks]] = list(ranks.values())
     plan.positions[:] = [layer.positions for layer in resized]
     plan.last_axis_ratios[:] = [layer.last_axis_ratio for layer in resized]
-    now, before = other_flops_by_module(model, resized, small), plan.module_flops
+    now = other_flops_by_module(model, resized, flops_by_module(model, small))
+    before = plan.module_flops
     np.divide(now, before, out=plan.module_flop_scales, where=before != 0)
     ChannelCosts(model, layers, groups).write(np.array([g.width - 1 for g in groups]), plan)
 
@@ -72,7 +74,7 @@ def test_widths_ranks_depth_and_resolution_compose():
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 16), (torch.float32, 32)])
 def test_float_weights_count_at_the_bits_of_their_dtype(dtype, bits):
     model, example = Hybrid().eval().to(dtype), Batch(torch.randn(2, 3, 8, 8).to(dtype))
-    costs = CostModel(model, find_layers(model, example), example)
+    costs = CostModel(model, find_layers(model, example), flops_by_module(model, example))
     cost = costs.cost(costs.untouched())
     assert measured(model, example).items() <= cost.items()
     assert cost["bits"] == costs.given_bits() == bits

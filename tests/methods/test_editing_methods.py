@@ -8,6 +8,7 @@ from tiny import striped_images
 from torch import nn
 
 import automl
+from automl.analysis.counting import flops_by_module
 from automl.analysis.layers import find_layers, layers_of
 from automl.analysis.norms import fold_norms
 from automl.analysis.statistics import collect_statistics
@@ -97,7 +98,7 @@ class Project:
         kinds = {each.name: each for each in registry.METHODS}
         methods = [kinds[name](inputs.job, task, layers) for name in compress]
         methods.insert("channels" in compress, Editing(edits))
-        costs = CostModel(task.model, layers, task.example)
+        costs = CostModel(task.model, layers, flops_by_module(task.model, task.example))
         space = Space(methods, layers, costs, Inherited(inputs.job, task.model, layers))
         statistics = collect_statistics(task.model, layers, task.objective, [self.samples])
         stats = calibration_stats(space, task.model, statistics, self.samples)

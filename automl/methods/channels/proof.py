@@ -4,7 +4,6 @@ A trial compares two copies of the model. The *cut* one has lost some channels. 
 still has them, but the weights that read them are zero. The two must compute the same.
 """
 
-import copy
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +26,7 @@ from automl.methods.channels.flow import Axis
 from automl.methods.channels.groups import IS_OUTPUT, Group, Untraceable, find_groups
 from automl.methods.channels.parts import traced_parts
 from automl.methods.culprits import culprits
+from automl.models.cloning import with_parameters
 from automl.models.edits import replace_tensors
 from automl.models.randomised import randomised_copy
 from automl.models.torch_state import seeded
@@ -109,7 +109,7 @@ class Prover:
     @torch.no_grad()
     def fault(self, cuts: Sequence[Cut]) -> Fault | None:
         """What is wrong with making these cuts together, if anything."""
-        cut = self._copy()
+        cut = with_parameters(self._model)
         try:
             remaining = cut_channels(cut, cuts)
             actual = self._results(cut, {})
@@ -142,7 +142,7 @@ class Prover:
 
     @torch.no_grad()
     def _train(self, cuts: Sequence[Cut]) -> Fault | None:
-        cut = self._copy().train()
+        cut = with_parameters(self._model).train()
         try:
             cut_channels(cut, cuts)
             with seeded(0):
@@ -151,13 +151,9 @@ class Prover:
             return _raised("the model fails in training when it is cut", error, cut)
         return None
 
-    def _copy(self) -> nn.Module:
-        """A copy that shares the parameters, which trials replace and never edit."""
-        return copy.deepcopy(self._model, {id(each): each for each in self._model.parameters()})
-
     def _masked(self, cuts: Sequence[Cut]) -> nn.Module:
         consumed = {(m.tensor, m.dim) for group, _ in cuts for m in group.members if m.consumes}
-        masked, removed = self._copy(), removed_indices(cuts)
+        masked, removed = with_parameters(self._model), removed_indices(cuts)
         weights: dict[str, Tensor] = {}
         for name, dim in consumed & removed.keys():
             weight = weights.get(name, masked.get_parameter(name))

@@ -48,7 +48,7 @@ class Depth(Method):
         if self._unit == "auto":
             self._unit = "block" if _WHOLE_BLOCK_FORMATS & set(job.export.formats) else "branch"
         self.unit = "blocks" if self._unit == "block" else "branches"
-        example = briefly(task.model, task.example)
+        example = task.once(briefly)
         found = find_branches(task.model, example, whole_blocks=self._unit == "block")
         proved = prove_branches(task.model, example, found)
         for index, branch in enumerate(proved):

@@ -18,7 +18,7 @@ from automl.errors import InputError, first_line
 from automl.methods.culprits import culprits
 from automl.methods.depth.branches import Branch
 from automl.models.attachments import remove_attachments
-from automl.models.cloning import share_model
+from automl.models.cloning import share_model, with_parameters
 from automl.models.edits import apply_edit
 from automl.models.randomised import randomised_copy
 from automl.models.torch_state import seeded
@@ -64,8 +64,8 @@ class _Prover:
     """
 
     def __init__(self, model: nn.Module, example: Batch) -> None:
-        self._model: Any = randomised_copy(model)
-        remove_attachments(self._model)
+        remove_attachments(bare := share_model(model))
+        self._model: Any = randomised_copy(bare)
         self._example = example
 
     @torch.no_grad()
@@ -101,7 +101,7 @@ class _Prover:
         return None
 
     def _without(self, branches: Sequence[Branch]) -> nn.Module:
-        model = share_model(self._model)
+        model = with_parameters(self._model)
         for edit in (edit for branch in branches for edit in branch.edits):
             apply_edit(model, edit)
         return model

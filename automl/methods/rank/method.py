@@ -9,6 +9,7 @@ from torch import nn
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
+from automl.analysis.survey import survey_of
 from automl.config.methods import RankSettings
 from automl.config.schema import Job
 from automl.data.batch import Batch
@@ -58,7 +59,7 @@ class Rank(Method):
         """What a unit of rank costs for each output and each input, at one position."""
         self._full = np.array([full_rank(layer.weight_shape) for layer in layers])
         self._even = self._break_even(np.array([layer.weight_shape[:2] for layer in layers]))
-        frozen = frozen_layers(task.model, layers, task.example)
+        frozen = frozen_layers(task.model, layers, task.example, survey_of(task).flops)
         self.slots = self._slots(job.rank, frozen)
 
     def _break_even(self, sizes: Amounts) -> Amounts:

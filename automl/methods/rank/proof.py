@@ -16,12 +16,13 @@ from automl.models.edits import Factorise, apply_edit, why_not_editable
 _TOLERANCE = 1e-6
 
 
-def frozen_layers(model: nn.Module, layers: Sequence[Layer], example: Batch) -> dict[str, str]:
-    """Why each layer that cannot be factorised cannot."""
+def frozen_layers(
+    model: nn.Module, layers: Sequence[Layer], example: Batch, flops: int
+) -> dict[str, str]:
+    """Why each layer that cannot be factorised cannot. `flops` are the whole model's."""
     model = share_model(model)
     remove_attachments(model)  # As a builder does.
     reasons = {layer.name: reason for layer in layers if (reason := _unfit(model, layer))}
-    flops = count_flops(model, example)
     fit = [layer for layer in layers if layer.name not in reasons]
     failing = culprits(lambda some: _failure(model, some, example, flops), fit)
     return reasons | {layer.name: reason for layer, reason in failing}

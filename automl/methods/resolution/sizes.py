@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from automl.analysis.counting import flops_by_module
 from automl.analysis.layers import Layer, find_layers
 from automl.data.batch import Batch, call_arguments, run_model, tensors_in
 from automl.errors import first_line
@@ -121,7 +122,7 @@ class SizeProver:
     def _size(self, edit: Resize, model: nn.Module, layers: Sequence[Layer]) -> Size:
         positions = np.array([layer.positions for layer in layers])
         ratios = np.array([layer.last_axis_ratio for layer in layers])
-        others = other_flops_by_module(model, layers, self._example)
+        others = other_flops_by_module(model, layers, flops_by_module(model, self._example))
         flops = positions @ [layer.size for layer in layers] + others.sum()
         return Size(edit, positions, ratios, others, float(flops))
 

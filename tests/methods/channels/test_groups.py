@@ -255,7 +255,9 @@ def test_too_many_layers_are_refused_before_the_model_runs():
         proved(model)
 
 
-def test_a_planted_wrong_cut_is_caught_even_behind_a_zero_head():
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_planted_wrong_cut_is_caught_even_behind_a_zero_head(monkeypatch, is_large):
+    monkeypatch.setattr("automl.models.randomised.is_large", lambda _: is_large)
     model, example = build("demo").eval(), Batch(torch.randn(2, 1, 28, 28))
     for silenced in (model.linear.weight, model.layer2[1].bn2.weight):
         nn.init.zeros_(silenced)

@@ -13,7 +13,7 @@ from safetensors.torch import load, load_file, save
 from torch import nn
 
 import automl
-from automl.analysis.counting import count_flops, count_params
+from automl.analysis.counting import count_flops, count_params, flops_by_module
 from automl.analysis.layers import find_layers
 from automl.analysis.padding import real_tokens
 from automl.analysis.statistics import collect_statistics
@@ -91,7 +91,7 @@ def test_heads_and_mlps_are_cut_costed_and_restored(name):
 
     model, kept = copy.deepcopy(original), [range(1, group.width, 2) for group in groups]
     cut_channels(model, zip(groups, kept, strict=True))
-    costs = CostModel(original, layers, example)
+    costs = CostModel(original, layers, flops_by_module(original, example))
     plan = costs.untouched()
     ChannelCosts(original, layers, groups).write(np.array([len(each) for each in kept]), plan)
     assert costs.cost(plan)["flops"] == count_flops(model, example)
