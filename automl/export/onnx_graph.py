@@ -1,10 +1,8 @@
 """Turns a traced model into an ONNX graph, and saves that."""
 
-import copy
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +12,11 @@ from torch.export import ExportedProgram
 from automl.analysis.tracing import quietly
 from automl.data.batch import tensors_in
 from automl.export.axes import axis_name
+from automl.export.onnx_program import for_decomposing, for_translating
 from automl.export.token_outputs import add_token_outputs
 
 LARGEST_FILE = 2**31 - 2**26
 """Of weights in one file: protobuf's limit, less room for the graph."""
-_CONVERSIONS = ("to.dtype", "to.device", "to.dtype_layout")
-_SYNONYMS = {
-    "__and__.Tensor": "bitwise_and.Tensor",
-    "__or__.Tensor": "bitwise_or.Tensor",
-    "view.default": "reshape.default",
-}
 
 
 def onnx_graph(program: ExportedProgram, opset: int, rewrite: Callable[[Any], None] | None) -> Any:
@@ -37,10 +30,10 @@ def onnx_graph(program: ExportedProgram, opset: int, rewrite: Callable[[Any], No
     options |= {"optimize": False, "verbose": False}
     exported = None
     with quietly():
-        if not any(map(_mutates, program.graph.nodes)):
+        if (direct := for_translating(program)) is not None:
             with suppress(torch.onnx.OnnxExporterError):  # An operator needs decomposing after all.
-                exported = torch.onnx.export(_simplified(program, _Undecomposed), **options)
-        exported = exported or torch.onnx.export(_simplified(program, ExportedProgram), **options)
+                exported = torch.onnx.export(direct, **options)
+        exported = exported or torch.onnx.export(for_decomposing(program), **options)
         assert exported is not None
         add_token_outputs(exported.model.graph)
         optimize_ir(exported.model, num_iterations=1, should_fold=_leaves_weights_compact)
@@ -59,60 +52,6 @@ def save_graph(model: Any, path: Path) -> None:
 
     size = sum(each.const_value.nbytes for each in model.graph.initializers.values())
     ir.save(model, path, external_data=f"{path.name}.data" if size > LARGEST_FILE else None)
-
-
-class _Undecomposed(ExportedProgram):
-    """A program that the exporter translates as it is.
-
-    The exporter would first trace it twice more, to remove writes in place and the operators that
-    it cannot translate. That takes most of its time, and most transformers have neither.
-    """
-
-    def run_decompositions(self, *_: Any, **__: Any) -> ExportedProgram:
-        return self
-
-
-def _simplified(program: ExportedProgram, kind: type[ExportedProgram]) -> ExportedProgram:
-    """A copy in the exporter's own terms, which relies on no device or layout of memory."""
-    graph = copy.deepcopy(program.graph)
-    has_writes = any(map(_mutates, graph.nodes))
-    for node, given in list(zip(graph.nodes, program.graph.nodes, strict=True)):
-        node.name = given.name  # A copy renames one that is called `input`.
-        name = str(node.target).removeprefix("aten.")
-        if name in _SYNONYMS:
-            node.target = attrgetter(_SYNONYMS[name])(torch.ops.aten)
-        elif name in _CONVERSIONS and not has_writes:
-            node.target, node.args = torch.ops.aten._to_copy.default, node.args[:1]
-            node.kwargs = {"dtype": node.meta["val"].dtype}
-        elif name.startswith("scaled_dot_product_attention") and kind is ExportedProgram:
-            _make_contiguous(node)
-    return kind(
-        program.graph_module,
-        graph,
-        copy.deepcopy(program.graph_signature),
-        program.state_dict,
-        program.range_constraints,
-        program.module_call_graph,
-        program.example_inputs,
-        program.constants,
-        verifiers=program.verifiers,
-    )
-
-
-def _make_contiguous(node: torch.fx.Node) -> None:
-    """Decomposing attention changes its result's strides, on which a later view may have relied."""
-    with node.graph.inserting_after(node):
-        layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
-        clone = node.graph.call_function(torch.ops.aten.clone.default, (node,), layout)
-    clone.meta = dict(node.meta)
-    node.replace_all_uses_with(clone, lambda user: user is not clone and user.op != "output")
-
-
-def _mutates(node: torch.fx.Node) -> bool:
-    """Whether it writes in place, or runs a graph of its own that might."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        return bool(node.target._schema.is_mutable)
-    return node.op == "get_attr"
 
 
 def _leaves_weights_compact(node: Any) -> bool | None:

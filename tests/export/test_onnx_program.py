@@ -1,0 +1,57 @@
+"""Which programs are exported without a further trace, and that their files are right."""
+
+import pytest
+import torch
+from torch import nn
+
+from automl.config.schema import ExportSettings
+from automl.data.batch import Batch
+from automl.export import onnx_graph
+from automl.export.format import ExportSource
+from automl.export.onnx import Onnx
+from automl.export.onnx_program import for_translating
+
+
+class Net(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.conv, self.norm, self.middle = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), middle
+        self.norm.running_mean.normal_()
+
+    def forward(self, images):
+        maps = self.middle(self.norm(self.conv(images)), images)
+        return nn.functional.adaptive_avg_pool2d(maps, 1)
+
+
+def residual(maps, images):
+    maps += images
+    return nn.functional.hardswish(maps.relu_(), inplace=True)
+
+
+def read_through_a_view(maps, images):
+    first = maps[:, :1]
+    return maps.relu_() + first
+
+
+def written_through_a_view(maps, images):
+    maps[:, :1].mul_(3)
+    return maps
+
+
+def narrowed(maps, images):
+    return maps.add_(images.double())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "middle", [residual, read_through_a_view, written_through_a_view, narrowed]
+)
+def test_a_write_in_place_is_dropped_only_where_nothing_can_tell(middle, tmp_path, monkeypatch):
+    model, images = Net(middle).eval(), torch.randn(2, 3, 4, 4)
+    source = ExportSource(model, [], Batch(images), ExportSettings(free_axes=False))
+    assert (for_translating(source.program) is not None) == (middle is residual)
+    if middle is residual:
+        monkeypatch.delattr(onnx_graph, "for_decomposing")
+    Onnx().write(source, tmp_path)
+    [outputs] = Onnx().open(tmp_path, torch.device("cpu"), 1)(images)
+    torch.testing.assert_close(outputs, model(images))
