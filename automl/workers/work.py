@@ -15,6 +15,7 @@ import torch
 from automl.config.schema import Job
 from automl.config.section import number
 from automl.errors import AutomlError, is_out_of_memory
+from automl.models.products import LEAST_WORK, is_onednn_faster, onednn_products
 from automl.models.torch_state import keep_freed_memory, release_freed_memory, torch_threads
 from automl.runs.artifacts import Artifact
 from automl.runs.work_results import WorkResult
@@ -92,17 +93,23 @@ def local_threads(job: Job) -> int:
 
 
 def perform(work: Work[R], evaluator: Evaluator) -> R:
-    """Runs work with the arithmetic that the job asks of a GPU."""
+    """Runs work with the arithmetic that the job asks of a GPU, or that is fastest on a CPU."""
     started = time.monotonic()
     with ExitStack() as stack:
         if evaluator.device.type == "cuda" and work.uses_device:
             stack.enter_context(cuda_arithmetic(evaluator.workload.job.workers))
             stack.enter_context(evaluator.fetching())
+        elif work.uses_device and _has_large_products(evaluator) and is_onednn_faster():
+            stack.enter_context(onednn_products())
         result = work.run(evaluator)
     if time.monotonic() - started > _HEAVY_SECONDS:
         gc.collect()  # Traced graphs have cycles, which hold copies of the model.
         release_freed_memory(always=True)
     return result
+
+
+def _has_large_products(evaluator: Evaluator) -> bool:
+    return evaluator.workload.space.original["flops"] >= LEAST_WORK
 
 
 class LocalPool(Pool):
