@@ -17,6 +17,11 @@ _QUESTIONS = frozenset(
     {"size", "dim", "numel", "stride", "__len__", "is_contiguous", "is_floating_point"}
 )
 _READ_ONLY_THE_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_KEEP_THE_SHAPE = frozenset(
+    {"batch_norm", "layer_norm", "group_norm", "relu", "relu6", "hardtanh", "leaky_relu", "elu"}
+    | {"gelu", "silu", "mish", "hardswish", "hardsigmoid"}
+)
+"""Torch infers their results in Python, which takes longer than a small network's real work."""
 
 
 class _Result(NamedTuple):
@@ -61,6 +66,9 @@ class DryRun(TorchFunctionMode):
             written = [result]
         elif name == "__setitem__":
             result, written = None, tensors[:1]
+        elif name.rstrip("_") in _KEEP_THE_SHAPE and args and args[0] is tensors[0]:
+            place = 0 if name.endswith("_") or kwargs.get("inplace") else None
+            written = [result := _made(_Result(args[0].shape, args[0].dtype, place), tensors)]
         elif (known := self._known.get(key)) is not None:
             written = [result := _made(known, tensors)]
         else:
