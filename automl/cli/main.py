@@ -1,5 +1,7 @@
 """The entry point of the command line, and its table of commands."""
 
+import atexit
+import gc
 import os
 from typing import Annotated
 
@@ -80,5 +82,6 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # By default a thread spins for milliseconds, which on a busy machine starves the one it awaits.
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+    atexit.register(gc.freeze)  # Python would take seconds to collect what ends with it anyway.
     with sigterm_as_interrupt():
         make_app()(prog_name="automl")

@@ -33,6 +33,7 @@ from automl.envs.rewards import needs_budget
 from automl.errors import InputError
 from automl.methods.budgeted import reachable_limits
 from automl.methods.space import Space
+from automl.models.torch_state import settled_heap
 from automl.policies.writing import policy_files, with_ratios
 from automl.reporting import formatting as fmt
 from automl.reporting.verdict import is_large_loss, ruin_of
@@ -61,6 +62,8 @@ from automl.workers.workload import Workload, make_workload
 
 _REPEATED = ("effort", "finetune.steps", "search.candidate_steps")
 """What a `thorough` run's job file records, so that `apply` trains as it did on any machine."""
+_TOY_PARAMS = 100_000
+"""Up to so many, work is too light to call the garbage collector, and one call costs as much."""
 
 
 def run_search(
@@ -99,6 +102,8 @@ def run_search(
             stack.enter_context(store.exclusive())
             require_unused(store)
             stack.enter_context(saying_how_to_resume(store, inputs))
+        if search.workload.space.original["params"] > _TOY_PARAMS:
+            stack.enter_context(settled_heap())
         finished = _run(search, store, tracker, pool, shared, callbacks or SearchCallbacks())
         close_run(store)
     tracker.finish()

@@ -1,10 +1,11 @@
 """Process-wide state, mostly set for one block: threads, precision, random seeds and memory."""
 
 import ctypes
+import gc
 import platform
 import random
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,20 @@ def release_freed_memory(*, always: bool = False) -> None:
     is_large = always or psutil.Process().memory_info().rss > memory_budget()
     if is_large and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def settled_heap() -> Iterator[None]:
+    """Hides the objects that exist now from the garbage collector, for a block.
+
+    Imported libraries hold a million, and every full collection would spend half a second on them.
+    """
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():  # Or the caller has its own use for this.
+            gc.collect()
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
 
 
 def release_memory_after(weight: Tensor) -> None:
