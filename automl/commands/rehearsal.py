@@ -49,21 +49,23 @@ def rehearse(workload: Workload, policy: Policy | None = None) -> None:
                 "inputs. Wrap it in a module that needs no more, or set finetune.steps=0."
             ) from error
     if workload.job.export.formats and (policy is None or workload.job.delivery_steps):
+        is_long = bool(workload.job.search.episodes or workload.job.delivery_steps)
         with seeded(0):
-            _export(workload, policy, is_small)
+            _export(workload, policy, writes=is_small and is_long)
 
 
-def _export(workload: Workload, policy: Policy | None, is_small: bool) -> None:
+def _export(workload: Workload, policy: Policy | None, *, writes: bool) -> None:
     """Writes each format, at fixed sizes, for a model that is compressed without any repair.
 
-    A large model is only traced, as it is. Formats that need no trace have checked it in `fit`.
+    Without `writes` the model is only traced, as it is: it is large, or its first export comes
+    soon anyway. Formats that need no trace have checked it in `fit`.
     """
     space, settings = workload.space, workload.job.export
     formats = fitted_formats(space, workload.job)
-    model = _compressed(workload, policy) if is_small else share_model(workload.model)
+    model = _compressed(workload, policy) if writes else share_model(workload.model)
     settings = settings.model_copy(update={"free_axes": False})
     source = ExportSource(model, layers_of(model, space.layers), workload.example, settings)
-    failures = write_formats(source, formats)[1] if is_small else trace_failures(source, formats)
+    failures = write_formats(source, formats)[1] if writes else trace_failures(source, formats)
     if failures:
         others = ",".join(name for name in settings.formats if name not in failures)
         name, cause = next(iter(failures.items()))
