@@ -50,7 +50,7 @@ class LatencyBasis(Part):
 
 
 class Point(Part):
-    """A policy on the trade-off front, as screening saw it. front/NAME.txt is its ratio list."""
+    """A policy on the trade-off front, as the search saw it. front/NAME.txt is its ratio list."""
 
     name: str
     values: tuple[int, ...]

@@ -1,6 +1,6 @@
-"""The trade-off front: the screened policies that no other beats on cost and fidelity at once."""
+"""The trade-off front: the policies that no other beats on cost and fidelity at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from automl.methods.budgeted import BudgetedSpace, lowest_cost
 from automl.pareto import pareto_front
@@ -29,6 +29,26 @@ def trade_off_front(
         screened = context.gather([context.screen(values) for values in others.values()], 0)
         pairs = zip(others.items(), screened, strict=True)
         found += [(name, values, s.score, s.divergence) for (name, values), s in pairs if s]
+    return _front_of(context, found)
+
+
+def front_so_far(goal: WithinBudget) -> list[Point]:
+    """The front of what a search without episodes has tried anyway. One point makes none."""
+    built = {each.values: each.scores for each in goal.race.entered}
+    screened = {values: each for values, each in goal.screened.items() if values not in built}
+    found = [
+        (f"{kind}-{number}", values, scores.score, scores.divergence)
+        for kind, tried in (("built", built), ("screened", screened))
+        for number, (values, scores) in enumerate(tried.items(), 1)
+    ]
+    front = _front_of(goal.context, found)
+    return front if len(front) > 1 else []
+
+
+def _front_of(
+    context: RunContext, found: Iterable[tuple[str, tuple[int, ...], float | None, float | None]]
+) -> list[Point]:
+    """From each policy's name, values, score and divergence."""
     points = [
         Point(
             name=name, values=values, cost=context.space.cost(values), score=score, divergence=far

@@ -43,6 +43,7 @@ class WithinBudget:
     Attributes:
         limits: Those under which the incumbent was found, and its challengers are.
         race: It has every model that the goal builds.
+        screened: The scores of the policies that sizing has screened on all the reward samples.
     """
 
     fills_limits = True
@@ -53,6 +54,7 @@ class WithinBudget:
         """With `is_timed`, budget.latency holds as measured here, and not only as predicted."""
         self.context, self.limits, self._is_timed = context, dict(limits), is_timed
         self.race = Race(context, self.prefers)
+        self.screened: dict[tuple[int, ...], Scores] = {}
         self._built: dict[tuple[int, ...], Finalist | None] = {}
 
     @property
@@ -267,6 +269,7 @@ class WithinDrop(_Sized):
         [scores] = context.gather([work], 0)
         if scores is None or scores.divergence is None:
             return math.inf
+        self.screened[work.values] = scores
         return self._loss_excess(scores)
 
     def _built_excess(self, planner: Planner, error: float) -> float | None:

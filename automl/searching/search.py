@@ -21,7 +21,7 @@ from automl.searching.context import RunContext
 from automl.searching.deadline import Pieces
 from automl.searching.episodes import AgentSearch
 from automl.searching.finalists import Finalist, finalist_steps, fine_tune
-from automl.searching.front import trade_off_front
+from automl.searching.front import front_so_far, trade_off_front
 from automl.searching.goals import WithinBudget
 from automl.searching.planner import Planner
 from automl.searching.race import gain_over
@@ -94,7 +94,9 @@ def run_stages(
         rivals,
         episodes=agent.episodes if agent else [],
         screening_rewards={"prior": agent.prior_reward} if agent else {},
-        front=trade_off_front(context, goal, planner, agent.episodes) if agent else [],
+        front=trade_off_front(context, goal, planner, agent.episodes)
+        if agent
+        else front_so_far(goal),
         gain=gain_over(context, rivals["agent"], rivals["prior"]) if has_both else None,
         cost_with_less_error=partial(goal.cost_with_less_error, planner),
         stopped_early=bool(agent and agent.stopped_early),
