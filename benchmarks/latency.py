@@ -8,6 +8,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,10 @@ from automl.api.arguments import gather_inputs
 from automl.commands.prepare import Prepared, prepare
 from automl.commands.profile import timed_space
 from automl.export.format import ExportSource
-from automl.export.registry import Files, format_named, write_formats
+from automl.export.registry import Files, format_named, open_files, write_formats
 from automl.latency.measure import clock_for, model_times
 from automl.latency.profiling import varied_policy
-from automl.latency.runtimes import open_file
+from automl.latency.runtimes import run_on
 from automl.searching.progress import ProgressTracker
 from automl.training.batches import local_feed
 from automl.training.recipe import Recipe
@@ -71,9 +72,11 @@ def measure(name: str, source: str, data: Path) -> list[str]:
     policies = [space.full_values, varied_policy(timed, random, 1, reach=0)]
     policies += [varied_policy(timed, random, share) for share in INTEGER_SHARES]
     files = {str(number): each for number, each in enumerate(exported(prepared, policies))}
-    inputs, clock = (task.example, task.typical_input(job)), clock_for(job.latency.model_dump())
+    settings, clock = job.latency, clock_for(job.latency.model_dump())
+    typical, device = task.typical_input(job).resized(settings.batch_size), torch.device("cpu")
+    opened = partial(open_files, format_named(settings.format), device=device, threads=1)
     times = model_times(
-        list(files), lambda n: open_file(job.latency, files[n], *inputs), clock, int
+        list(files), lambda n: run_on(opened(files[n]), [typical], device), clock, int
     )
     measured = np.array([times[each] for each in files])
     predicted = np.array([timed.cost(values)["latency"] for values in policies])

@@ -72,7 +72,7 @@ def conclude(
     shown = [winner, *rivals.values()]
     compared = [None, *(weights for each in shown for weights in (each.weights, each.untuned))]
     scoring = context.pool.submit(Score())
-    delivery = deliver(context, winner.weights, compared, timed=command != "train")
+    delivery = deliver(context, winner, compared, timed=command != "train")
     best = _figures(context, winner, delivery)
     measured = {"flops": delivery.flops or best.flops, "score_in_torch": delivery.score_in_torch}
     if sized := _sized_file(context, delivery):

@@ -1,5 +1,6 @@
 """The ONNX format, run by ONNX Runtime where that is installed."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -134,24 +135,34 @@ class Onnx(Format):
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
+        # An idle session would otherwise spin on the cores that other work needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         providers, on_gpu = ["CPUExecutionProvider"], "CUDAExecutionProvider"
         if device.type == "cuda" and on_gpu in onnxruntime.get_available_providers():
             providers.insert(0, on_gpu)
-        session = onnxruntime.InferenceSession(folder / self.path, options, providers)
-        names, types = zip(*((each.name, each.type) for each in session.get_inputs()), strict=True)
+        return OnnxRunner(onnxruntime.InferenceSession(folder / self.path, options, providers))
+
+
+class OnnxRunner:
+    """A session of ONNX Runtime that takes and gives tensors."""
+
+    def __init__(self, session: Any) -> None:
+        self._session, self._names = session, [each.name for each in session.get_inputs()]
+        types = [each.type for each in session.get_inputs()]
         floats = {"tensor(float16)": torch.float16, "tensor(double)": torch.float64}
-        dtype = next((floats[each] for each in types if each in floats), torch.float32)
-        wanted = own_outputs([each.name for each in session.get_outputs()])
+        self._dtype = next((floats[each] for each in types if each in floats), torch.float32)
+        self._wanted = own_outputs([each.name for each in session.get_outputs()])
 
-        def run(inputs: Any) -> list[Tensor]:
-            if isinstance(inputs, dict) and set(names) <= inputs.keys():
-                inputs = [inputs[name] for name in names]
-            tensors = as_dtype(tensors_in(inputs), dtype)
-            arrays = [tensor.cpu().contiguous().numpy() for tensor in tensors]
-            results = session.run(wanted, dict(zip(names, arrays, strict=True)))
-            return [torch.from_numpy(result) for result in results]
+    def __call__(self, inputs: Any) -> list[Tensor]:
+        return [torch.from_numpy(result) for result in self.bound(inputs)()]
 
-        return run
+    def bound(self, inputs: Any) -> Callable[[], Any]:
+        """A call on these inputs that does only the runtime's own work."""
+        if isinstance(inputs, dict) and set(self._names) <= inputs.keys():
+            inputs = [inputs[name] for name in self._names]
+        tensors = as_dtype(tensors_in(inputs), self._dtype)
+        arrays = [tensor.cpu().contiguous().numpy() for tensor in tensors]
+        return partial(self._session.run, self._wanted, dict(zip(self._names, arrays, strict=True)))
 
 
 def _allows_ort_operators(source: ExportSource) -> bool:

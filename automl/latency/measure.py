@@ -67,24 +67,22 @@ def open_onnx(
     return lambda: session.run(None, inputs)
 
 
-def time_in_turns(runs: Sequence[Run], seconds: float) -> list[list[float]]:
+def time_in_turns(
+    runs: Sequence[Run], seconds: float, clock: Clock = time.perf_counter
+) -> list[list[float]]:
     """Milliseconds by run and quiet round. Taking turns lets drift reach all alike."""
-    return quiet_times(_rounds(runs, seconds))
-
-
-def _rounds(runs: Sequence[Run], seconds: float) -> list[list[float]]:
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds * len(runs)
     while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        rounds.append([_turn(run) for run in runs])
-    return rounds
+        rounds.append([_turn(run, clock) for run in runs])
+    return quiet_times(rounds)
 
 
-def _turn(run: Run) -> float:
+def _turn(run: Run, clock: Clock) -> float:
     """A first call refills the caches that the others emptied, which a slow one hardly feels."""
-    times = [_milliseconds(run)]
+    times = [_milliseconds(run, clock)]
     while len(times) < _BURST and sum(times) < _BURST_MILLISECONDS:
-        times.append(_milliseconds(run))
+        times.append(_milliseconds(run, clock))
     return min(times)
 
 
@@ -95,7 +93,7 @@ def quiet_times(rounds: Sequence[Sequence[float]]) -> list[list[float]]:
     return np.array(rounds)[totals <= limit].T.tolist()
 
 
-def _milliseconds(run: Run, clock: Clock = time.perf_counter) -> float:
+def _milliseconds(run: Run, clock: Clock) -> float:
     start = clock()
     run()
     return 1e3 * (clock() - start)

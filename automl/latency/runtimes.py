@@ -1,13 +1,17 @@
 """Opens probes and exported files for timing, in the runtime that a job names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from automl.config.execution import LatencySettings
-from automl.data.batch import Batch, tensors_in
+from automl.data.batch import Batch
+from automl.data.typical import unpadded
 from automl.errors import InputError
-from automl.export.registry import Files, format_named, open_files
+from automl.export.format import Runner
+from automl.export.onnx import OnnxRunner
+from automl.export.registry import format_named
 from automl.latency.measure import Run, describe_machine, open_onnx
 from automl.latency.onnx_probes import onnx_probe
 from automl.latency.probes import Probe
@@ -45,20 +49,24 @@ def _has_gpu(runtime: str) -> bool:
     return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
 
-def open_file(settings: LatencySettings, files: Files, example: Batch, typical: Batch) -> Run:
-    """An exported model as something to time, on the typical input if it takes that size."""
-    export_format = format_named(settings.format)
-    if settings.runtime == "onnxruntime":
-        shapes = [each.shape for each in tensors_in(typical.inputs)]
-        return open_onnx(files[export_format.path].read(), settings.model_dump(), shapes)
-    device = torch.device(settings.device)
-    runner = open_files(export_format, files, device, settings.threads)
-    inputs = typical.resized(settings.batch_size).to(device).inputs
+def run_on(runner: Runner, batches: Sequence[Batch], device: torch.device) -> Run:
+    """A pass over the batches, as something to time.
+
+    Texts are padded only to the longest of their batch, unless the runner needs one length.
+    """
+
+    def bound(batch: Batch) -> Run:
+        inputs = batch.to(device).inputs
+        return runner.bound(inputs) if isinstance(runner, OnnxRunner) else partial(runner, inputs)
+
+    def over(calls: Sequence[Run]) -> Run:
+        return _finished(lambda: [call() for call in calls], device)
+
     try:
-        runner(inputs)
+        (run := over([bound(unpadded(each)) for each in batches]))()
     except Exception:  # A file of one length refuses others, with no common error.
-        inputs = example.resized(settings.batch_size).to(device).inputs
-    return _finished(lambda: runner(inputs), device)
+        return over([bound(each) for each in batches])
+    return run
 
 
 def open_probe(settings: LatencySettings, probe: Probe) -> Run:

@@ -1,6 +1,7 @@
-"""The work of timing a delivered model's files against the original, for the report."""
+"""Timing models' files in turns with the original, for a latency budget and for the report."""
 
 import statistics
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -8,30 +9,49 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from automl.config.execution import LatencySettings
 from automl.data.batch import Batch, run_model
+from automl.data.typical import tokens_in, typical_batches
 from automl.export.format import Runner
 from automl.export.pt2 import Pt2
 from automl.export.registry import Files, format_named, open_files
-from automl.latency.measure import Run, quartiles, time_in_turns
+from automl.latency.measure import Clock, clock_for, quartiles, time_in_turns
+from automl.latency.runtimes import run_on
 from automl.models.cloning import share_model
 from automl.models.placing import moved
 from automl.models.precision import as_dtype, dtypes_of, in_own_dtypes
 from automl.models.torch_state import torch_threads
 from automl.models.upcasting import float32_products
-from automl.runs.result import Latency
+from automl.runs.result import Latency, Timing
 from automl.runs.work_results import Timings
 from automl.workers.evaluator import Evaluator
 from automl.workers.work import Work
 
 _BATCH_SIZES = (1, 16)
-_TEXTS = 8
-"""Of differing lengths, that are timed one by one."""
 _SECONDS_EACH = 0.375
 _SLOWEST_MS = 400
 """A larger batch is left out if it would take longer."""
 _CPU = torch.device("cpu")
+
+
+@torch.no_grad()
+def timings(
+    runners: Sequence[Runner],
+    batches: Sequence[Batch],
+    target: LatencySettings,
+    clock: Clock,
+    seconds: float,
+) -> list[Timing]:
+    """Each runner after the first, against that one. Each gets about so many seconds."""
+    runs = [run_on(each, batches, torch.device(target.device)) for each in runners]
+    with torch_threads(target.threads):
+        reference, *others = time_in_turns(runs, seconds, clock)
+    original_ms = statistics.median(reference) / len(batches)
+    return [
+        Timing(original_ms=original_ms, share=share, low=low, high=high)
+        for low, share, high in (quartiles(each, reference) for each in others)
+    ]
 
 
 @dataclass(frozen=True)
@@ -43,43 +63,46 @@ class Time(Work[Timings]):
 
     kind = "time"
     result_type = Timings
+    uses_device = False
     format: str
     original: Files
     best: Files
     sizes: int = len(_BATCH_SIZES)
     """How many of the batch sizes are timed."""
+    known: Timing | None = None
+    """Of these files, as the job's latency budget has timed them. That is not measured again."""
 
     def key_parts(self) -> list[Any]:
-        return [self.format, *self.original.values(), *self.best.values()]
+        return [self.format, *self.original.values(), *self.best.values(), self.known]
 
     def run(self, evaluator: Evaluator) -> Timings:
-        opened = partial(open_files, format_named(self.format), device=_CPU, threads=1)
+        job, target, own = evaluator.workload.job, LatencySettings(), format_named(self.format)
+        opened = partial(open_files, own, device=_CPU, threads=1)
         before = opened(self.original) if self.original else _eager(evaluator, self.format)
-        runners = before, opened(self.best)
-        fixed = evaluator.workload.job.export.batch_size
-        samples = Batch(evaluator.calibration.resized(fixed or _BATCH_SIZES[-1]).inputs)
-        samples, rows = samples.to(_CPU).map(Tensor.contiguous), list[Latency]()
+        runners, rows = (before, opened(self.best)), list[Latency]()
+        # Another format's runtime may work in a process of its own.
+        clock = clock_for(target.model_dump()) if own.is_traced else time.perf_counter
+        fixed = job.export.batch_size
         for size in (fixed,) if fixed else _BATCH_SIZES[: self.sizes]:
-            if not rows or size * max(rows[0].original_ms, rows[0].best_ms) <= _SLOWEST_MS:
-                batches = samples.chunks(size)[: 1 if samples.token_mask is None else _TEXTS]
-                rows.append(self._timed(runners, batches))
+            timing = self.known if size == job.latency.batch_size else None
+            is_slow = rows and size * max(rows[0].original_ms, rows[0].best_ms) > _SLOWEST_MS
+            if timing or not is_slow:
+                batches = typical_batches(evaluator.calibration, size)
+                timing = timing or timings(runners, batches, target, clock, _SECONDS_EACH)[0]
+                rows.append(self._row(timing, batches))
         return Timings(latency=tuple(rows))
 
-    @torch.no_grad()
-    def _timed(self, runners: Sequence[Runner], batches: Sequence[Batch]) -> Latency:
-        with torch_threads(1):
-            before, after = time_in_turns([_run(each, batches) for each in runners], _SECONDS_EACH)
-        low, factor, high = quartiles(before, after)
-        original_ms = statistics.median(before) / len(batches)
-        masks = [each.inputs["attention_mask"] for each in batches if each.token_mask is not None]
+    def _row(self, timing: Timing, batches: Sequence[Batch]) -> Latency:
+        is_padded = any(each.token_mask is not None for each in batches)
+        lengths = [tokens_in(each) or 0 for each in batches]
         return Latency(
             format=self.format,
             batch_size=len(batches[0]),
-            original_ms=original_ms,
-            best_ms=original_ms / factor,
-            quartiles=(low, high),
+            original_ms=timing.original_ms,
+            best_ms=timing.ms,
+            quartiles=(1 / timing.high, 1 / timing.low),
             against_torch=not self.original,
-            tokens=round(statistics.mean(int(m.any(0).sum()) for m in masks)) if masks else None,
+            tokens=round(statistics.mean(lengths)) if is_padded else None,
         )
 
 
@@ -93,20 +116,3 @@ def _eager(evaluator: Evaluator, against: str) -> Runner:
             return run_model(model, as_dtype(inputs, dtype))
 
     return run
-
-
-def _run(runner: Runner, batches: Sequence[Batch]) -> Run:
-    """Texts are padded only to the longest of their batch, unless the runner needs one length."""
-    inputs = [_unpadded(each).inputs for each in batches]
-    try:
-        for each in inputs:
-            runner(each)
-    except Exception:  # Runtimes have no common error.
-        inputs = [each.inputs for each in batches]
-    return lambda: [runner(each) for each in inputs]
-
-
-def _unpadded(batch: Batch) -> Batch:
-    if (mask := batch.token_mask) is None:
-        return batch
-    return batch.map(lambda each: each[:, mask.any(0)] if each.shape[:2] == mask.shape else each)

@@ -107,7 +107,7 @@ def timings_table(result: RunResult) -> Table:
         sentences.append(f"The original ran in the same format{unless}.")
     if any(timing.tokens for timing in result.latency):
         sentences.append("Texts have their own lengths, unless a file's input size is fixed.")
-    if result.latency_basis is not None:
+    if result.latency_basis is not None and result.best.timing is None:
         sentences.append("These times are of the machine that ran the job, and decided nothing.")
     return Table("Measured latency", header, rows, " ".join(sentences), stressed_column=4)
 
@@ -151,8 +151,8 @@ def front_table(result: RunResult) -> Table:
     )
     header = ("name", *labels.values(), "divergence", f"screening {result.metric.name}")
     caption = (
-        "No screened policy is both cheaper and closer to the original than one of these. Their "
-        "scores are quick estimates on few samples; applying one repairs it fully."
+        "No policy that was tried is both cheaper and closer to the original than one of these. "
+        "Their scores are quick estimates on few samples; applying one repairs it fully."
     )
     return Table("Points on the front", header, rows, caption)
 

@@ -13,6 +13,7 @@ from automl.runs.artifacts import Artifact
 from automl.runs.result import Baseline, ExportedFile, Latency
 from automl.runs.work_results import Exported, FileScores, Scores
 from automl.searching.context import RunContext
+from automl.searching.finalists import Finalist
 from automl.searching.stages import EXPORTING
 from automl.workers.baseline import QuantiseOriginal, quantiser_for
 from automl.workers.candidates import ScoreOnTest
@@ -40,10 +41,10 @@ class Delivery:
 
 
 def deliver(
-    context: RunContext, best: Artifact, others: Iterable[Artifact | None], *, timed: bool = True
+    context: RunContext, winner: Finalist, others: Iterable[Artifact | None], *, timed: bool = True
 ) -> Delivery:
-    """Exports `best`, and scores it and the `others`. Its own score is that of an exported file."""
-    pool, formats = context.pool, context.job.export.formats
+    """Exports the winner, and scores it and the `others`. Its own score is that of a file."""
+    pool, formats, best = context.pool, context.job.export.formats, winner.weights
     compared = [weights for weights in dict.fromkeys(others) if weights != best]
     context.begin(EXPORTING, 1 + timed + len(compared) + len(formats))
     exporting = [pool.submit(Export(w)) for w in ([best, None] if timed and formats else [best])]
@@ -70,7 +71,7 @@ def deliver(
         exports={name: _described(name, exported, each, own) for name, each in kept.items()},
         failures=exported.failures | dict.fromkeys(broken, _UNSCORABLE),
         flops=exported.flops,
-        latency=_time(context, scored, original or failed, exported) if timed else (),
+        latency=_time(context, scored, original or failed, exported, winner) if timed else (),
         test_scores=test_scores,
         score_in_torch=own.score,
         original=original.files_of(Onnx.name) if original and Onnx.name in scored else {},
@@ -122,13 +123,20 @@ def _described(name: str, exported: Exported, scores: FileScores, own: Scores) -
 
 
 def _time(
-    context: RunContext, formats: Iterable[str], original: Exported, best: Exported
+    context: RunContext,
+    formats: Iterable[str],
+    original: Exported,
+    best: Exported,
+    winner: Finalist,
 ) -> tuple[Latency, ...]:
     """One at a time and after all else, so that no other work of ours disturbs the clock."""
     rows: list[Latency] = []
+    settings = context.job.latency
     for name in formats:
+        is_alike = (name, settings.device, settings.threads) == (settings.format, "cpu", 1)
+        known = winner.timing if is_alike else None
         # Those who would load a .pt2 file now run the original as a module.
-        before = {} if name == Pt2.name else original.files_of(name)
-        [timed] = context.gather([Time(name, before, best.files_of(name))], 0)
+        before = {} if name == Pt2.name and not known else original.files_of(name)
+        [timed] = context.gather([Time(name, before, best.files_of(name), known=known)], 0)
         rows += timed.latency if timed else ()
     return tuple(rows)

@@ -1,19 +1,20 @@
 """Timing finalists, so that a latency budget holds as measured and not only as predicted."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from automl.latency.measure import quartiles, time_in_turns
-from automl.latency.runtimes import open_file
-from automl.models.torch_state import torch_threads
-from automl.runs.result import Timing
+import torch
+
+from automl.export.registry import format_named, open_files
+from automl.latency.measure import clock_for
+from automl.latency.runtimes import require_device
+from automl.latency.speedup import timings
 from automl.searching.context import RunContext
 from automl.searching.finalists import Finalist
 from automl.searching.stages import TIMING
 from automl.workers.exports import Export
 
-_SECONDS = 1.5
+_SECONDS = 1.25
 
 
 def timed(context: RunContext, finalists: Sequence[Finalist]) -> list[Finalist]:
@@ -23,16 +24,14 @@ def timed(context: RunContext, finalists: Sequence[Finalist]) -> list[Finalist]:
     exports = context.gather([Export(None), *(Export(each.weights) for each in finalists)], 0)
     original, *files = (each and each.files_of(settings.format) for each in exports)
     present = [index for index, content in enumerate(files) if content]
-    if not original:
+    if not (original and present):
         return list(finalists)
-    inputs = context.workload.example, context.workload.typical
-    runs = [open_file(settings, c, *inputs) for c in (original, *files) if c]
-    with torch_threads(settings.threads):
-        reference, *times = time_in_turns(runs, _SECONDS)
-    result, original_ms = list(finalists), statistics.median(reference)
-    for index, own in zip(present, times, strict=True):
-        low, share, high = quartiles(own, reference)
-        timing = Timing(original_ms=original_ms, share=share, low=low, high=high)
+    require_device(settings)
+    own, device = format_named(settings.format), torch.device(settings.device)
+    runners = [open_files(own, c, device, settings.threads) for c in (original, *files) if c]
+    clock, result = clock_for(settings.model_dump()), list(finalists)
+    measured = timings(runners, context.workload.typical, settings, clock, _SECONDS)
+    for index, timing in zip(present, measured, strict=True):
         result[index] = replace(finalists[index], timing=timing)
     return result
 

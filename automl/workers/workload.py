@@ -11,6 +11,7 @@ from automl.analysis.counting import largest_activation
 from automl.config.schema import Job
 from automl.config.section import number, with_settings
 from automl.data.batch import Batch
+from automl.data.typical import typical_batches
 from automl.methods.space import Space
 from automl.models.torch_state import channels_last
 from automl.task.objective import Objective
@@ -34,7 +35,7 @@ class Workload:
     space: Space
     recipe: Recipe
     example: Batch
-    typical: Batch
+    typical: tuple[Batch, ...]
     """What a latency budget is timed on."""
     calibration: Batch
     reward: Batch
@@ -72,9 +73,13 @@ class Workload:
 
     def with_samples(self, task: Task) -> Self:
         """A planned workload with its samples drawn."""
+        calibration, job = task.draw(task.data.calibration, len(self.calibration)), self.job
+        typical = typical_batches(calibration, job.latency.batch_size) if job.budget.latency else ()
+        calibration = self.laid_out(calibration)
         return replace(
             self,
-            calibration=self.laid_out(task.draw(task.data.calibration, len(self.calibration))),
+            typical=typical,
+            calibration=calibration,
             reward=self.laid_out(task.draw(task.data.reward, len(self.reward))),
         )
 
@@ -96,7 +101,7 @@ def plan_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workloa
         space=space,
         recipe=recipe,
         example=task.example,
-        typical=task.typical_input(job) if job.budget.latency else task.example,
+        typical=(),
         calibration=_empty(min(number(samples.calibration), len(data.calibration))),
         reward=_empty(min(number(samples.reward), len(data.reward))),
         test_samples=min(number(samples.test) or len(data.test), len(data.test)),

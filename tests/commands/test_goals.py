@@ -120,3 +120,21 @@ def test_a_goal_that_ruins_the_model_is_missed_and_names_a_nearer_one(project):
         automl.compress(*project, size=int(lowest["bytes"]) + 3000, **settings)
     goal = raised.value.result.summary["goal"]
     assert goal["nearest"]["size"] > goal["size"]
+
+
+@pytest.mark.slow
+def test_a_quick_run_has_a_front_to_apply_and_one_timing_of_its_file(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 4)).eval()
+    model[2].weight.data *= 10  # Sure of its answers, so that the goal binds.
+    data, job = torch.utils.data.TensorDataset(torch.randn(600, 64)), {"compress": ["channels"]}
+    result = automl.compress(model, data, within="2%", out=tmp_path, **job, **LOCAL)
+    timing, row = result.summary["best"]["timing"], result.summary["latency"][0]
+    assert row["original_ms"] == timing["original_ms"]
+    assert row["best_ms"] / row["original_ms"] == pytest.approx(timing["share"], rel=1e-6)
+
+    assert "Trade-off front" in (tmp_path / "report.html").read_text("utf-8")
+    point = result.summary["front"][0]
+    ratios, unwritten = tmp_path / "front" / f"{point['name']}.txt", {"formats": []}
+    applied = automl.apply(model, ratios, data=data, export=unwritten, **job, **LOCAL).summary
+    assert list(applied["best"]["values"]) == list(point["values"])
