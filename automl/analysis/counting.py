@@ -27,6 +27,18 @@ class _LargestResult(TorchFunctionMode):
         return result
 
 
+class _Unfused(TorchFunctionMode):
+    """Keeps oneDNN from fusing an LSTM. Convolutions keep it: without, each group is a call."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is not torch.lstm:
+            return func(*args, **(kwargs or {}))
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return func(*args, **(kwargs or {}))
+
+
 def on_one_input(measure: Callable[[Batch], _Result], example: Batch) -> tuple[_Result, int]:
     """A measurement, and the number of samples that it was taken on: one, if the model allows.
 
@@ -67,12 +79,7 @@ def _counted(model: nn.Module, example: Batch) -> FlopCounterMode:
     # The counter's hooks fail on a view of a parameter that wants gradients, as a learned query is.
     detached = {name: parameter.detach() for name, parameter in model.named_parameters()}
     # The counter has no formula for fused attention or LSTMs. A function mode unfuses layers.
-    with (
-        sdpa_kernel(SDPBackend.MATH),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-        _LargestResult(),
-        FlopCounterMode(display=False) as counter,
-    ):
+    with sdpa_kernel(SDPBackend.MATH), _Unfused(), FlopCounterMode(display=False) as counter:
         call_with(model, detached, *call_arguments(example.inputs))
     return counter
 

@@ -162,3 +162,8 @@ def test_finding_layers_leaves_no_activation_to_the_garbage_collector():
         assert {each() for each in outputs} == {None}
     finally:
         gc.enable()
+
+
+def test_the_products_inside_an_lstm_are_counted():
+    lstm = nn.LSTM(6, 8, batch_first=True).eval()
+    assert count_flops(lstm, Batch(torch.randn(2, 5, 6))) == 5 * 4 * 8 * (6 + 8)
