@@ -1,15 +1,19 @@
 """Padded tokens, which would otherwise fill a text model's statistics and take most of its time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from automl.analysis.calls import LayerInterceptor
 from automl.analysis.layers import Layer
 from automl.data.batch import Batch, run_model, tensors_in
 
 _TRIAL_SAMPLES = 2
+_TOKEN_INPUTS = frozenset({"input_ids", "attention_mask", "token_type_ids"})
+_MOST_GROUPS, _FEWEST_IN_A_GROUP = 4, 8
 
 
 @torch.no_grad()
@@ -31,3 +35,38 @@ def real_tokens(model: nn.Module, layers: Sequence[Layer], batch: Batch) -> Tens
         if not (mine - theirs).norm() <= 1e-3 * theirs.norm():
             return None
     return mask
+
+
+def run_by_length(run: Callable[[Any], Any], inputs: Any) -> Any:
+    """Runs texts in groups of like length, each without the padding after its longest."""
+    mask = Batch(inputs).token_mask
+    if mask is None or not inputs.keys() <= _TOKEN_INPUTS:
+        return run(inputs)
+    ends = (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1)
+    order, outputs = ends.argsort(stable=True), []
+    for rows in order.tensor_split(max(min(len(order) // _FEWEST_IN_A_GROUP, _MOST_GROUPS), 1)):
+        length = max(int(ends[rows].max()), 2)  # A traced model may take no axis of one.
+        outputs.append(run({name: each[rows, :length] for name, each in inputs.items()}))
+
+    def joined(*parts: Any) -> Any:
+        return torch.cat(parts)[order.argsort()] if isinstance(parts[0], Tensor) else parts[0]
+
+    return tree_map(joined, *outputs)
+
+
+@torch.no_grad()
+def runs_by_length(model: nn.Module, batch: Batch) -> bool:
+    """Whether a trial shows that `run_by_length` gives this model's outputs."""
+    if (mask := batch.token_mask) is None:
+        return False
+    shortest = mask.sum(1).argsort(stable=True)[: _TRIAL_SAMPLES + 1].flip(0)
+    inputs = batch.select(shortest.tolist()).inputs
+    try:
+        actual = tensors_in(run_by_length(lambda each: run_model(model, each), inputs))
+    except Exception:  # Models refuse a length in every possible way.
+        return False
+    pairs = zip(actual, tensors_in(run_model(model, inputs)), strict=True)
+    return all(
+        a.shape == b.shape and (a.float() - b.float()).norm() <= 1e-3 * b.float().norm()
+        for a, b in pairs
+    )

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 from automl.analysis.calls import LayerInterceptor
 from automl.analysis.layers import layers_of
 from automl.analysis.norms import align_norms, fold_norms
-from automl.analysis.padding import real_tokens
+from automl.analysis.padding import real_tokens, run_by_length, runs_by_length
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.export.format import Runner
 from automl.export.weights_file import restore_weights
@@ -45,7 +45,8 @@ from automl.workers.devices import offloads
 from automl.workers.paired import Answers, ExpectedLoss
 from automl.workers.workload import Workload
 
-_ALIGNING_SAMPLES = 256
+_ALIGNING_SAMPLES, _ALIGNING_UNTRAINED = 256, 48
+"""A job that does not train aligns norms only for whoever may train its result."""
 _SHARED_BYTES = 2**19
 _FEWEST_BATCHES = 16
 """Of all the reward or test samples. Their spread gives the error of a difference in score."""
@@ -116,6 +117,16 @@ class Evaluator:
 
     def run(self, model: nn.Module, inputs: Any) -> Any:
         """A forward pass for scoring."""
+        run = partial(self._run_whole, model)
+        return run_by_length(run, inputs) if self.trims_padding else run(inputs)
+
+    @cached_property
+    def trims_padding(self) -> bool:
+        """Whether texts are scored in groups of like length. A GPU gains more by large batches."""
+        is_worth = self.device.type == "cpu" and self._skips_padding
+        return is_worth and runs_by_length(self.original, self.calibration)
+
+    def _run_whole(self, model: nn.Module, inputs: Any) -> Any:
         with self._scoring(model, inputs):
             return run_model(model, inputs)
 
@@ -141,7 +152,8 @@ class Evaluator:
 
     def align(self, model: nn.Module) -> None:
         """Brings batch norms' statistics up to date, as training needs."""
-        align_norms(model, self.calibration.slice(0, _ALIGNING_SAMPLES))
+        count = _ALIGNING_SAMPLES if self.workload.job.delivery_steps else _ALIGNING_UNTRAINED
+        align_norms(model, self.calibration.slice(0, count))
 
     def trainer(self, model: nn.Module, steps: int) -> Trainer:
         objective, recipe = self.workload.objective, self.workload.recipe

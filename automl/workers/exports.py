@@ -1,6 +1,7 @@
 """The work of exporting a model, and of scoring the exported files."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from automl.analysis.counting import count_flops
 from automl.analysis.layers import layers_of
+from automl.analysis.padding import run_by_length
 from automl.config.schema import Job
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import AutomlError, InputError, is_out_of_memory
@@ -109,8 +111,12 @@ class ScoreFile(Work[FileScores]):
         size = evaluator.workload.job.export.batch_size
 
         def run(inputs: Any) -> Any:
-            tensors = _in_batches_of(size, runner, inputs) if size else tensors_in(runner(inputs))
-            return arranged_like(template, tensors)
+            if size:
+                return arranged_like(template, _in_batches_of(size, runner, inputs))
+            if evaluator.trims_padding:
+                with suppress(Exception):  # A file of one length refuses others, in its own way.
+                    return arranged_like(template, tensors_in(run_by_length(runner, inputs)))
+            return arranged_like(template, tensors_in(runner(inputs)))
 
         try:
             scores = evaluator.test_scores(run, as_given=True)

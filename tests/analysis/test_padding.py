@@ -1,0 +1,43 @@
+"""Texts that are scored in groups of like length."""
+
+import pytest
+import torch
+from torch import nn
+
+from automl.analysis.padding import run_by_length, runs_by_length
+from automl.data.batch import Batch
+
+
+class Reader(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.table, self.pool, self.tokens = nn.Embedding(50, 4), pool, 0
+
+    def forward(self, input_ids, attention_mask):
+        self.tokens += input_ids.numel()
+        return {"vectors": self.pool(self.table(input_ids), attention_mask.unsqueeze(2))}
+
+
+def texts():
+    mask = (torch.arange(40) <= torch.randperm(32)[:, None]).long()
+    return {"input_ids": torch.randint(1, 50, mask.shape) * mask, "attention_mask": mask}
+
+
+def test_outputs_keep_their_order_and_most_padding_is_never_run():
+    model, inputs = Reader(lambda vectors, mask: (vectors * mask).sum(1)), texts()
+    grouped = run_by_length(lambda each: model(**each), inputs)
+    assert model.tokens == 8 * (8 + 16 + 24 + 32)
+    torch.testing.assert_close(grouped, model(**inputs))
+    assert runs_by_length(model, Batch(inputs))
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda vectors, _: vectors.mean(1),
+        lambda vectors, _: vectors,
+        lambda vectors, _: vectors[:, 39],
+    ],
+)
+def test_a_model_that_reads_its_padding_keeps_it(pool):
+    assert not runs_by_length(Reader(pool), Batch(texts()))
