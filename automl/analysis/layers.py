@@ -18,6 +18,7 @@ from automl.models.constants import constant_modules
 from automl.models.edits import (
     Edit,
     Factorise,
+    Merge,
     Remove,
     Resize,
     edits_of,
@@ -297,9 +298,9 @@ def layers_of(model: nn.Module, original_layers: Sequence[Layer]) -> Sequence[La
 def layers_after(edit: Edit, layers: Sequence[Layer]) -> list[Layer]:
     """The list as one edit leaves it. An edit that it already shows changes nothing.
 
-    Positions stay those of the input size at which the layers were found.
+    Positions stay those of the input size and the tokens with which the layers were found.
     """
-    if isinstance(edit, Resize):
+    if isinstance(edit, Resize | Merge):
         return list(layers)
     if isinstance(edit, Factorise):
         return [part for layer in layers for part in _after_factorising(edit, layer)]

@@ -6,7 +6,9 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_v
 
 from automl.config.section import Auto, Fraction, Section
 
-MethodName = Literal["channels", "depth", "resolution", "rank", "sparsity", "bits", "codebook"]
+MethodName = Literal[
+    "channels", "depth", "resolution", "tokens", "rank", "sparsity", "bits", "codebook"
+]
 
 
 class ShareBounds(Section):

@@ -17,7 +17,7 @@ from automl.config.methods import (
 )
 from automl.config.section import Auto, Fraction, Section, number
 from automl.config.sparsity import SparsitySettings
-from automl.config.structure import DepthSettings, ResolutionSettings
+from automl.config.structure import DepthSettings, ResolutionSettings, TokensSettings
 from automl.config.sweep import SweepSettings
 from automl.config.task import TaskSettings
 from automl.config.training import FinetuneSettings
@@ -162,6 +162,7 @@ class Job(Section):
     channels: ChannelSettings = ChannelSettings()
     depth: DepthSettings = DepthSettings()
     resolution: ResolutionSettings = ResolutionSettings()
+    tokens: TokensSettings = TokensSettings()
     rank: RankSettings = RankSettings()
     sparsity: SparsitySettings = SparsitySettings()
     bits: BitsSettings = BitsSettings()

@@ -1,4 +1,4 @@
-"""The `depth` and `resolution` sections."""
+"""The `depth`, `resolution` and `tokens` sections."""
 
 from typing import Annotated, Literal
 
@@ -22,3 +22,11 @@ class ResolutionSettings(Section):
     multiple: PositiveInt | Auto = "auto"
     size: PositiveInt | None = None
     crop: bool | Auto = "auto"
+
+
+class TokensSettings(Section):
+    """`tokens`: the shares of the tokens on offer, and what becomes of the others."""
+
+    min: Fraction = 0.04
+    merge: bool | Auto = "auto"
+    pins: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)

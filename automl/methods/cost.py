@@ -116,6 +116,9 @@ class Plan:
     module_bytes: Amounts
     """For each module, all that it stores beside a layer's weight."""
     module_stays: NDArray[np.bool_]
+    merges: NDArray[np.bool_]
+    """Whether the layer is the first of a block that merges tokens."""
+    merge_flops: float = 0.0
     density: Amounts | float = 1.0
     """For each of `weights`, the share that is not masked."""
     encoding_bytes: float = 0.0
@@ -171,7 +174,8 @@ class Plan:
     @property
     def other_flops(self) -> float:
         """Matrix products that are no layer's, such as attention's."""
-        return max(float((self.module_flops * self.module_flop_scales) @ self.module_stays), 0.0)
+        flops = float((self.module_flops * self.module_flop_scales) @ self.module_stays)
+        return max(flops, 0.0) + self.merge_flops
 
     @property
     def other_params(self) -> float:
@@ -243,6 +247,7 @@ class CostModel:
             module_params=params,
             module_bytes=stored,
             module_stays=np.ones(len(modules), dtype=bool),
+            merges=np.zeros(len(layers), dtype=bool),
         )
         widths = {
             each.target: each.weight_bits for each in attachments_of(model) if each.weight_bits

@@ -59,6 +59,8 @@ class Slot:
     """Whether its value is a rank, of which a layer that lost channels needs less."""
     is_repaired: bool = True
     """Whether sequential repair has later layers make up for its error."""
+    chain: str | None = None
+    """Names slots whose values also hold for the later ones, until one has a lower value."""
 
 
 def leaders_of(slots: Sequence[Slot]) -> list[int]:

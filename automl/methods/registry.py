@@ -20,6 +20,7 @@ from automl.methods.rank.method import Rank
 from automl.methods.resolution.method import Resolution
 from automl.methods.space import Space
 from automl.methods.sparsity.method import Sparsity
+from automl.methods.tokens.method import Tokens
 from automl.models.attachments import Attachment
 from automl.task.task import Task
 
@@ -34,6 +35,7 @@ METHODS: tuple[type[Method], ...] = (
     Resolution,
     SelectingChannels,
     Depth,
+    Tokens,
     Rank,
     Sparsity,
     Bits,

@@ -1,4 +1,4 @@
-"""Structural edits: changes to which modules a model has, or to its input size, as plain data.
+"""Structural edits: changes to a model's modules, its input size or its tokens, as plain data.
 
 `apply_edit` makes an edit and records it on the model. A weights file stores the record, and
 `replay_edits` gives a model the same structure before the weights load. The kinds of edit are a
@@ -9,7 +9,7 @@ import inspect
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
@@ -19,6 +19,7 @@ from torch.nn import functional
 from automl.errors import InputError, did_you_mean
 from automl.models.attachments import attachments_of
 from automl.models.cloning import named_tensors, share_model, unique_state
+from automl.models.merging import WHOLE, MergingForward, Rule
 from automl.models.resizing import replace_tensors, reset_sizes
 
 _ATTRIBUTE = "_automl_edits"
@@ -90,8 +91,37 @@ class Resize(_Edit):
         return functional.interpolate(images, sizes, mode="bilinear")
 
 
-Edit = Factorise | Remove | Resize
-_KINDS: dict[str, type[Edit]] = {"factorise": Factorise, "remove": Remove, "resize": Resize}
+class Merge(_Edit):
+    """Has a run of transformer blocks merge their tokens. `Rule` explains the settings."""
+
+    kind: Literal["merge"] = "merge"
+    target: Literal[""] = ""
+    shares: dict[str, Annotated[int, Field(ge=0, le=WHOLE)]] = Field(min_length=1)
+    """Each block in order, with the percentage of the original tokens left after its attention.
+
+    At 100 it merges none, and at 0 it keeps only the leading ones.
+    """
+    leading: int = Field(ge=0)
+    by_first: bool
+    drops: bool = False
+    restores: bool
+
+    @model_validator(mode="after")
+    def _only_falls(self) -> Self:
+        *earlier, last = [each for each in self.shares.values() if each < WHOLE] or [WHOLE]
+        if any(map(operator.le, earlier, (*earlier[1:], last))):
+            raise ValueError("the shares do not fall")
+        if last == 0 and (self.restores or not self.leading):
+            raise ValueError("it would leave none of the tokens that are read")
+        return self
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.leading, self.by_first, self.drops, self.restores)
+
+
+Edit = Factorise | Remove | Resize | Merge
+_KINDS: dict[str, type[Edit]] = {e.model_fields["kind"].default: e for e in get_args(Edit)}
 
 
 class Factorised(nn.Module):
@@ -353,8 +383,10 @@ def _geometries(layer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _make_blank(model: nn.Module, edit: Edit) -> None:
     """Makes the edit, and leaves any new weights to be loaded."""
-    if isinstance(edit, Resize):
-        if _resize_images not in model._forward_pre_hooks.values():
+    if isinstance(edit, Resize | Merge):
+        if isinstance(edit, Merge):
+            _merge_tokens(model, edit)
+        elif _resize_images not in model._forward_pre_hooks.values():
             model.register_forward_pre_hook(_resize_images, with_kwargs=True)
         vars(model).setdefault(_ATTRIBUTE, []).append(_Applied(edit, None))
         return
@@ -364,6 +396,17 @@ def _make_blank(model: nn.Module, edit: Edit) -> None:
     _replace(
         model, edit, Removed(edit, old) if isinstance(edit, Remove) else _blank_factors(old, 1)
     )
+
+
+def _merge_tokens(model: nn.Module, edit: Merge) -> None:
+    modules = dict(model.named_modules())
+    for name in edit.shares:
+        if name not in modules or "forward" in vars(modules[name]):
+            reason = "it does so already" if name in modules else "the model has no such module"
+            raise InputError(f"Cannot merge tokens in {name}: {reason}.")
+    for number, (name, share) in enumerate(edit.shares.items(), 1):
+        ends = {"is_first": number == 1, "is_last": number == len(edit.shares)}
+        vars(modules[name])["forward"] = MergingForward(modules[name], edit.rule, share, **ends)
 
 
 def _resize_images(model: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -390,6 +433,8 @@ def _replace(model: nn.Module, edit: Edit, new: nn.Module) -> None:
 
 def _undo_last(model: nn.Module) -> None:
     edit, old = vars(model)[_ATTRIBUTE].pop()
+    for name in edit.shares if isinstance(edit, Merge) else ():
+        del vars(model.get_submodule(name))["forward"]
     if old is None:
         return
     device = next(model.parameters(), torch.empty(0)).device

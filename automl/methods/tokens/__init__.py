@@ -1,0 +1,1 @@
+"""Token merging: each block of a transformer encoder keeps a share of the tokens."""

@@ -1,0 +1,44 @@
+"""A model that merges tokens, in the formats that hold it and those that do not."""
+
+import onnx
+import pytest
+import torch
+from building import build, evaluator_of
+from token_models import bert, embedder, pictures, text_batch, texts, vit
+
+from automl.config.schema import ExportSettings
+from automl.data.batch import run_model, tensors_in
+from automl.export.format import ExportSource
+from automl.export.registry import format_named
+
+pytestmark = pytest.mark.slow
+
+TEXTS = [text_batch(*sizes) for sizes in ((1, 2), (1, 3), (5, 9), (3, 40))]
+IMAGES = [pictures(count).tensors[0] for count in (1, 5)]
+
+
+def written(folder, name, model, data, **settings):
+    evaluator = evaluator_of(model, data, compress=["tokens"], tokens={"merge": True})
+    workload = evaluator.workload
+    built = build(evaluator, [85, 40, workload.space.slots[-1].values[0]])[0]
+    source = ExportSource(built, [], workload.example, ExportSettings(**settings))
+    format_named(name).write(source, folder)
+    return built, format_named(name).open(folder, torch.device("cpu"), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "data", "others"),
+    [
+        ("onnx", vit, pictures, IMAGES),
+        ("onnx", embedder, texts, TEXTS),
+        ("pt2", bert, texts, TEXTS),
+    ],
+)
+def test_a_file_takes_any_batch_and_length(tmp_path, name, model, data, others):
+    built, run = written(tmp_path, name, model(), data())
+    for inputs in others:
+        with torch.no_grad():
+            expected = tensors_in(run_model(built, inputs))
+        torch.testing.assert_close(tensors_in(run(inputs)), expected, atol=1e-4, rtol=1e-4)
+    if name == "onnx":
+        assert {node.domain for node in onnx.load(tmp_path / "model.onnx").graph.node} == {""}

@@ -1,0 +1,170 @@
+"""Token merging: where it is offered, what it costs, and the models that it gives."""
+
+import numpy as np
+import pytest
+import torch
+from building import build, evaluator_of, space_of
+from token_models import PICTURE, bert, embedder, of_transformers, pictures, text_batch, texts, vit
+from torch.utils.data import TensorDataset
+
+from automl.analysis.counting import count_flops
+from automl.data.batch import run_model, tensors_in
+from automl.errors import InputError
+from automl.export.weights_file import dump_weights, restore_weights
+from automl.models.cloning import clone_model
+from automl.models.edits import Merge, apply_edit, edits_of, parse_edits
+
+
+def merged(model, shares, **rule):
+    names = [name for name, _ in model.named_modules() if name.split(".")[-1].isdigit()]
+    rule = {"leading": 1, "by_first": True, "restores": False} | rule
+    apply_edit(model := clone_model(model), Merge(shares=dict(zip(names, shares, strict=True)), **rule))
+    return model
+
+
+def edit_of(model, data, **tokens):
+    evaluator = evaluator_of(model, data, compress=["tokens"], tokens=tokens)
+    slots = evaluator.workload.space.slots
+    assert [slot.frozen for slot in slots] == [None] * 3
+    [edit] = edits_of(build(evaluator, [70, 40, slots[-1].values[0]])[0])
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "leading", "restores"),
+    [
+        (vit, pictures, 1, False),
+        (lambda: vit("deit_tiny_distilled_patch16_224"), pictures, 2, False),
+        (lambda: vit(class_token=False, global_pool="avg"), pictures, 0, True),
+        (
+            lambda: of_transformers("ViTForImageClassification", "ViTConfig", **PICTURE),
+            pictures,
+            1,
+            False,
+        ),
+        (
+            lambda: of_transformers("CLIPVisionModelWithProjection", "CLIPVisionConfig", **PICTURE),
+            pictures,
+            1,
+            True,
+        ),
+        (
+            lambda: of_transformers(
+                "Dinov2WithRegistersForImageClassification", "Dinov2WithRegistersConfig", **PICTURE
+            ),
+            pictures,
+            5,
+            True,
+        ),
+        (bert, texts, 1, False),
+        (embedder, texts, 1, True),
+    ],
+)
+def test_the_tokens_that_stay_and_those_that_are_read_are_found(model, data, leading, restores):
+    edit = edit_of(model(), data())
+    assert (edit.leading, edit.restores) == (leading, restores)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "reason"),
+    [
+        (
+            lambda: vit("beit_base_patch16_224"),
+            pictures,
+            "a bias that depends on the tokens' places",
+        ),
+        (lambda: vit("eva02_tiny_patch14_224"), pictures, "fails with fewer tokens"),
+        (
+            lambda: of_transformers("LlamaForCausalLM", "LlamaConfig", vocab_size=50),
+            texts,
+            "causal",
+        ),
+    ],
+)
+def test_a_model_whose_blocks_know_the_tokens_places_is_left_alone(model, data, reason):
+    space = space_of(model(), data(), compress=["tokens"])[0]
+    assert [slot.values.tolist() for slot in space.slots] == [[100]] * 3
+    with pytest.raises(InputError, match=f"cannot merge tokens, as .*{reason}"):
+        space.method("tokens").from_ratio(space.slots[0], 0.5)
+
+
+def test_the_proof_catches_a_block_that_mixes_tokens_beside_its_attention():
+    model = vit()
+    model.blocks[2].norm1.register_forward_hook(lambda _, __, x: x + x.mean(1, keepdim=True))
+    slot = space_of(model, pictures(), compress=["tokens"])[0].slots[0]
+    assert "depend on the tokens' places" in slot.frozen
+
+
+@pytest.mark.parametrize("drops", [False, True])
+@pytest.mark.parametrize("model", [bert, embedder])
+@torch.no_grad()
+def test_a_text_gives_the_same_alone_and_among_longer_ones(model, drops):
+    is_pooled, original, batch = model is embedder, model(), text_batch(24, 19)
+    model = merged(original, [85, 80, 35], by_first=not is_pooled, restores=is_pooled, drops=drops)
+    [together] = tensors_in(model(**batch))
+    for row, length in enumerate(batch["attention_mask"].sum(1)):
+        [alone] = tensors_in(model(input_ids=batch["input_ids"][row : row + 1, :length]))
+        torch.testing.assert_close(alone[0], together[row], atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(together, tensors_in(original(**batch))[0], atol=1e-2)
+
+
+@torch.no_grad()
+def test_equal_tokens_find_each_other_and_come_back_to_their_places():
+    model = vit(class_token=False, global_pool="avg", pos_embed="none")
+    kinds = torch.randn(2, 3, 4, 4)[torch.randperm(36) % 2]
+    image = kinds.view(6, 6, 3, 4, 4).permute(2, 0, 3, 1, 4).reshape(1, 3, 24, 24)
+    shorter = merged(model, [80, 100, 70], leading=0, by_first=False, restores=True)
+    actual, expected = (each.forward_features(image) for each in (shorter, model))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_costs_are_exact_beside_the_other_methods():
+    methods = ["channels", "depth", "tokens", "rank", "bits"]
+    evaluator = evaluator_of(vit(), pictures(), compress=methods, tokens={"merge": True})
+    space, random = evaluator.workload.space, np.random.default_rng(0)
+    for repair in ("none", "cached", "sequential") * 2:
+        values = [random.choice(slot.values) for slot in space.slots]
+        built = build(evaluator, values, repair)[0]
+        assert space.cost(values)["flops"] == count_flops(built, evaluator.workload.example)
+
+
+def test_calibration_merges_where_tokens_repeat_unless_the_job_says_to_drop():
+    tiled = TensorDataset(pictures().tensors[0][..., :4, :8].repeat(1, 1, 6, 3))
+    assert not edit_of(vit(pos_embed="none"), tiled).drops
+    assert edit_of(vit(pos_embed="none"), tiled, merge=False).drops
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs"), [(vit, pictures(4).tensors[0]), (bert, text_batch(4))]
+)
+def test_it_trains_in_bfloat16(model, inputs):
+    model = merged(model(), [70, 40, 0]).train()
+    with torch.autocast("cpu", torch.bfloat16):
+        [outputs] = tensors_in(run_model(model, inputs))
+    outputs.float().square().sum().backward()
+    assert all(each.grad.isfinite().all() for each in model.parameters())
+    assert next(model.parameters()).grad.any()
+
+
+@torch.no_grad()
+def test_it_is_stored_and_can_be_undone():
+    original, images = vit(), pictures(4).tensors[0]
+    model = merged(original, [70, 40, 0])
+    restore_weights(loaded := clone_model(original), dump_weights(model))
+    assert torch.equal(loaded(images), model(images))
+    assert not torch.allclose(loaded(images), original(images))
+    assert (
+        "earlier compression" in space_of(model, pictures(), compress=["tokens"])[0].slots[0].frozen
+    )
+    restore_weights(loaded, dump_weights(original))
+    assert torch.equal(loaded(images), original(images))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"shares": {"a": 40, "b": 70}}, "do not fall"), ({"restores": True}, "leave none")],
+)
+def test_a_damaged_edit_is_refused(changes, cause):
+    edit = Merge(shares={"a": 40, "b": 0}, leading=1, by_first=True, restores=False)
+    with pytest.raises(InputError, match=cause):
+        parse_edits([edit.model_dump() | changes])

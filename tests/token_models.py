@@ -1,0 +1,60 @@
+"""Tiny transformer encoders of several libraries, with data for them."""
+
+import timm
+import torch
+import transformers
+from building import noise
+from torch.utils.data import StackDataset
+
+from automl.models.pooling import with_pooling
+from automl.runs.model_card import PoolingCard
+
+SIZES = {
+    "hidden_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+    "initializer_range": 0.2,
+}
+PICTURE = {"image_size": 24, "patch_size": 4}
+
+
+def vit(name="vit_tiny_patch16_224", **options):
+    torch.manual_seed(0)
+    sizes = {"img_size": 24, "patch_size": 4, "embed_dim": 32, "depth": 3, "num_heads": 2}
+    model = timm.create_model(name, num_classes=5, **sizes | options).eval()
+    for weight in (each for each in model.parameters() if each.ndim > 1):
+        torch.nn.init.normal_(weight, std=0.2)
+    return model
+
+
+def of_transformers(name, config, **options):
+    torch.manual_seed(0)
+    return getattr(transformers, name)(getattr(transformers, config)(**SIZES | options)).eval()
+
+
+def bert(name="BertForSequenceClassification"):
+    return of_transformers(name, "BertConfig", vocab_size=50)
+
+
+def embedder():
+    return with_pooling(bert("BertModel"), PoolingCard(modes=("mean",)))
+
+
+def pictures(count=64):
+    return noise(3, 24, 24, count=count)
+
+
+def text_batch(count, length=16, seed=0):
+    """Each starts with the same token, and the first fills the batch."""
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(1, length + 1, (count, 1), generator=generator)
+    lengths[0] = length
+    mask = (torch.arange(length) < lengths).long()
+    ids = torch.randint(2, 50, (count, length), generator=generator) * mask
+    ids[:, 0] = 1
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def texts(count=64):
+    return StackDataset(**text_batch(count))
