@@ -5,7 +5,8 @@ inside a layer change each other's:
 
 - a layer that is removed has no error of its own, whatever its other slots say;
 - a layer that lost channels has a lower rank to begin with, so the same factors lose less of it,
-  and nothing once they would no longer be cheaper and it stays whole.
+  and nothing once they would no longer be cheaper and it stays whole;
+- a slot in a chain adds only what it takes beyond the slots before it.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from automl.methods.budgeted import BudgetedSpace
 from automl.methods.cost import Amounts, Plan
+from automl.searching.chains import chains_of, stretches
 
 Curve = NDArray[np.float64]
 """One number for each level of a slot."""
@@ -41,6 +43,8 @@ class ErrorModel:
         self.is_sum = len({slot.method for slot in space.space.slots}) == 1 or not any(
             slot.removes or slot.factorises for slot in space.space.slots
         )
+        self._chained = [number for chain in chains_of(space.slots) for number in chain]
+        self.is_sum &= not self._chained
         """Whether no slot changes another's error."""
         rows = {layer.name: row for row, layer in enumerate(space.space.layers)}
         self._layers = np.zeros((len(space.slots), len(rows)))
@@ -69,7 +73,10 @@ class ErrorModel:
                 parts[number] = 0.0
             elif narrowing[row] < 1:
                 parts[number] = self._narrowed(number, plan.ranks[row], narrowing[row])
-        return np.asarray(parts * (1 - self._layers @ plan.removed))
+        stays = 1 - self._layers @ plan.removed
+        live = {number: levels[number] for number in self._chained if stays[number] > 0.5}
+        parts[list(live)] = list(stretches(self._space.slots, self.curves, live).values())
+        return np.asarray(parts * stays)
 
     def around(self, levels: Sequence[int], slot: int) -> Curve:
         """`total` at each level of one slot, with the others as in `levels`."""

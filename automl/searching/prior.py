@@ -7,6 +7,7 @@ import numpy as np
 from automl.envs.budget import spend
 from automl.envs.protocol import Levels
 from automl.methods.budgeted import BudgetedSpace
+from automl.searching.chains import chains_of, cheapest_levels
 from automl.searching.error_model import Curve, ErrorModel, sampled_levels
 
 _LINEARISATIONS = 4
@@ -26,13 +27,13 @@ def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
         _halfway(*(_costs_around(space, e) for e in (best, space.highest))),
     )
     for left in reversed(range(_LINEARISATIONS)):
-        current = _knapsack(errors, costs, lambda levels: space.budget_fraction(levels) <= 1.0)
+        current = _knapsack(space, errors, costs, lambda each: space.budget_fraction(each) <= 1.0)
         current = spend(space, _upgraded(space, current, errors, costs))
         best = min(best, current, key=model.total)
         if left:
             costs = _halfway(costs, _costs_around(space, current))
         if left and not model.is_sum:
-            errors = _halfway(errors, [model.around(current, n) for n in range(len(curves))])
+            errors = _halfway(errors, _errors_around(space, model, current))
     return best
 
 
@@ -42,13 +43,13 @@ def cheapest_policy(space: BudgetedSpace, curves: Sequence[Curve], error: float)
     errors, costs, found = list(curves), _costs_around(space, current), [current]
     for left in reversed(range(_LINEARISATIONS)):
         current = _knapsack(
-            errors, costs, lambda levels: model.total(levels) <= error, at_most=True
+            space, errors, costs, lambda levels: model.total(levels) <= error, at_most=True
         )
         found.append(current)
         if left:
             costs = _halfway(costs, _costs_around(space, current))
         if left and not model.is_sum:
-            errors = _halfway(errors, [model.around(current, n) for n in range(len(curves))])
+            errors = _halfway(errors, _errors_around(space, model, current))
     return min(found, key=space.budget_fraction)
 
 
@@ -56,10 +57,18 @@ def _halfway(old: Sequence[Curve], new: Sequence[Curve]) -> list[Curve]:
     return [(before + after) / 2 for before, after in zip(old, new, strict=True)]
 
 
-def _costs_around(space: BudgetedSpace, levels: Levels) -> list[Curve]:
-    costs = []
+def _errors_around(space: BudgetedSpace, model: ErrorModel, levels: Levels) -> list[Curve]:
+    pairs = enumerate(zip(space.slots, model.curves, strict=True))
+    return [curve if slot.chain else model.around(levels, n) for n, (slot, curve) in pairs]
+
+
+def _costs_around(space: BudgetedSpace, around: Levels) -> list[Curve]:
+    """A slot in a chain is costed alone, as its errors are."""
+    costs, slots = [], zip(space.slots, around, space.highest, strict=True)
+    unchained = tuple(highest if slot.chain else level for slot, level, highest in slots)
     for index, positions in enumerate(space.positions):
         tried = sampled_levels(len(positions))
+        levels = unchained if space.slots[index].chain else around
         fractions = [
             space.budget_fraction((*levels[:index], level, *levels[index + 1 :])) for level in tried
         ]
@@ -89,6 +98,7 @@ def _upgraded(
 
 
 def _knapsack(
+    space: BudgetedSpace,
     curves: Sequence[Curve],
     costs: Sequence[Curve],
     passes: Callable[[Levels], bool],
@@ -101,8 +111,12 @@ def _knapsack(
     """
 
     def choices(log_price: float) -> Levels:
-        pairs = zip(curves, costs, strict=True)
-        return tuple(int((curve + np.exp(log_price) * cost).argmin()) for curve, cost in pairs)
+        pairs, price = zip(curves, costs, strict=True), np.exp(log_price)
+        levels = np.array([(curve + price * cost).argmin() for curve, cost in pairs], dtype=int)
+        for chain in chains_of(space.slots):
+            slots, errors = [space.slots[n] for n in chain], [curves[n] for n in chain]
+            levels[chain] = cheapest_levels(slots, errors, [costs[n] for n in chain], price)
+        return tuple(levels.tolist())
 
     safe, bold = (-_LOG_PRICE, _LOG_PRICE) if at_most else (_LOG_PRICE, -_LOG_PRICE)
     found = tuple(len(curve) - 1 if at_most else 0 for curve in curves)

@@ -24,6 +24,7 @@ from automl.methods.method import Slot
 from automl.methods.space import Space
 from automl.models.tensors import views_of
 from automl.runs.work_results import Scores
+from automl.searching.chains import chains_of, stretches
 from automl.searching.context import RunContext
 from automl.searching.error_model import Curve
 from automl.searching.stages import CALIBRATING, PROBING
@@ -78,10 +79,14 @@ class Sensitivity:
         return sensitivity_curves(self._slots, self._estimates, self._measured)
 
     def survey(self) -> None:
-        """Probes all slots halfway down, those that play one part in repeated blocks together."""
+        """Probes all slots halfway down, those that play one part in repeated blocks together.
+
+        A chain is left out, as its first slot would hide the others.
+        """
         halfway = {
             index: min(nearest_level(slot.positions, 0.5), len(slot.values) - 2)
             for index, slot in enumerate(self._slots)
+            if not slot.chain
         }
         probes = []
         for group in _alike(self._slots, halfway):
@@ -102,8 +107,10 @@ class Sensitivity:
             if self._slots[index].values[level] != self._slots[index].full
             and not self._is_known(index, level)
         }
-        is_few = len(wanted) * self._samples <= _PROBED_PASSES * self._calibration
-        groups = [[index] for index in wanted] if is_few else _alike(self._slots, wanted)
+        free = [index for index in wanted if not self._slots[index].chain]
+        is_few = len(free) * self._samples <= _PROBED_PASSES * self._calibration
+        groups = chains_of(self._slots, wanted)
+        groups += [[index] for index in free] if is_few else _alike(self._slots, free)
         probes = [Probe(tuple(g), tuple(wanted[index] for index in g)) for g in groups]
         done = self._run(probes)
         for probe in probes[:done]:
@@ -180,7 +187,7 @@ def sensitivity_curves(
     factors = defaultdict[str, list[float]](list)
     for probe, divergence in measured.items():
         members = list(zip(*probe, strict=True))
-        total = sum(estimates[index][level] for index, level in members)
+        total = sum(stretches(slots, estimates, dict(members)).values())
         for index, level in members:
             found[index][level] = divergence and divergence * (estimates[index][level] / total)
         if divergence and divergence > 0:  # Rounding may leave a harmless probe below zero.
