@@ -58,7 +58,7 @@ class LatencyModel:
     def __call__(self, plan: Plan) -> float:
         if self._lacks_float and (plan.bits == self._whole_bits).all():
             return self._original_ms
-        return max(float(self._terms(plan) @ self._factors), 1e-6)
+        return max(float(self._terms(plan) @ self._factors), 1e-6) + self._steps.merges_ms(plan)
 
     def _terms(self, plan: Plan) -> Amounts:
         """What was measured, and counts of what only a whole model has.
@@ -155,6 +155,14 @@ class _Steps:
         self._sources = np.array([rows.get(each.source or "", -1) for each in links], dtype=int)
         self._readers = np.array([rows[each.reader] for each in links], dtype=int)
         self._link_ms = np.array([each.ms for each in links], dtype=float)
+        self._merge_rows = np.array([rows[each.layer] for each in table.merges], dtype=int)
+        self._merge_ms = np.array([each.ms for each in table.merges]).reshape(-1, 2).T
+
+    def merges_ms(self, plan: Plan) -> float:
+        """No stand-in merges tokens, so this is added to what is fitted."""
+        fixed, whole = self._merge_ms
+        shares = self._shares(plan, self._merge_rows)[1]
+        return float((fixed + whole * shares) @ plan.merges[self._merge_rows])
 
     def operations_ms(self, plan: Plan) -> Amounts:
         widths, shares = self._shares(plan, self.rows)

@@ -19,6 +19,8 @@ Kernel = Literal["float", "blocks", "static", "dynamic"]
 """Float; integer weights in blocks; and int8 with fixed ranges, or with each call's own."""
 
 _COPIES, _COPIED_WEIGHTS, _COPIED_WORK, _COPIED_VALUES = 4, 2**20, 2**25, 2**17
+_MERGE_STEPS, _MERGE_PASSES = 48, 12
+"""As in an exported merge. Texts of several lengths take twice the steps."""
 
 
 class Op(NamedTuple):
@@ -255,6 +257,18 @@ def conversion_probe(shape: Shape, batch_size: int) -> Probe:
     builder = _Builder(batch_size)
     builder.rounded(builder.fitted(None, shape))
     return builder.probe()
+
+
+def merge_probes(shape: Shape, batch_size: int, *, is_padded: bool) -> tuple[Probe, Probe]:
+    """A merge of tokens, in two parts: its many small steps, and its passes over the tokens."""
+    small, large = _Builder(1), _Builder(batch_size)
+    value = small.fitted(None, (1, 1))
+    for _ in range(_MERGE_STEPS * (1 + is_padded)):
+        value = small.add(Op("copy", (value,), (1, 1)))
+    value = large.fitted(None, shape)
+    for _ in range(_MERGE_PASSES):
+        value = large.add(Op("copy", (value,), shape))
+    return small.probe(), large.probe()
 
 
 def stand_in(

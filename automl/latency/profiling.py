@@ -26,6 +26,7 @@ from automl.latency.probes import (
     Probe,
     conversion_probe,
     layer_probe,
+    merge_probes,
     operation_probe,
     stand_in,
 )
@@ -120,6 +121,7 @@ def plan_profile(job: Job, task: Task, space: Space) -> Profile:
         "layers": dict(planner.layers()),
         "operations": list(planner.operations()),
         "links": list(planner.links()),
+        "merges": list(planner.merges()),
         "models": [
             {"values": values, "ms": planner.named(planner.stand_in(values))}
             for values in dict.fromkeys(_reference_policies(space, job.latency.batch_size))
@@ -140,6 +142,7 @@ class Planner:
         self._is_onnx, typical = job.latency.runtime == "onnxruntime", task.typical_input(job)
         nodes = sketch_of(task.model, space.layers, self._whole, task.example, typical)
         self._nodes = without_folded_norms(nodes, space.layers) if self._is_onnx else nodes
+        self._is_padded = isinstance(typical.inputs, Mapping) and "attention_mask" in typical.inputs
         self.probes: dict[str, Probe] = {}
         self._layer_probe = cache(self._name_layer_probe)
 
@@ -189,6 +192,17 @@ class Planner:
                     "reader": layers[node.row].name,
                     "ms": self.named(conversion_probe(node.shape, self._batch_size)),
                 }
+
+    def merges(self) -> Iterator[dict[str, Any]]:
+        """Each block that may merge tokens, by its first layer."""
+        space, may_merge = self._space, self._whole.merges.copy()
+        for index, slot in enumerate(space.slots):
+            if slot.chain:
+                may_merge |= space.plan(alone(space, index, slot.values[0])).merges
+        for node in self._nodes:
+            if node.kind == "layer" and may_merge[node.row]:
+                probes = merge_probes(node.shape, self._batch_size, is_padded=self._is_padded)
+                yield {"layer": space.layers[node.row].name, "ms": list(map(self.named, probes))}
 
     def _kernel(self, row: int, precision: Precision) -> Kernel:
         """Without a kernel of their own, integer weights are widened when the file is loaded."""

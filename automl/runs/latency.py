@@ -73,6 +73,15 @@ class OperationTime(Part):
     ms: Milliseconds
 
 
+class MergeTime(Part):
+    """The latency of merging tokens in one block."""
+
+    layer: str
+    """The block's first."""
+    ms: tuple[Milliseconds, Milliseconds]
+    """A fixed part, and one in proportion to the tokens, at the original's number of them."""
+
+
 class LinkTime(Part):
     """The latency of taking what one layer hands to the next to int8 and back."""
 
@@ -105,6 +114,7 @@ class LatencyTable(Record):
     """A layer that may be factorised also has NAME.first and NAME.second."""
     operations: tuple[OperationTime, ...]
     links: tuple[LinkTime, ...]
+    merges: tuple[MergeTime, ...] = ()
     models: Annotated[tuple[ModelTime, ...], Field(min_length=1)]
     """The original first. They account for what the parts do to each other."""
     terms: tuple[str, ...]

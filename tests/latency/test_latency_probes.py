@@ -11,6 +11,7 @@ import pytest
 import torch
 from building import build, evaluator_of, noise, space_of
 from tiny_hf import save_classifier
+from token_models import pictures, vit
 from torch import nn
 from torch.nn import functional
 
@@ -275,3 +276,14 @@ def test_equal_blocks_share_their_probes_and_a_machine_times_each_once(tmp_path,
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # No folder can be made there.
     measured()
     assert [bool(count) for count in counts] == [True, False, True, True, True, True, False, True]
+
+
+def test_fewer_tokens_are_predicted_and_only_a_block_that_merges_pays_for_it():
+    space, task, job = space_of(vit(), pictures(), compress=["tokens"])
+    table = made_up_table(job, task, space).model_dump()
+    table["merges"] = [each | {"ms": (1, 10)} for each in table["merges"]]
+    predict = LatencyModel(LatencyTable.model_validate(table), space)
+    planner = Planner(job, task, space)
+    for values, merging in (([50, 80, 0], 11), ([100, 50, 100], 11), ([100, 100, 0], 0)):
+        expected = made_up_ms(planner.stand_in(values))
+        assert predict(space.plan(values)) - merging == pytest.approx(expected, rel=0.1)

@@ -26,7 +26,7 @@ from automl.methods.patterns import match_patterns
 from automl.methods.tokens import curves
 from automl.methods.tokens.proof import prove_stacks, with_padding
 from automl.methods.tokens.stacks import Block, Stack, find_stacks
-from automl.models.edits import Merge, apply_edit, edits_of
+from automl.models.edits import Merge, apply_edit
 from automl.models.merging import WHOLE, Rule
 from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
@@ -37,7 +37,7 @@ _READ_ONLY = 0
 """The value at which a last block goes on with only the tokens that the outputs read."""
 _MEASURED_TOKENS, _FEWEST_SAMPLES = 8192, 32
 _EDIT_BYTES, _BLOCK_BYTES = 160, 10
-_NO_STACK = "it has no transformer blocks that call torch's scaled_dot_product_attention"
+_NO_STACK = "no run of its blocks calls torch's scaled_dot_product_attention on the same tokens"
 
 
 class _Style(NamedTuple):
@@ -60,7 +60,8 @@ class Tokens(Method):
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         self._settings, self._objective, self._layers = job.tokens, task.objective, layers
-        self._stacks = _stacks_of(task, layers)
+        example = with_padding(briefly(task.model, task.example))
+        self._stacks = prove_stacks(task.model, example, find_stacks(task.model, layers, example))
         blocks = {b.name: (stack, b) for stack in self._stacks for b in stack.merging}
         self._reading = {s.merging[-1].name for s in self._stacks if not s.restores}
         pins = match_patterns("tokens.pins", self._settings.pins, dict.fromkeys(blocks, ()))
@@ -181,7 +182,7 @@ class Tokens(Method):
         stack = next(each for each in self._stacks if each.name == self._by_name[choice.slot].chain)
         if choice.kept and choice.kept not in self._styles(stack):
             raise InputError(
-                f'{choice.slot} cannot merge as its "kept" says. Remove that to have it chosen anew.'
+                f'{choice.slot} cannot merge as its "kept" says. Remove that to choose anew.'
             )
 
     def _require_share(self, slot: Slot, share: int) -> int:
@@ -201,16 +202,6 @@ class Tokens(Method):
 
     def from_ratio(self, slot: Slot, ratio: float) -> int:
         return self._require_share(slot, round(ratio * WHOLE))
-
-
-def _stacks_of(task: Task, layers: Sequence[Layer]) -> list[Stack]:
-    example = with_padding(briefly(task.model, task.example))
-    stacks = find_stacks(task.model, layers, example)
-    merged = {name for e in edits_of(task.model) if isinstance(e, Merge) for name in e.shares}
-    for index, stack in enumerate(stacks):
-        if any(block.name in merged for block in stack.blocks):
-            stacks[index] = replace(stack, frozen="an earlier compression has merged them")
-    return prove_stacks(task.model, example, stacks)
 
 
 def _edit(stack: Stack, shares: dict[str, int], style: _Style) -> Merge:

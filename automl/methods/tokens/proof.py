@@ -40,8 +40,8 @@ def prove_stacks(model: nn.Module, example: Batch, stacks: Sequence[Stack]) -> l
     """
     if all(each.frozen for each in stacks):
         return list(stacks)
-    model = randomised_copy(model)
-    remove_attachments(model)
+    remove_attachments(bare := share_model(model))
+    model = randomised_copy(bare)
     return [each if each.frozen else _proved(model, example, each) for each in stacks]
 
 

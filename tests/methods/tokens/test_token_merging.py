@@ -7,6 +7,7 @@ from building import build, evaluator_of, space_of
 from token_models import PICTURE, bert, embedder, of_transformers, pictures, text_batch, texts, vit
 from torch.utils.data import TensorDataset
 
+import automl
 from automl.analysis.counting import count_flops
 from automl.data.batch import run_model, tensors_in
 from automl.errors import InputError
@@ -18,7 +19,9 @@ from automl.models.edits import Merge, apply_edit, edits_of, parse_edits
 def merged(model, shares, **rule):
     names = [name for name, _ in model.named_modules() if name.split(".")[-1].isdigit()]
     rule = {"leading": 1, "by_first": True, "restores": False} | rule
-    apply_edit(model := clone_model(model), Merge(shares=dict(zip(names, shares, strict=True)), **rule))
+    apply_edit(
+        model := clone_model(model), Merge(shares=dict(zip(names, shares, strict=True)), **rule)
+    )
     return model
 
 
@@ -153,9 +156,7 @@ def test_it_is_stored_and_can_be_undone():
     restore_weights(loaded := clone_model(original), dump_weights(model))
     assert torch.equal(loaded(images), model(images))
     assert not torch.allclose(loaded(images), original(images))
-    assert (
-        "earlier compression" in space_of(model, pictures(), compress=["tokens"])[0].slots[0].frozen
-    )
+    assert not space_of(model, pictures(), compress=["tokens"])[0].slots
     restore_weights(loaded, dump_weights(original))
     assert torch.equal(loaded(images), original(images))
 
@@ -168,3 +169,18 @@ def test_a_damaged_edit_is_refused(changes, cause):
     edit = Merge(shares={"a": 40, "b": 0}, leading=1, by_first=True, restores=False)
     with pytest.raises(InputError, match=cause):
         parse_edits([edit.model_dump() | changes])
+
+
+@pytest.mark.slow
+def test_a_search_picks_it_and_its_ratios_give_the_same_model(tmp_path):
+    settings = {"export": {"formats": []}, "workers": {"count": 0}, "effort": "quick"}
+    data, budget = pictures(200), {"flops": 0.5}
+    assert "tokens, as" in automl.inspect(vit(), data, budget=budget, **settings)["auto"][0]
+    settings |= {"compress": ["depth", "tokens"], "budget": budget, "finetune": {"steps": 0}}
+    automl.search(vit(), data, out=tmp_path / "found", **settings)
+    automl.apply(
+        vit(), tmp_path / "found/ratios.txt", data=data, out=tmp_path / "again", **settings
+    )
+    found, again = (automl.load(tmp_path / each, vit()) for each in ("found", "again"))
+    assert isinstance(edits_of(found)[-1], Merge)
+    assert edits_of(found) == edits_of(again)
