@@ -2,6 +2,7 @@
 
 import pytest
 
+import automl
 from automl import memory
 
 
@@ -27,3 +28,16 @@ def test_caches_shrink_with_a_containers_limit(monkeypatch):
     monkeypatch.setattr(memory, "memory_budget", memory.memory_budget.__wrapped__)
     assert memory.memory_budget() == 96 * 2**20
     assert memory.cache_bytes("references") == 32 * 2**20
+
+
+@pytest.mark.slow
+def test_a_search_gives_the_same_bytes_with_no_room_for_any_cache(tiny_job, tmp_path, monkeypatch):
+    def weights(out):
+        settings = {"search": {"episodes": 3, "agent": "random"}, "finetune": {"steps": 2}}
+        settings |= {"compress": ["channels", "rank", "bits"], "export": {"formats": []}}
+        automl.search(tiny_job, out=out, progress=False, **settings)
+        return (out / "model" / "weights.safetensors").read_bytes()
+
+    usual = weights(tmp_path / "usual")
+    monkeypatch.setattr(memory, "memory_budget", lambda: 0)
+    assert weights(tmp_path / "none") == usual

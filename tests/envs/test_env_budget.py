@@ -91,7 +91,7 @@ def test_spend_gives_up_on_steps_that_no_exchange_can_pay_for():
     space = ChainSpace([2] * 40 + [64] * 200, weights=[1000] * 40 + [0.01] * 201)
     spent = spend(space, (0,) * 40 + (63,) * 200)
     assert 0.9 < space.budget_fraction(spent) < 0.995
-    assert space.cost_calls < 4000  # Each round of all pairs would take over 10,000.
+    assert space.cost_calls < 4000  # Trying every pair takes 6,900.
 
 
 def test_spend_keeps_the_shape_of_a_large_policy_in_few_cost_calls():
