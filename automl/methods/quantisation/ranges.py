@@ -31,6 +31,8 @@ class Emphasis(NamedTuple):
 
     harms: Tensor
     axis: int
+    is_gated: bool = False
+    """Whether the harms are means that include what a ReLU stops, so that the rest bear more."""
 
 
 @torch.no_grad()
@@ -52,11 +54,11 @@ def site_emphases(
         )
     emphases = {f"{name}:input": each for name, each in inputs.items()}
     for outlet in (each for each in outlets if each.layer in results):
-        harms, axis = results[outlet.layer]
+        harms, axis, _ = results[outlet.layer]
         for reader in outlet.feeds if outlet.is_shortcut else ():
             if reader in inputs and inputs[reader].harms.shape == harms.shape:
                 harms = harms + inputs[reader].harms
-        emphases[outlet.site.name] = Emphasis(harms, axis)
+        emphases[outlet.site.name] = Emphasis(harms, axis, is_gated=not outlet.is_shortcut)
         if outlet.pooled:
             emphases.setdefault(outlet.pooled.name, Emphasis(harms, axis))
     return emphases
@@ -113,7 +115,10 @@ def _histogram(
     if emphasis and len(emphasis.harms) == len(harms) and emphasis.harms.sum() > 0:
         harms = (emphasis.harms / emphasis.harms.mean()).float().cpu()
     # Exact zeros, which a ReLU makes in bulk, cost nothing on any grid.
-    weights = ((rows != 0) & (rows > site.floor)) * harms
+    is_live = (rows != 0) & (rows > site.floor)
+    if emphasis and emphasis.is_gated:
+        harms = harms * len(rows) / is_live.sum(0).clamp_min(1)
+    weights = is_live * harms
     return _binned(rows.flatten(), weights.flatten() / rows.numel(), low, high)
 
 

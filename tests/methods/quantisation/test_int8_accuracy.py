@@ -110,6 +110,18 @@ def test_a_range_serves_the_channels_that_matter():
     assert 255 * weighted < 12 < 200 < 255 * alike
 
 
+def test_a_channel_that_seldom_passes_its_relu_bears_all_its_harm_when_it_does():
+    values, site = torch.rand(64, 2, 16, 16), Site("", "input")
+    values[:, 1] = 0
+    values[:, 1, 0, 0] = 30
+    harms, model = torch.tensor([1, 1e-4]), nn.Identity()
+    everywhere, gated = (
+        measure_ranges(model, [site], Batch(values), {site.name: Emphasis(harms, 1, is_gated)})
+        for is_gated in (False, True)
+    )
+    assert 255 * everywhere[site.name][8, 0] < 10 < 25 < 255 * gated[site.name][8, 0]
+
+
 def test_no_levels_are_spent_below_where_hard_swish_is_zero():
     model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Hardswish(), nn.Conv2d(4, 4, 1), nn.Flatten())
     model[0].bias.data[0] = -100
