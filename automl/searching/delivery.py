@@ -56,9 +56,10 @@ def deliver(
     context.tracker.advance(len(testing))
     scored = {name: each for name, each in by_file.items() if each and each.score is not None}
     # A .pt2 file is the model's own graph. Others are checked against the model, where there is a
-    # sampling error to judge a difference by.
+    # sampling error to judge a difference by, and time: a file's own score stands either way.
     own: Scores | None = scored.get(Pt2.name)
-    if own is None and all(each.left_out for each in scored.values()):
+    is_checked = context.job.effort != "quick" and all(each.left_out for each in scored.values())
+    if own is None and (is_checked or not scored):
         own = pool.submit(ScoreOnTest(best)).result()
     own = own or Scores()
     test_scores[best] = next(iter(scored.values()), own)
