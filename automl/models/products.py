@@ -24,7 +24,7 @@ _USES_PER_COPY = 256
 def is_onednn_faster() -> bool:
     info, onednn = Path("/proc/cpuinfo"), torch.backends.mkldnn
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    has_both = torch.backends.mkl.is_available() and onednn.is_available() and onednn.enabled  # type: ignore[no-untyped-call]
+    has_both = torch.backends.mkl.is_available() and onednn.is_available() and onednn.enabled
     return bool(is_wide and has_both and info.exists() and "AuthenticAMD" in info.read_text())
 
 
@@ -34,17 +34,17 @@ def onednn_products() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings(action="ignore"):  # That they replace torch's own.
             for name, product in (("mm", _mm), ("bmm", _bmm), ("addmm", _addmm)):
                 kernel = partial(
                     _or_usual, product, torch.library.get_kernel(f"aten::{name}", "CPU")
                 )
-                library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)  # type: ignore[no-untyped-call]
+                library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
         yield
     finally:
-        library._destroy()  # type: ignore[no-untyped-call]
+        library._destroy()
 
 
 def _or_usual(
