@@ -42,6 +42,17 @@ def sketch_attention(editor: Editor) -> None:
             parts = [_split_early(editor, each, splits) for each in (queries, keys, values)]
             result = editor.add(SKETCH, *parts, mask, scale=scale * own * other)
             editor.replace(second.outputs[0], result)
+            for old, new in zip((queries, keys, values), parts, strict=True):
+                _share(editor, old, new)
+
+
+def _share(editor: Editor, old: Any, new: Any) -> None:
+    """Has what else reads queries or keys, as a merge of tokens does, take the same short way."""
+    if old is not new:
+        editor.replace(old, new)
+    for reader in new.consumers():
+        if reader.op_type == "Transpose" and (order := attribute(reader, "perm")):
+            editor.replace(reader.outputs[0], _transposed(editor, new, order))
 
 
 def _unscaled(value: Any) -> tuple[Any, float]:
@@ -162,12 +173,22 @@ def _fuse(editor: Editor, node: Any) -> bool:
     if not (is_alike and _has_heads(flat.outputs[0], [queries[axis] for axis in _HEADS_FIRST])):
         return False
     if mask is not None and sizes_of(mask)[2:] != [queries[2], keys[2]]:
-        return False
+        if sizes_of(mask)[2:] != [1, keys[2]]:
+            return False
+        mask = editor.add("Expand", mask, _column(editor, joined[0], queries[2]))
     inputs = joined if mask is None else [*joined, None, None, mask]
     options = {"num_heads": queries[1], "scale": attribute(node, "scale")}
     result = editor.add(f"{ORT_DOMAIN}::MultiHeadAttention", *inputs, **options)
     editor.replace(flat.outputs[0], result)
     return True
+
+
+def _column(editor: Editor, joined: Any, tokens: Any) -> Any:
+    """The shape [token, 1]."""
+    if isinstance(tokens, int):
+        return editor.constant([tokens, 1])
+    count = editor.add("Shape", joined, start=1, end=2)
+    return editor.add("Concat", count, editor.constant([1]), axis=0)
 
 
 def _before_heads(part: Any) -> Any:
