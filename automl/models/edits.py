@@ -20,6 +20,7 @@ from automl.errors import InputError, did_you_mean
 from automl.models.attachments import attachments_of
 from automl.models.cloning import named_tensors, share_model, unique_state
 from automl.models.merging import WHOLE, MergingForward, Rule
+from automl.models.patches import Patches
 from automl.models.resizing import replace_tensors, reset_sizes
 
 _ATTRIBUTE = "_automl_edits"
@@ -72,6 +73,8 @@ class Resize(_Edit):
     window: _Size
     """The part in the middle that is kept."""
     size: _Size
+    patches: Patches | None = Field(default=None, exclude_if=lambda patches: patches is None)
+    """For a vision transformer that takes only the size for which it has positions."""
 
     @model_validator(mode="after")
     def _only_shrinks(self) -> Self:
@@ -386,7 +389,9 @@ def _make_blank(model: nn.Module, edit: Edit) -> None:
     if isinstance(edit, Resize | Merge):
         if isinstance(edit, Merge):
             _merge_tokens(model, edit)
-        elif _resize_images not in model._forward_pre_hooks.values():
+        elif edit.patches:
+            edit.patches.regrid(model, _inner_size(model, edit), edit.size)
+        if isinstance(edit, Resize) and _resize_images not in model._forward_pre_hooks.values():
             model.register_forward_pre_hook(_resize_images, with_kwargs=True)
         vars(model).setdefault(_ATTRIBUTE, []).append(_Applied(edit, None))
         return
@@ -396,6 +401,11 @@ def _make_blank(model: nn.Module, edit: Edit) -> None:
     _replace(
         model, edit, Removed(edit, old) if isinstance(edit, Remove) else _blank_factors(old, 1)
     )
+
+
+def _inner_size(model: nn.Module, edit: Resize) -> list[int]:
+    """The size at which the model reads its images without this edit."""
+    return earlier.size if (earlier := resize_of(model)) else edit.given
 
 
 def _merge_tokens(model: nn.Module, edit: Merge) -> None:
@@ -435,6 +445,8 @@ def _undo_last(model: nn.Module) -> None:
     edit, old = vars(model)[_ATTRIBUTE].pop()
     for name in edit.shares if isinstance(edit, Merge) else ():
         del vars(model.get_submodule(name))["forward"]
+    if isinstance(edit, Resize) and edit.patches:
+        edit.patches.regrid(model, edit.size, _inner_size(model, edit))
     if old is None:
         return
     device = next(model.parameters(), torch.empty(0)).device

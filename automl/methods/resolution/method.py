@@ -23,9 +23,11 @@ from automl.methods.resolution.sizes import (
     SizeProver,
     accepted_sizes,
     cropped,
+    shrunk,
     usual_step,
     whole_images,
 )
+from automl.methods.resolution.tables import find_patches
 from automl.models.edits import Resize, resized_copy
 from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
@@ -34,6 +36,7 @@ from automl.task.task import Task
 
 _SLOT = "input"
 _NO_IMAGES = "the model does not take one batch of images as [sample, channel, height, width]"
+_EDIT_BYTES = 160
 _SAMPLES, _BATCH = 96, 16
 _MEASURED_AREAS = (0.5, 0.75, 0.25)
 """The first also decides whether to crop."""
@@ -50,7 +53,6 @@ class Resolution(Method):
     lowers = COMPUTE
     unit = "pixels"
     measure = "flops"
-    header_use = HeaderUse(fixed=160)  # Its one edit.
     speed_advice = "Layers on small maps are limited by reading their weights, which stay."
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
@@ -92,14 +94,25 @@ class Resolution(Method):
         settings, full = self._settings, min(whole.size)
         if settings.size is not None and settings.size > full:
             return {}, f"the images' shorter side has only {full} pixels"
-        step = usual_step(full) if settings.multiple == "auto" else settings.multiple
-        sides = [side for side in range(step, full, step) if side >= settings.min * full]
         prover = SizeProver(task.model, layers, task.example)
+        patches = find_patches(task.model, layers, task.example)
+        # Some models resample their positions themselves.
+        if patches and isinstance(prover.tried(shrunk(whole, max(full - patches.size[0], 1))), str):
+            whole = whole.model_copy(update={"patches": patches})
+        usual = whole.patches.size[0] if whole.patches else usual_step(full)
+        step = usual if settings.multiple == "auto" else settings.multiple
+        sides = [side for side in range(step, full, step) if side >= settings.min * full]
         return accepted_sizes(prover, whole, [settings.size] if settings.size else sides)
 
     @property
     def recorded_settings(self) -> dict[str, Any]:
         return self._settings.model_dump()
+
+    @property
+    def header_use(self) -> HeaderUse:
+        patches = next((each.edit.patches for each in self._sizes.values()), None)
+        # The edit stands in the header as a string, in which each quote takes two bytes.
+        return HeaderUse(fixed=_EDIT_BYTES + (2 * len(patches.model_dump_json()) if patches else 0))
 
     def write(self, values: NDArray[np.int64], plan: Plan) -> None:
         if (side := int(values[0])) != self._full:
