@@ -58,3 +58,21 @@ def text_batch(count, length=16, seed=0):
 
 def texts(count=64):
     return StackDataset(**text_batch(count))
+
+
+class Towers(torch.nn.Module):
+    """CLIP's two towers, with each text's vector beside its image's."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        text = SIZES | {"vocab_size": 50, "bos_token_id": 1, "eos_token_id": 49}
+        config = transformers.CLIPConfig(text_config=text, vision_config=SIZES | PICTURE)
+        self.clip = transformers.CLIPModel(config).eval()
+
+    def forward(self, input_ids, attention_mask, pixel_values):
+        is_end = attention_mask.cumsum(1) == attention_mask.sum(1, keepdim=True)
+        outputs = self.clip(
+            input_ids.clamp_max(48).masked_fill(is_end, 49), pixel_values, attention_mask
+        )
+        return torch.cat([outputs.text_embeds, outputs.image_embeds], 1)

@@ -58,7 +58,8 @@ class LatencyModel:
     def __call__(self, plan: Plan) -> float:
         if self._lacks_float and (plan.bits == self._whole_bits).all():
             return self._original_ms
-        return max(float(self._terms(plan) @ self._factors), 1e-6) + self._steps.merges_ms(plan)
+        merging = self._steps.merges_ms(plan) + plan.merge_flops * self._ms_per_flop
+        return max(float(self._terms(plan) @ self._factors), 1e-6) + merging
 
     def _terms(self, plan: Plan) -> Amounts:
         """What was measured, and counts of what only a whole model has.

@@ -19,7 +19,8 @@ from torch.nn import functional
 from automl.errors import InputError, did_you_mean
 from automl.models.attachments import attachments_of
 from automl.models.cloning import named_tensors, share_model, unique_state
-from automl.models.merging import WHOLE, MergingForward, Rule
+from automl.models.merging import WHOLE, Rule
+from automl.models.merging_blocks import MergingForward
 from automl.models.patches import Patches
 from automl.models.resizing import replace_tensors, reset_sizes
 
@@ -108,6 +109,7 @@ class Merge(_Edit):
     by_first: bool
     drops: bool = False
     restores: bool
+    is_causal: bool = False
 
     @model_validator(mode="after")
     def _only_falls(self) -> Self:
@@ -120,7 +122,7 @@ class Merge(_Edit):
 
     @property
     def rule(self) -> Rule:
-        return Rule(self.leading, self.by_first, self.drops, self.restores)
+        return Rule(self.leading, self.by_first, self.drops, self.restores, self.is_causal)
 
 
 Edit = Factorise | Remove | Resize | Merge

@@ -4,9 +4,10 @@ A block's divergence is near a power of the logarithm of the share that it keeps
 the same in all blocks, while the factor falls by orders of magnitude from the first to the last.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -92,10 +93,24 @@ def fitted(measured: Mapping[tuple[int, int], float], blocks: int) -> NDArray[np
     return np.column_stack([factors, np.full(blocks, power)])
 
 
-def expected(curve: Sequence[float], shares: ArrayLike) -> NDArray[np.float64]:
+def expected(curve: Iterable[float], shares: ArrayLike) -> NDArray[np.float64]:
     """The divergence at each share, given one block's row of `fitted`."""
     factor, power = curve
     return np.asarray(factor * _lost(shares) ** power)
+
+
+def gradual(curves: NDArray[np.float64]) -> list[int]:
+    """A schedule like a search's: each block alone would lose what the middle one does at half."""
+    factors, powers = curves.T
+    error = expected(curves[len(curves) // 2], WHOLE / 2)
+    shares = np.rint(WHOLE * np.exp(-((error / factors) ** (1 / powers))))
+    return list(map(int, np.minimum.accumulate(shares.clip(min(_LAST_SHARES)))))
+
+
+def expected_of_all(curves: NDArray[np.float64], shares: Sequence[int]) -> float:
+    """Each block adds the stretch of its curve from the share before it to its own."""
+    steps = zip(curves, pairwise([WHOLE, *shares]), strict=True)
+    return sum(float(np.diff(expected(curve, step))[0]) for curve, step in steps)
 
 
 def _lost(shares: ArrayLike) -> Any:

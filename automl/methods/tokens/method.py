@@ -27,7 +27,7 @@ from automl.methods.tokens import curves
 from automl.methods.tokens.proof import prove_stacks, with_padding
 from automl.methods.tokens.stacks import Block, Stack, find_stacks
 from automl.models.edits import Merge, apply_edit
-from automl.models.merging import WHOLE, Rule
+from automl.models.merging import WHOLE, most_leaving
 from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
@@ -37,7 +37,7 @@ _READ_ONLY = 0
 """The value at which a last block goes on with only the tokens that the outputs read."""
 _MEASURED_TOKENS, _FEWEST_SAMPLES = 8192, 32
 _EDIT_BYTES, _BLOCK_BYTES = 160, 10
-_NO_STACK = "no run of its blocks calls torch's scaled_dot_product_attention on the same tokens"
+_NO_STACK = "it has no run of blocks with a self-attention that can be intercepted"
 
 
 class _Style(NamedTuple):
@@ -63,7 +63,7 @@ class Tokens(Method):
         example = with_padding(briefly(task.model, task.example))
         self._stacks = prove_stacks(task.model, example, find_stacks(task.model, layers, example))
         blocks = {b.name: (stack, b) for stack in self._stacks for b in stack.merging}
-        self._reading = {s.merging[-1].name for s in self._stacks if not s.restores}
+        self._reading = {s.merging[-1].name for s in self._stacks if not s.rule.restores}
         pins = match_patterns("tokens.pins", self._settings.pins, dict.fromkeys(blocks, ()))
         self.slots = [self._slot(*each, pins.get(name)) for name, each in blocks.items()]
         self._by_name = {slot.name: slot for slot in self.slots}
@@ -92,8 +92,9 @@ class Tokens(Method):
         given, modules = dict(zip(self._by_name, values.tolist(), strict=True)), plan.layout.modules
         for stack in self._stacks:
             shares = stack.shares(given, lambda name: not plan.module_stays[modules.row(name)])
-            rule, first = Rule(stack.leading, True, False, False), stack.merging[0].rows_before[0]
+            rule, first = stack.rule, stack.merging[0].rows_before[0]
             count = whole = round(plan.positions[first])
+            left = WHOLE
             for block in (each for each in stack.blocks if each.name in shares):
                 before, share = count, shares[block.name]
                 count = min(rule.kept(whole, share), count)
@@ -103,12 +104,16 @@ class Tokens(Method):
                     plan.module_flop_scales[modules.row(block.attention)] *= (before / whole) ** 2
                 if _READ_ONLY < share < WHOLE:
                     plan.merges[row := block.rows_before[0]] = True
-                    width = block.key_width + plan.sizes[row, 1]
-                    plan.merge_flops += (before - count) * count * width
+                    pairs = (before - count or most_leaving(whole, left - share)) * count
+                    width, left = plan.sizes[row, 1], share
+                    keys = pairs * (block.key_width or width)
+                    plan.merge_flops += pairs * width + (
+                        before**2 * width if rule.restores else keys
+                    )
 
     def _styles(self, stack: Stack) -> list[_Style]:
         """Only where the outputs read other tokens too may the first be a poor judge of them."""
-        by_first = [True] * bool(stack.leading) + [False] * stack.restores
+        by_first = [True] * stack.rule.by_first + [False] * stack.rule.restores
         drops = [False, True] if self._settings.merge == "auto" else [not self._settings.merge]
         return [_Style(*each) for each in product(by_first, drops)]
 
@@ -125,18 +130,22 @@ class Tokens(Method):
         wanted = max(int(_MEASURED_TOKENS / length), _FEWEST_SAMPLES)
         some = samples.resized(min(max(len(samples), 2), wanted))
 
-        def measured(trials: Sequence[tuple[int, int]], styles: Sequence[_Style]) -> Any:
-            schedules = [stack.shares({names[number]: share}) for number, share in trials]
-            edits = [_edit(stack, shares, style) for style in styles for shares in schedules]
+        def measured(policies: Sequence[dict[str, int]], styles: Sequence[_Style]) -> Any:
+            edits = [_edit(stack, stack.shares(e), style) for style in styles for e in policies]
             blocks = [each.name for each in stack.blocks]
             found = curves.divergences(model, self._objective, some, blocks, edits)
             return found.reshape(len(styles), -1)
 
         trials, styles = curves.trials(len(names)), self._styles(stack)
-        middle = measured(trials[:2], styles)
+        alone = [{names[number]: share} for number, share in trials]
+        middle = measured(alone[:2], styles)
         best = int(np.log(middle).sum(1).argmin())
-        found = [*middle[best], *(measured(trials[2:], [styles[best]])[0] if trials[2:] else ())]
+        found = [*middle[best], *(measured(alone[2:], [styles[best]])[0] if alone[2:] else ())]
         rows = curves.fitted(dict(zip(trials, found, strict=True)), len(names))
+        # Many small steps do less harm than the curves, each of one step, add up to.
+        shares = curves.gradual(rows)
+        [[together]] = measured([dict(zip(names, shares, strict=True))], [styles[best]])
+        rows[:, 0] *= together / curves.expected_of_all(rows, shares)
         return {f"{stack.name}:style": styles[best], **dict(zip(names, rows, strict=True))}
 
     def errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
@@ -174,7 +183,7 @@ class Tokens(Method):
                     f"The tokens left after each block of {stack.name} are: {shown}. The others "
                     f"are {'dropped' if style[1] else 'merged into them'}."
                     + " At the end, each token takes the value of the one that stood for it."
-                    * stack.restores
+                    * stack.rule.restores
                 )
 
     def check(self, choice: Choice) -> None:
@@ -205,4 +214,4 @@ class Tokens(Method):
 
 
 def _edit(stack: Stack, shares: dict[str, int], style: _Style) -> Merge:
-    return Merge(shares=shares, leading=stack.leading, restores=stack.restores, **style._asdict())
+    return Merge(shares=shares, **stack.rule._asdict() | style._asdict())

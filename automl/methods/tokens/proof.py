@@ -14,12 +14,15 @@ from automl.methods.tokens.stacks import Stack
 from automl.models.attachments import remove_attachments
 from automl.models.cloning import share_model
 from automl.models.edits import Merge, apply_edit
-from automl.models.merging import WHOLE, stream_in, stream_out, with_stream
+from automl.models.merging import WHOLE, Rule
+from automl.models.merging_blocks import stream_in, stream_out, with_stream
 from automl.models.randomised import randomised_copy
 from automl.models.torch_state import seeded
+from automl.task.outputs import main_output
 
 _TOLERANCE = 1e-3
 _LAST_SHARE = 30
+_DECODER = "its attention is causal, and a merged token would show earlier ones what follows them"
 
 
 def with_padding(example: Batch) -> Batch:
@@ -38,6 +41,10 @@ def prove_stacks(model: nn.Module, example: Batch, stacks: Sequence[Stack]) -> l
 
     It works on a copy with random parameters, in which whatever depends on a token's place shows.
     """
+    if any(each.rule.is_causal for each in stacks) and _predicts_tokens(model, example):
+        stacks = [
+            replace(each, frozen=_DECODER) if each.rule.is_causal else each for each in stacks
+        ]
     if all(each.frozen for each in stacks):
         return list(stacks)
     remove_attachments(bare := share_model(model))
@@ -45,25 +52,29 @@ def prove_stacks(model: nn.Module, example: Batch, stacks: Sequence[Stack]) -> l
     return [each if each.frozen else _proved(model, example, each) for each in stacks]
 
 
+def _predicts_tokens(model: nn.Module, example: Batch) -> bool:
+    return main_output(run_model(model, example.map(torch.clone).inputs)).ndim > 2
+
+
 def _proved(model: nn.Module, example: Batch, stack: Stack) -> Stack:
     try:
-        stack = _with_ends(model, example, stack)
+        stack = replace(stack, rule=_with_ends(model, example, stack))
         return replace(stack, frozen=_fault(model, example, stack))
     except Exception as error:  # The model's own code may raise anything.
         return replace(stack, frozen=f"the model fails with fewer tokens: {first_line(error)}")
 
 
-def _with_ends(model: nn.Module, example: Batch, stack: Stack) -> Stack:
+def _with_ends(model: nn.Module, example: Batch, stack: Stack) -> Rule:
     """Leading tokens are those that no input changes. The outputs may read only them."""
     first, last = (model.get_submodule(stack.blocks[end].name) for end in (0, -1))
     seen: list[Tensor] = []
-    noisy = example.resized(2).map(lambda e: e + _noise(e) if e.is_floating_point() else e)
+    noisy = example.map(lambda each: each + _noise(each) if each.is_floating_point() else each)
     with _on_entry(first, lambda stream: seen.append(stream.clone())):
-        expected = _outputs(model, noisy)
-    is_same = torch.isclose(seen[0][0], seen[0][1], rtol=1e-4, atol=1e-6).all(1)
-    leading = int(is_same.cumprod(0).sum())
-    if not any(each.is_floating_point() for each in tensors_in(example.inputs)):
-        leading = min(leading, 1)  # Two texts may begin with the same words.
+        expected, _ = _outputs(model, example), _outputs(model, noisy)
+    if torch.equal(*seen):  # It reads texts, and two of those may begin with the same words.
+        leading = int(torch.allclose(seen[0][0, 0], seen[0][-1, 0], atol=1e-5))
+    else:
+        leading = int(torch.isclose(*seen, atol=1e-5).all(2).all(0).cumprod(0).sum())
     read = max(leading, 1)
 
     def spoil(module: nn.Module, args: Any, result: Any) -> Any:
@@ -71,22 +82,25 @@ def _with_ends(model: nn.Module, example: Batch, stack: Stack) -> Stack:
         return with_stream(result, torch.cat([stream[:, :read], _noise(stream[:, read:])], 1))
 
     with last.register_forward_hook(spoil):
-        reads_others = not _agree(_outputs(model, noisy), expected, 0.0)
-    return replace(stack, leading=leading if reads_others else read, restores=reads_others)
+        reads_others = stack.rule.is_causal or not _agree(_outputs(model, example), expected, 0.0)
+    leading = leading if reads_others else read
+    by_first = leading > 0 and not stack.rule.is_causal
+    return stack.rule._replace(leading=leading, by_first=by_first, restores=reads_others)
 
 
 def _fault(model: nn.Module, example: Batch, stack: Stack) -> str | None:
     """With all but the leading tokens equal, merging loses nothing, and only sizes can show."""
     own = [each.name for each in stack.blocks if each.attention]
     steps = {n: WHOLE - (WHOLE - _LAST_SHARE) * i // len(own) for i, n in enumerate(own, 1)}
-    steps |= {} if stack.restores else {own[-1]: 0}
+    steps |= {} if stack.rule.restores else {own[-1]: 0}
     shares = {each.name: steps.get(each.name, WHOLE) for each in stack.blocks}
     merged, counts = share_model(model), list[int]()
-    edit = Merge(shares=shares, leading=stack.leading, by_first=True, restores=stack.restores)
-    apply_edit(merged, edit)
+    apply_edit(merged, Merge(shares=shares, **stack.rule._asdict()))
+    # Under causal attention, each token would get another share of the leading ones.
+    start = 0 if stack.rule.is_causal else stack.rule.leading
 
     def equalise(stream: Tensor) -> None:
-        stream[:, stack.leading :] = stream[:, stack.leading : stack.leading + 1].clone()
+        stream[:, start:] = stream[:, start : start + 1].clone()
 
     def outputs(model: nn.Module) -> list[Tensor]:
         first, last = (model.get_submodule(own[end]) for end in (0, -1))

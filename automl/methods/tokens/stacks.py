@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from automl.analysis.dataflow import Dataflow, Step
 from automl.analysis.layers import Layer
 from automl.data.batch import Batch, tensors_in
-from automl.models.merging import (
-    ATTENTION,
+from automl.models.merging import WHOLE, Rule
+from automl.models.merging_blocks import (
+    FUSED_ATTENTION,
+    SOFTMAX,
     SUMS,
-    WHOLE,
     attention_arguments,
     stream_in,
     stream_out,
@@ -36,7 +37,8 @@ class Block:
     """The module that calls the attention. None if the block has lost it."""
     rows_before: tuple[int, ...]
     rows_after: tuple[int, ...]
-    key_width: int = 0
+    key_width: int | None = None
+    """Of one head, where the attention shows its keys."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,8 @@ class Stack:
     name: str
     """The module that holds them."""
     blocks: tuple[Block, ...]
-    leading: int = 0
-    restores: bool = True
-    """These two are as in `Rule`, once the stack is proved."""
+    rule: Rule
+    """The proof finds its leading tokens and whether it restores, and calibration the rest."""
     frozen: str | None = None
     """Why its tokens cannot be merged."""
 
@@ -90,7 +91,7 @@ def find_stacks(model: nn.Module, layers: Sequence[Layer], example: Batch) -> li
             hook = partial(_note, calls, name)
             hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
         flow = Dataflow.of(model, example)
-    attentions = [step for step in flow.steps if step.operation == ATTENTION]
+    attentions = [step for step in flow.steps if _is_attention(step)]
     counts = Counter(name for step in attentions for name in step.modules)
     calls = {name: each for name, each in calls.items() if len(flow.module_calls[name]) == 1}
     found: dict[str, Step] = {}
@@ -101,12 +102,17 @@ def find_stacks(model: nn.Module, layers: Sequence[Layer], example: Batch) -> li
     stacks: list[Stack] = []
     for names in _runs(found, calls):
         blocks = tuple(_block(name, found.get(name), flow, rows) for name in names)
-        own = [(_arguments(found[name]), calls[name].given) for name in names if name in found]
-        faults = (_fault(*each) for each in own)
+        own = [(found[name], calls[name].given) for name in names if name in found]
+        rule = Rule(0, by_first=False, drops=False, restores=True, is_causal=_is_causal(own[0][0]))
+        faults = (_fault(*each, rule.is_causal) for each in own)
         name = names[0].rpartition(".")[0]
         name = names[0] if not name or any(each.name == name for each in stacks) else name
-        stacks.append(Stack(name, blocks, frozen=next(filter(None, faults), None)))
+        stacks.append(Stack(name, blocks, rule, frozen=next(filter(None, faults), None)))
     return [each for each in stacks if len(each.merging) > 1]
+
+
+def _is_attention(step: Step) -> bool:
+    return step.operation == FUSED_ATTENTION or (step.operation, step.output.ndim) == (SOFTMAX, 4)
 
 
 def _note(calls: dict[str, _Call], name: str, _: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -148,19 +154,31 @@ def _block(name: str, attention: Step | None, flow: Dataflow, rows: dict[int, in
     later = enumerate(steps[(start := steps.index(attention)) :], start)
     sums = (n for n, s in later if s.operation in SUMS and [e.ndim for e in s.arguments] == [3, 3])
     end = next(sums, len(steps))
-    width = attention.arguments[1].shape[-1]
+    width = attention.arguments[1].shape[-1] if attention.operation == FUSED_ATTENTION else None
     return Block(name, attention.modules[-1], rows_in(steps[:end]), rows_in(steps[end:]), width)
 
 
-def _fault(call: dict[str, Any], stream: Tensor) -> str | None:
-    """Why this attention does not treat its tokens as a set, if that shows in its arguments."""
-    sizes = {(each.ndim, len(each), each.shape[-2]) for each in (call["query"], call["key"])}
-    if sizes != {(4, *stream.shape[:2])}:
+def _is_causal(attention: Step) -> bool:
+    """Whether the first token sees less than the last."""
+    call = _arguments(attention) if attention.operation == FUSED_ATTENTION else {}
+    if (mask := call.get("attn_mask")) is None or mask.ndim < 2:
+        return bool(call.get("is_causal"))
+    return not torch.equal(mask[..., 0, :], mask[..., -1, :])
+
+
+def _fault(attention: Step, stream: Tensor, is_causal: bool) -> str | None:
+    """Why this attention needs the tokens' places, if that shows in its arguments."""
+    parts = attention.arguments[:2]
+    parts = parts if attention.operation == FUSED_ATTENTION else [parts[0], parts[0].mT]
+    if {(each.ndim, len(each), each.shape[-2]) for each in parts} != {(4, *stream.shape[:2])}:
         return "its attention does not run over all of a block's tokens"
-    if (mask := call.get("attn_mask")) is not None:
-        is_plain = mask.dtype == torch.bool or not mask[visible(mask)].any()
-        if not (mask.ndim == 4 and is_plain):
+    mask = (
+        _arguments(attention).get("attn_mask") if attention.operation == FUSED_ATTENTION else None
+    )
+    if mask is not None:
+        if mask.ndim != 4 or (mask.dtype != torch.bool and mask[visible(mask)].any()):
             return "its attention adds a bias that depends on the tokens' places"
-    if call.get("is_causal") or (mask is not None and (mask != mask[:, :1, -1:]).any()):
-        return "its attention is causal or local, so each token sees other ones"
-    return None
+        plain = (seen := visible(mask))[:, :1, -1:].expand_as(seen)
+        if not torch.equal(seen, plain.tril() if is_causal else plain):
+            return "its attention is local, so each token sees other ones"
+    return None if _is_causal(attention) == is_causal else "only some of its attention is causal"

@@ -4,8 +4,18 @@ import numpy as np
 import pytest
 import torch
 from building import build, evaluator_of, space_of
-from token_models import PICTURE, bert, embedder, of_transformers, pictures, text_batch, texts, vit
-from torch.utils.data import TensorDataset
+from token_models import (
+    PICTURE,
+    Towers,
+    bert,
+    embedder,
+    of_transformers,
+    pictures,
+    text_batch,
+    texts,
+    vit,
+)
+from torch.utils.data import StackDataset, TensorDataset
 
 import automl
 from automl.analysis.counting import count_flops
@@ -22,6 +32,13 @@ def merged(model, shares, **rule):
     apply_edit(
         model := clone_model(model), Merge(shares=dict(zip(names, shares, strict=True)), **rule)
     )
+    return model
+
+
+def written_out():
+    model = vit()
+    for block in model.blocks:
+        block.attn.fused_attn = False
     return model
 
 
@@ -59,6 +76,7 @@ def edit_of(model, data, **tokens):
             5,
             True,
         ),
+        (written_out, pictures, 1, False),
         (bert, texts, 1, False),
         (embedder, texts, 1, True),
     ],
@@ -91,6 +109,27 @@ def test_a_model_whose_blocks_know_the_tokens_places_is_left_alone(model, data, 
         space.method("tokens").from_ratio(space.slots[0], 0.5)
 
 
+def test_both_towers_of_clip_merge_and_a_text_keeps_its_last_token():
+    data = StackDataset(**text_batch(64), pixel_values=pictures().tensors[0])
+    evaluator = evaluator_of(Towers().eval(), data, compress=["tokens"])
+    built = build(evaluator, [70, 40, 0, 70, 40, 100])[0]
+    assert [(each.is_causal, each.restores) for each in edits_of(built)] == [
+        (False, False),
+        (True, True),
+    ]
+    inputs = text_batch(12) | {"pixel_values": pictures(12).tensors[0]}
+    with torch.no_grad():
+        together, whole = built(**inputs), evaluator.original(**inputs)
+        for row, length in enumerate(inputs["attention_mask"].sum(1)):
+            own = {key: each[row : row + 1, :length] for key, each in text_batch(12).items()}
+            alone = built(**own, pixel_values=inputs["pixel_values"][row : row + 1])
+            torch.testing.assert_close(alone[0], together[row], atol=1e-4, rtol=1e-4)
+        # Merging after the last attention changes all tokens but the one that is read.
+        late = build(evaluator, [100] * 5 + [30])[0]
+        torch.testing.assert_close(late(**inputs), whole, atol=1e-5, rtol=1e-4)
+    assert not torch.allclose(together[:, :512], whole[:, :512], atol=1e-3)
+
+
 def test_the_proof_catches_a_block_that_mixes_tokens_beside_its_attention():
     model = vit()
     model.blocks[2].norm1.register_forward_hook(lambda _, __, x: x + x.mean(1, keepdim=True))
@@ -116,16 +155,18 @@ def test_equal_tokens_find_each_other_and_come_back_to_their_places():
     model = vit(class_token=False, global_pool="avg", pos_embed="none")
     kinds = torch.randn(2, 3, 4, 4)[torch.randperm(36) % 2]
     image = kinds.view(6, 6, 3, 4, 4).permute(2, 0, 3, 1, 4).reshape(1, 3, 24, 24)
-    shorter = merged(model, [80, 100, 70], leading=0, by_first=False, restores=True)
+    shorter = merged(model, [50, 100, 5], leading=0, by_first=False, restores=True)
     actual, expected = (each.forward_features(image) for each in (shorter, model))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_costs_are_exact_beside_the_other_methods():
+@pytest.mark.parametrize("pool", ["token", "avg"])
+def test_costs_are_exact_beside_the_other_methods(pool):
     methods = ["channels", "depth", "tokens", "rank", "bits"]
-    evaluator = evaluator_of(vit(), pictures(), compress=methods, tokens={"merge": True})
+    model = vit(global_pool=pool)
+    evaluator = evaluator_of(model, pictures(), compress=methods, tokens={"merge": True})
     space, random = evaluator.workload.space, np.random.default_rng(0)
-    for repair in ("none", "cached", "sequential") * 2:
+    for repair in ("none", "cached", "sequential"):
         values = [random.choice(slot.values) for slot in space.slots]
         built = build(evaluator, values, repair)[0]
         assert space.cost(values)["flops"] == count_flops(built, evaluator.workload.example)
