@@ -115,6 +115,8 @@ class ResizedRepair:
 
     def _correction(self, edit: Resize) -> HeadCorrection | None:
         assert self._head is not None
+        if edit.patches:  # A vision transformer's outputs stay as sharp, and a fit would blur them.
+            return None
         if (key := edit.model_dump_json()) not in self._corrections:
             actual = self._outputs(resized_copy(self._original, edit))
             self._corrections[key] = HeadCorrection.fitted(

@@ -110,19 +110,23 @@ def _knapsack(
     With `at_most` it is the highest such price.
     """
 
-    def choices(log_price: float) -> Levels:
+    def choices(log_price: float, others: Levels | None) -> Levels:
         pairs, price = zip(curves, costs, strict=True), np.exp(log_price)
-        levels = np.array([(curve + price * cost).argmin() for curve, cost in pairs], dtype=int)
+        levels = np.array(others or [(c + price * cost).argmin() for c, cost in pairs], dtype=int)
         for chain in chains_of(space.slots):
             slots, errors = [space.slots[n] for n in chain], [curves[n] for n in chain]
             levels[chain] = cheapest_levels(slots, errors, [costs[n] for n in chain], price)
         return tuple(levels.tolist())
 
-    safe, bold = (-_LOG_PRICE, _LOG_PRICE) if at_most else (_LOG_PRICE, -_LOG_PRICE)
-    found = tuple(len(curve) - 1 if at_most else 0 for curve in curves)
-    for _ in range(_BISECTIONS):
-        if passes(levels := choices(middle := (safe + bold) / 2)):
-            safe, found = middle, levels
-        else:
-            bold = middle
-    return found
+    def bisected(found: Levels, others: Levels | None) -> Levels:
+        safe, bold = (-_LOG_PRICE, _LOG_PRICE) if at_most else (_LOG_PRICE, -_LOG_PRICE)
+        for _ in range(_BISECTIONS):
+            if passes(levels := choices(middle := (safe + bold) / 2, others)):
+                safe, found = middle, levels
+            else:
+                bold = middle
+        return found
+
+    found = bisected(tuple(len(curve) - 1 if at_most else 0 for curve in curves), None)
+    # A chain takes up what a coarse step left over as a whole, and not slot by slot.
+    return bisected(found, found) if chains_of(space.slots) else found

@@ -1,10 +1,13 @@
-"""A model that merges tokens, in the formats that hold it and those that do not."""
+"""A model that merges tokens, in the formats that hold it."""
+
+from collections import Counter
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from building import build, evaluator_of
-from token_models import bert, embedder, pictures, text_batch, texts, vit
+from token_models import embedder, pictures, text_batch, texts, vit
 
 from automl.config.schema import ExportSettings
 from automl.data.batch import run_model, tensors_in
@@ -29,9 +32,8 @@ def written(folder, name, model, data, **settings):
 @pytest.mark.parametrize(
     ("name", "model", "data", "others"),
     [
-        ("onnx", vit, pictures, IMAGES),
         ("onnx", embedder, texts, TEXTS),
-        ("pt2", bert, texts, TEXTS),
+        ("pt2", vit, pictures, IMAGES),
     ],
 )
 def test_a_file_takes_any_batch_and_length(tmp_path, name, model, data, others):
@@ -42,3 +44,23 @@ def test_a_file_takes_any_batch_and_length(tmp_path, name, model, data, others):
         torch.testing.assert_close(tensors_in(run(inputs)), expected, atol=1e-4, rtol=1e-4)
     if name == "onnx":
         assert {node.domain for node in onnx.load(tmp_path / "model.onnx").graph.node} == {""}
+
+
+def test_int8_kernels_and_fused_attention_survive_and_nothing_moves_the_keys(tmp_path):
+    bits = {"activations": "dynamic", "min": 8, "max": 8}
+    evaluator = evaluator_of(vit(), pictures(), compress=["tokens", "bits"], bits=bits)
+    space, example = evaluator.workload.space, evaluator.workload.example
+    built = build(evaluator, [85, 40, 0, *(slot.values[0] for slot in space.slots[3:])], "cached")[
+        0
+    ]
+    format_named("onnx").write(
+        ExportSource(built, space.layers, example, ExportSettings()), tmp_path
+    )
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "ran.onnx"), 3
+    onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
+    kernels = Counter(node.op_type for node in onnx.load(tmp_path / "ran.onnx").graph.node)
+    assert (kernels["MultiHeadAttention"], kernels["DynamicQuantizeMatMul"]) == (3, 13)
+    run = format_named("onnx").open(tmp_path, torch.device("cpu"), 1)
+    assert [len(run(each)[0]) for each in IMAGES] == [1, 5]
+    assert kernels["Transpose"] <= 3  # Of the patches, and of one row of scores for each merge.
