@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from automl.methods.method import Slot
+from automl.methods.steps import added_error
 
 _Curve = NDArray[np.float64]
 
@@ -27,14 +28,14 @@ def chains_of(slots: Sequence[Slot], among: Iterable[int] | None = None) -> list
 def stretches(
     slots: Sequence[Slot], curves: Sequence[_Curve], levels: dict[int, int]
 ) -> dict[int, float]:
-    """What each of these slots adds at its level. One that is in no chain adds all of its curve."""
+    """The error that each of these slots adds at its level. Outside a chain, that is its curve's."""
     added = {number: float(curves[number][level]) for number, level in levels.items()}
     for chain in chains_of(slots, levels):
         left = np.inf
         for number in chain:
             slot, value = slots[number], slots[number].values[levels[number]]
             before = np.interp(left, slot.values, curves[number]) if left < slot.full else 0.0
-            added[number] = max(added[number] - float(before), 0.0) if value < left else 0.0
+            added[number] = float(added_error(before, added[number])) if value < left else 0.0
             left = min(left, value)
     return added
 
@@ -46,11 +47,12 @@ def cheapest_levels(
     grid = np.unique(np.concatenate([*(slot.values for slot in slots), [slots[0].full]]))
     best, steps = np.where(grid == slots[0].full, 0.0, np.inf), []
     for slot, error, cost in zip(slots, errors, costs, strict=True):
-        priced = error + price * cost
-        before = np.interp(grid, slot.values, priced)
+        is_lowered = grid < slot.full
+        harms = added_error(np.interp(grid, slot.values, error) * is_lowered, error[:, None])
         # Lowering the value at all may cost something, which an earlier slot does not pay for it.
-        before -= price * _setup(slot, cost) * (grid < slot.full) * grid / slot.full
-        totals = np.where(slot.values[:, None] < grid, best + priced[:, None] - before, np.inf)
+        setup = _setup(slot, cost) * is_lowered * grid / slot.full
+        priced = harms + price * (cost[:, None] - np.interp(grid, slot.values, cost) + setup)
+        totals = np.where(slot.values[:, None] < grid, best + priced, np.inf)
         places, stays = grid.searchsorted(slot.values), best
         best, sources = stays.copy(), np.arange(len(grid))
         better = totals.min(1) < stays[places]

@@ -27,7 +27,9 @@ def curves(space):
 
 def test_a_slot_adds_only_what_it_takes_beyond_those_before_it(space, curves):
     parts = ErrorModel(space, curves).parts(space.levels([50, 70, 40, 0]))
-    assert parts == pytest.approx([np.log(2) ** 3, 0, (np.log(2.5) ** 3 - np.log(2) ** 3) / 9, 0])
+    assert parts[[0, 1, 3]] == pytest.approx([np.log(2) ** 3, 0, 0])
+    before, after = np.log([2, 2.5]) ** 3 / 9
+    assert (after**0.5 - before**0.5) ** 2 < parts[2] < after - before
 
 
 def test_the_curves_pass_through_a_probe_of_a_whole_chain(space, curves):

@@ -1,7 +1,7 @@
 """What merging costs in divergence: measured at a few blocks, and interpolated for the others.
 
-A block's divergence is near a power of the logarithm of the share that it keeps. The power is much
-the same in all blocks, while the factor falls by orders of magnitude from the first to the last.
+A block's divergence is near a power of the logarithm of the share that it keeps. The power changes
+little, while the factor falls by orders of magnitude from the first block to the last.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +16,7 @@ from torch import nn
 
 from automl.analysis.blocks import even_spans
 from automl.data.batch import Batch, run_model
+from automl.methods.steps import added_error
 from automl.models.cloning import share_model
 from automl.models.edits import Merge, apply_edit
 from automl.models.merging import WHOLE
@@ -23,7 +24,7 @@ from automl.task.objective import TEMPERATURE, Objective
 
 _BATCH = 16
 _MEASURED_BLOCKS = 5
-_FIRST_SHARES, _LAST_SHARES = (85, 70), (25, 10)
+_FIRST_SHARES, _LAST_SHARES = (94, 80), (25, 10)
 """Later blocks bear more, and are measured nearer to where a search will take them."""
 _POWERS = (1.0, 4.0)
 _LEAST_DIVERGENCE = 1e-9
@@ -87,10 +88,10 @@ def fitted(measured: Mapping[tuple[int, int], float], blocks: int) -> NDArray[np
     for (number, share), divergence in sorted(measured.items()):
         points.setdefault(number, []).append((np.log(_lost(share)), np.log(divergence)))
     slopes = [(y - other_y) / (x - other_x) for (x, y), (other_x, other_y) in points.values()]
-    power = np.clip(np.median(slopes), *_POWERS)
-    logs = [np.mean([y - power * x for x, y in own]) for own in points.values()]
-    factors = np.exp(np.interp(range(blocks), list(points), logs))
-    return np.column_stack([factors, np.full(blocks, power)])
+    powers = np.clip((slopes + np.median(slopes)) / 2, *_POWERS)  # Two points are few.
+    xs, ys = np.mean(list(points.values()), axis=1).T
+    logs, powers = (np.interp(range(blocks), list(points), e) for e in (ys - powers * xs, powers))
+    return np.column_stack([np.exp(logs), powers])
 
 
 def expected(curve: Iterable[float], shares: ArrayLike) -> NDArray[np.float64]:
@@ -110,7 +111,7 @@ def gradual(curves: NDArray[np.float64]) -> list[int]:
 def expected_of_all(curves: NDArray[np.float64], shares: Sequence[int]) -> float:
     """Each block adds the stretch of its curve from the share before it to its own."""
     steps = zip(curves, pairwise([WHOLE, *shares]), strict=True)
-    return sum(float(np.diff(expected(curve, step))[0]) for curve, step in steps)
+    return sum(float(added_error(*expected(curve, step))) for curve, step in steps)
 
 
 def _lost(shares: ArrayLike) -> Any:

@@ -142,7 +142,7 @@ class Tokens(Method):
         best = int(np.log(middle).sum(1).argmin())
         found = [*middle[best], *(measured(alone[2:], [styles[best]])[0] if alone[2:] else ())]
         rows = curves.fitted(dict(zip(trials, found, strict=True)), len(names))
-        # Many small steps do less harm than the curves, each of one step, add up to.
+        # The curves are of single steps, and a search takes many small ones.
         shares = curves.gradual(rows)
         [[together]] = measured([dict(zip(names, shares, strict=True))], [styles[best]])
         rows[:, 0] *= together / curves.expected_of_all(rows, shares)
