@@ -28,7 +28,7 @@ def chains_of(slots: Sequence[Slot], among: Iterable[int] | None = None) -> list
 def stretches(
     slots: Sequence[Slot], curves: Sequence[_Curve], levels: dict[int, int]
 ) -> dict[int, float]:
-    """The error that each of these slots adds at its level. Outside a chain, that is its curve's."""
+    """The error that each of these slots adds at its level: outside a chain, its curve's."""
     added = {number: float(curves[number][level]) for number, level in levels.items()}
     for chain in chains_of(slots, levels):
         left = np.inf

@@ -1,10 +1,10 @@
 """The prior: a first policy, found by a knapsack over each slot's measured sensitivity."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from automl.envs.budget import spend
+from automl.envs.budget import spend, top_up
 from automl.envs.protocol import Levels
 from automl.methods.budgeted import BudgetedSpace
 from automl.searching.chains import chains_of, cheapest_levels
@@ -12,10 +12,37 @@ from automl.searching.error_model import Curve, ErrorModel, sampled_levels
 
 _LINEARISATIONS = 4
 _LOG_PRICE, _BISECTIONS = 40.0, 24
+_RULED_OUT = 1e6
 
 
 def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
-    """The policy with the least expected error that fits.
+    """The policy with the least expected error that fits."""
+    found = (_least_error(space, each) for each in _starts(space, curves))
+    return min(found, key=ErrorModel(space, curves).total)
+
+
+def cheapest_policy(space: BudgetedSpace, curves: Sequence[Curve], error: float) -> Levels:
+    """The policy that takes least of the space's budget, of those within this expected error."""
+    found = (_least_cost(space, each, error) for each in _starts(space, curves))
+    return min(found, key=space.budget_fraction)
+
+
+def _starts(space: BudgetedSpace, curves: Sequence[Curve]) -> Iterator[Sequence[Curve]]:
+    """The curves; and beside a chain, the same with the input's size kept whole.
+
+    Most of that slot's error comes with its first step. A price cannot weigh such a curve against
+    a chain's, which saves the same work.
+    """
+    yield curves
+    rivals = [not (slot.is_repaired or slot.chain) for slot in space.slots]
+    if any(rivals) and chains_of(space.slots):
+        yield [
+            c * _RULED_OUT if is_rival else c for c, is_rival in zip(curves, rivals, strict=True)
+        ]
+
+
+def _least_error(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
+    """A knapsack's answer.
 
     Costs do not add up, as a layer's inputs and outputs multiply, and nor do the errors of methods
     that meet in a layer. Both are therefore linearised round the latest answer, several times over.
@@ -28,7 +55,9 @@ def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
     )
     for left in reversed(range(_LINEARISATIONS)):
         current = _knapsack(space, errors, costs, lambda each: space.budget_fraction(each) <= 1.0)
-        current = spend(space, _upgraded(space, current, errors, costs))
+        # An exchange that only uses the budget up may lower a slot that is best left whole.
+        upgraded = _upgraded(space, current, errors, costs)
+        current = min(spend(space, upgraded), top_up(space, upgraded), key=model.total)
         best = min(best, current, key=model.total)
         if left:
             costs = _halfway(costs, _costs_around(space, current))
@@ -37,8 +66,7 @@ def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
     return best
 
 
-def cheapest_policy(space: BudgetedSpace, curves: Sequence[Curve], error: float) -> Levels:
-    """The policy that takes least of the space's budget, of those within this expected error."""
+def _least_cost(space: BudgetedSpace, curves: Sequence[Curve], error: float) -> Levels:
     model, current = ErrorModel(space, curves), space.highest
     errors, costs, found = list(curves), _costs_around(space, current), [current]
     for left in reversed(range(_LINEARISATIONS)):

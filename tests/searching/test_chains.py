@@ -45,3 +45,13 @@ def test_the_prior_is_near_the_best_schedule(space, curves):
     prior = prior_policy(space, curves)
     assert space.budget_fraction(prior) <= 1
     assert model.total(prior) <= 1.15 * best < model.total(space.uniform())
+
+
+def test_a_smaller_input_does_not_hide_a_better_schedule(space, curves):
+    both = space_of(
+        vit(depth=4), pictures(), compress=["resolution", "tokens"], tokens={"min": 0.3}
+    )
+    both = BudgetedSpace(both[0], space.limits)
+    alone = ErrorModel(space, curves).total(prior_policy(space, curves))
+    sizes = 1.1 * alone * (both.positions[0] < 1)
+    assert both.values(prior_policy(both, [sizes, *curves]))[0] == 24
