@@ -57,7 +57,7 @@ def _least_error(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
         current = _knapsack(space, errors, costs, lambda each: space.budget_fraction(each) <= 1.0)
         # An exchange that only uses the budget up may lower a slot that is best left whole.
         upgraded = _upgraded(space, current, errors, costs)
-        current = min(spend(space, upgraded), top_up(space, upgraded), key=model.total)
+        current = min(upgraded, top_up(space, upgraded), spend(space, upgraded), key=model.total)
         best = min(best, current, key=model.total)
         if left:
             costs = _halfway(costs, _costs_around(space, current))
@@ -112,7 +112,7 @@ def _upgraded(
         ((error[now] - error[level]) / max(cost[level] - cost[now], 1e-12), slot, level)
         for slot, (now, error, cost) in enumerate(zip(levels, errors, costs, strict=True))
         for level in sampled_levels(len(error)).tolist()
-        if level > now
+        if level > now and not space.slots[slot].chain
     ]
     too_dear = set[int]()
     for _, slot, level in sorted(offers, reverse=True):
