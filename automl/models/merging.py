@@ -48,11 +48,11 @@ class Rule(NamedTuple):
 class Tokens(NamedTuple):
     """What a block must know of the tokens that it is given. It travels on their tensor."""
 
-    count: int
-    """Before any merge, with padding."""
-    share: int = WHOLE
+    whole: int
+    """Their number before any merge, with padding."""
     lengths: Tensor | None = None
     """[sample, 1]: the same without padding, if there may be any."""
+    share: int = WHOLE
     sizes: Tensor | None = None
     """[sample, token]. None while all are 1."""
     homes: Tensor | None = None
@@ -126,7 +126,7 @@ def _parted(ranks: Tensor, tokens: Tokens, rule: Rule, share: int) -> _Parts:
     ranks = ranks - MASKED * (rule.leading - _places(ranks)).clamp_min(0)
     if tokens.lengths is not None and tokens.sizes is not None:
         ranks = ranks.masked_fill(tokens.sizes == 0, -1)
-    order, kept = ranks.topk(count).indices, rule.kept(tokens.count, share)
+    order, kept = ranks.topk(count).indices, rule.kept(tokens.whole, share)
     if isinstance(kept, int):
         kept = min(kept, count)
         if tokens.lengths is None and kept < count:
@@ -134,9 +134,9 @@ def _parted(ranks: Tensor, tokens: Tokens, rule: Rule, share: int) -> _Parts:
     # A text keeps a share of its own length, whatever its batch is padded to.
     lengths = tokens.lengths
     if lengths is None:
-        lengths = torch.full_like(order[:, :1], tokens.count)
+        lengths = torch.full_like(order[:, :1], tokens.whole)
     own, places = rule.kept(lengths, share), torch.arange(kept, device=device)
-    leaving = own + torch.arange(most_leaving(tokens.count, tokens.share - share), device=device)
+    leaving = own + torch.arange(most_leaving(tokens.whole, tokens.share - share), device=device)
     stays, leaves = (places < own) & (places < lengths), leaving < count
     staying = order.gather(1, places.expand(order.shape[0], -1))
     return _Parts(staying, order.gather(1, leaving * leaves), stays, leaves)

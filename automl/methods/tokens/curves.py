@@ -5,29 +5,19 @@ little, while the factor falls by orders of magnitude from the first block to th
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from torch import nn
 
-from automl.analysis.blocks import even_spans
-from automl.data.batch import Batch, run_model
 from automl.methods.steps import added_error
-from automl.models.cloning import share_model
-from automl.models.edits import Merge, apply_edit
 from automl.models.merging import WHOLE
-from automl.task.objective import TEMPERATURE, Objective
 
-_BATCH = 16
 _MEASURED_BLOCKS = 5
 _FIRST_SHARES, _LAST_SHARES = (94, 80), (25, 10)
 """Later blocks bear more, and are measured nearer to where a search will take them."""
 _POWERS = (1.0, 4.0)
-_LEAST_DIVERGENCE = 1e-9
 
 
 def trials(blocks: int) -> list[tuple[int, int]]:
@@ -41,54 +31,13 @@ def trials(blocks: int) -> list[tuple[int, int]]:
     ]
 
 
-def divergences(
-    model: nn.Module,
-    objective: Objective,
-    samples: Batch,
-    blocks: Sequence[str],
-    edits: Sequence[Merge],
-) -> NDArray[np.float64]:
-    """The divergence under each edit. The blocks before its first repeat the original's results."""
-    results: dict[str, Any] = {}
-    models = []
-    for edit in edits:
-        apply_edit(merged := share_model(model), edit)
-        for name in (each for each in blocks if each not in edit.shares):
-            vars(merged.get_submodule(name))["forward"] = partial(_recalled, results, name)
-        models.append(merged)
-    totals = np.zeros(len(edits))
-    for batch in (samples.slice(*span) for span in even_spans(len(samples), _BATCH)):
-        with ExitStack() as hooks:
-            for name in blocks:
-                hook = partial(_record, results, name)
-                hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
-            reference = objective.reference(run_model(model, batch.inputs), batch, TEMPERATURE)
-        for number, merged in enumerate(models):
-            outputs = run_model(merged, batch.inputs)
-            totals[number] += len(batch) * objective.divergence(outputs, reference, TEMPERATURE)
-    return np.maximum(totals / len(samples), _LEAST_DIVERGENCE)
-
-
-def _record(results: dict[str, Any], name: str, block: nn.Module, args: Any, result: Any) -> None:
-    results[name] = _copied(result)
-
-
-def _recalled(results: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return _copied(results[name])
-
-
-def _copied(result: Any) -> Any:
-    """The next block may write into what it is given."""
-    return Batch(result).map(lambda each: each.clone()).inputs
-
-
 def fitted(measured: Mapping[tuple[int, int], float], blocks: int) -> NDArray[np.float64]:
     """For each block, the factor and the power of its curve, from what `trials` measured."""
     points: dict[int, list[tuple[float, float]]] = {}
     for (number, share), divergence in sorted(measured.items()):
         points.setdefault(number, []).append((np.log(_lost(share)), np.log(divergence)))
     slopes = [(y - other_y) / (x - other_x) for (x, y), (other_x, other_y) in points.values()]
-    powers = np.clip((slopes + np.median(slopes)) / 2, *_POWERS)  # Two points are few.
+    powers = np.clip(np.add(slopes, np.median(slopes)) / 2, *_POWERS)  # Two points are few.
     xs, ys = np.mean(list(points.values()), axis=1).T
     logs, powers = (np.interp(range(blocks), list(points), e) for e in (ys - powers * xs, powers))
     return np.column_stack([np.exp(logs), powers])

@@ -6,7 +6,7 @@ has a lower value.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from automl.methods.cost import Plan
 from automl.methods.method import COMPUTE, HeaderUse, Method, MethodStats, Slot
 from automl.methods.patterns import match_patterns
 from automl.methods.tokens import curves
+from automl.methods.tokens.measuring import Meter
 from automl.methods.tokens.proof import prove_stacks, with_padding
 from automl.methods.tokens.stacks import Block, Stack, find_stacks
 from automl.models.edits import Merge, apply_edit
@@ -35,7 +36,8 @@ from automl.task.task import Task
 _SHARES = (2, 4, 6, 8, 10, 12, 15, 18, 21, *range(25, WHOLE + 1, 5))
 _READ_ONLY = 0
 """The value at which a last block goes on with only the tokens that the outputs read."""
-_MEASURED_TOKENS, _FEWEST_SAMPLES = 8192, 32
+_MEASURED_WORK, _FEWEST_SAMPLES, _MOST_SAMPLES = 2e11, 24, 128
+"""Calibration takes as many samples as have so many multiplications between them."""
 _EDIT_BYTES, _BLOCK_BYTES = 160, 10
 _NO_STACK = "it has no run of blocks with a self-attention that can be intercepted"
 
@@ -119,34 +121,30 @@ class Tokens(Method):
 
     def calibrate(self, model: nn.Module, statistics: Statistics, samples: Batch) -> MethodStats:
         """Tries each style in the middle block, and then measures the best in a few blocks."""
-        stats = {}
+        stats: dict[str, Any] = {}
         for stack in (each for each in self._stacks if not each.frozen):
             stats |= self._calibrated(model, stack, samples)
         return {key: torch.tensor(each) for key, each in stats.items()}
 
     def _calibrated(self, model: nn.Module, stack: Stack, samples: Batch) -> dict[str, Any]:
         names = [each.name for each in stack.merging if each.name not in self._reading]
-        length = self._layers[stack.merging[0].rows_before[0]].positions
-        wanted = max(int(_MEASURED_TOKENS / length), _FEWEST_SAMPLES)
+        trials, blocks = curves.trials(len(names)), [each.name for each in stack.blocks]
+        work = sum(each.size * each.positions for each in self._layers)
+        wanted = int(np.clip(_MEASURED_WORK / work, _FEWEST_SAMPLES, _MOST_SAMPLES))
         some = samples.resized(min(max(len(samples), 2), wanted))
+        meter = Meter(model, self._objective, some, blocks, {names[n] for n, _ in trials})
 
-        def measured(policies: Sequence[dict[str, int]], styles: Sequence[_Style]) -> Any:
-            edits = [_edit(stack, stack.shares(e), style) for style in styles for e in policies]
-            blocks = [each.name for each in stack.blocks]
-            found = curves.divergences(model, self._objective, some, blocks, edits)
-            return found.reshape(len(styles), -1)
+        @cache
+        def alone(style: _Style, number: int, share: int) -> float:
+            return meter.divergence(_edit(stack, stack.shares({names[number]: share}), style))
 
-        trials, styles = curves.trials(len(names)), self._styles(stack)
-        alone = [{names[number]: share} for number, share in trials]
-        middle = measured(alone[:2], styles)
-        best = int(np.log(middle).sum(1).argmin())
-        found = [*middle[best], *(measured(alone[2:], [styles[best]])[0] if alone[2:] else ())]
-        rows = curves.fitted(dict(zip(trials, found, strict=True)), len(names))
+        style = min(self._styles(stack), key=lambda e: alone(e, *trials[0]) * alone(e, *trials[1]))
+        rows = curves.fitted({each: alone(style, *each) for each in trials}, len(names))
         # The curves are of single steps, and a search takes many small ones.
         shares = curves.gradual(rows)
-        [[together]] = measured([dict(zip(names, shares, strict=True))], [styles[best]])
-        rows[:, 0] *= together / curves.expected_of_all(rows, shares)
-        return {f"{stack.name}:style": styles[best], **dict(zip(names, rows, strict=True))}
+        together = _edit(stack, stack.shares(dict(zip(names, shares, strict=True))), style)
+        rows[:, 0] *= meter.divergence(together) / curves.expected_of_all(rows, shares)
+        return {f"{stack.name}:style": style, **dict(zip(names, rows, strict=True))}
 
     def errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
         if slot.name in self._reading:
@@ -157,7 +155,7 @@ class Tokens(Method):
         self, choices: Sequence[Choice], candidate: Candidate, method_stats: MethodStats
     ) -> list[Choice]:
         """Repair fits layers token by token, so the tokens are merged after it."""
-        given, settled = {each.slot: each for each in choices}, {}
+        given, settled = {each.slot: each for each in choices}, dict[str, tuple[int, ...]]()
         values = {name: each.value for name, each in given.items()}
         for stack in self._stacks:
             if shares := stack.shares(values, candidate.is_replaced):

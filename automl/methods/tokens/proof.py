@@ -74,7 +74,7 @@ def _with_ends(model: nn.Module, example: Batch, stack: Stack) -> Rule:
     if torch.equal(*seen):  # It reads texts, and two of those may begin with the same words.
         leading = int(torch.allclose(seen[0][0, 0], seen[0][-1, 0], atol=1e-5))
     else:
-        leading = int(torch.isclose(*seen, atol=1e-5).all(2).all(0).cumprod(0).sum())
+        leading = int(torch.isclose(seen[0], seen[1], atol=1e-5).all(2).all(0).cumprod(0).sum())
     read = max(leading, 1)
 
     def spoil(module: nn.Module, args: Any, result: Any) -> Any:

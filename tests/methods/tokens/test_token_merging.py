@@ -19,11 +19,13 @@ from torch.utils.data import StackDataset, TensorDataset
 
 import automl
 from automl.analysis.counting import count_flops
-from automl.data.batch import run_model, tensors_in
+from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import InputError
 from automl.export.weights_file import dump_weights, restore_weights
+from automl.methods.tokens.measuring import Meter
 from automl.models.cloning import clone_model
 from automl.models.edits import Merge, apply_edit, edits_of, parse_edits
+from automl.task.objective import TEMPERATURE
 
 
 def merged(model, shares, **rule):
@@ -170,6 +172,24 @@ def test_costs_are_exact_beside_the_other_methods(pool):
         values = [random.choice(slot.values) for slot in space.slots]
         built = build(evaluator, values, repair)[0]
         assert space.cost(values)["flops"] == count_flops(built, evaluator.workload.example)
+
+
+@torch.no_grad()
+def test_calibration_measures_what_a_whole_pass_over_the_padded_texts_would():
+    _, task, _ = space_of(bert(), texts(), compress=["tokens"])
+    samples, model = Batch(text_batch(48)), merged(task.model, [100, 40, 100])
+    blocks = [*edits_of(model)[0].shares]
+    late = edits_of(model)[0].model_copy(update={"shares": {blocks[1]: 40, blocks[2]: 100}})
+    measured = Meter(task.model, task.objective, samples, blocks, blocks).divergence(late)
+    outputs = (run_model(each, samples.inputs) for each in (model, task.model))
+    assert measured == pytest.approx(
+        float(task.objective.divergence(*outputs, TEMPERATURE)), rel=1e-3
+    )
+
+
+def test_a_format_with_a_fixed_architecture_refuses_it():
+    with pytest.raises(InputError, match="merged tokens"):
+        automl.inspect(bert(), texts(), compress=["tokens"], export={"formats": ["hf"]})
 
 
 def test_calibration_merges_where_tokens_repeat_unless_the_job_says_to_drop():
