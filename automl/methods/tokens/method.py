@@ -94,24 +94,7 @@ class Tokens(Method):
         given, modules = dict(zip(self._by_name, values.tolist(), strict=True)), plan.layout.modules
         for stack in self._stacks:
             shares = stack.shares(given, lambda name: not plan.module_stays[modules.row(name)])
-            rule, first = stack.rule, stack.merging[0].rows_before[0]
-            count = whole = round(plan.positions[first])
-            left = WHOLE
-            for block in (each for each in stack.blocks if each.name in shares):
-                before, share = count, shares[block.name]
-                count = min(rule.kept(whole, share), count)
-                plan.positions[list(block.rows_before)] *= before / whole
-                plan.positions[list(block.rows_after)] *= count / whole
-                if block.attention:
-                    plan.module_flop_scales[modules.row(block.attention)] *= (before / whole) ** 2
-                if _READ_ONLY < share < WHOLE:
-                    plan.merges[row := block.rows_before[0]] = True
-                    pairs = (before - count or most_leaving(whole, left - share)) * count
-                    width, left = plan.sizes[row, 1], share
-                    keys = pairs * (block.key_width or width)
-                    plan.merge_flops += pairs * width + (
-                        before**2 * width if rule.restores else keys
-                    )
+            _write(stack, shares, plan)
 
     def _styles(self, stack: Stack) -> list[_Style]:
         """Only where the outputs read other tokens too may the first be a poor judge of them."""
@@ -209,6 +192,26 @@ class Tokens(Method):
 
     def from_ratio(self, slot: Slot, ratio: float) -> int:
         return self._require_share(slot, round(ratio * WHOLE))
+
+
+def _write(stack: Stack, shares: dict[str, int], plan: Plan) -> None:
+    """A stack that drops its tokens is costed as one that merges them, which is a little more."""
+    count = whole = round(plan.positions[stack.merging[0].rows_before[0]] / stack.sequences)
+    left, modules = WHOLE, plan.layout.modules
+    for block in (each for each in stack.blocks if each.name in shares):
+        before, share = count, shares[block.name]
+        count = min(stack.rule.kept(whole, share), count)
+        plan.positions[list(block.rows_before)] *= before / whole
+        plan.positions[list(block.rows_after)] *= count / whole
+        if block.attention:
+            plan.module_flop_scales[modules.row(block.attention)] *= (before / whole) ** 2
+        if _READ_ONLY < share < WHOLE:
+            plan.merges[row := block.rows_before[0]] = True
+            pairs = (before - count or most_leaving(whole, left - share)) * count
+            width, left = plan.sizes[row, 1], share
+            keys = pairs * (block.key_width or width)
+            comparing = before**2 * width if stack.rule.restores else keys
+            plan.merge_flops += stack.sequences * (comparing + pairs * width)
 
 
 def _edit(stack: Stack, shares: dict[str, int], style: _Style) -> Merge:

@@ -50,6 +50,8 @@ class Stack:
     blocks: tuple[Block, ...]
     rule: Rule
     """The proof finds its leading tokens and whether it restores, and calibration the rest."""
+    sequences: float = 1.0
+    """For each sample, as where it is cut into windows or frames."""
     frozen: str | None = None
     """Why its tokens cannot be merged."""
 
@@ -105,9 +107,10 @@ def find_stacks(model: nn.Module, layers: Sequence[Layer], example: Batch) -> li
         own = [(found[name], calls[name].given) for name in names if name in found]
         rule = Rule(0, by_first=False, drops=False, restores=True, is_causal=_is_causal(own[0][0]))
         faults = (_fault(*each, rule.is_causal) for each in own)
+        sequences = len(own[0][1]) / len(example)
         name = names[0].rpartition(".")[0]
         name = names[0] if not name or any(each.name == name for each in stacks) else name
-        stacks.append(Stack(name, blocks, rule, frozen=next(filter(None, faults), None)))
+        stacks.append(Stack(name, blocks, rule, sequences, next(filter(None, faults), None)))
     return [each for each in stacks if len(each.merging) > 1]
 
 

@@ -162,11 +162,18 @@ def test_equal_tokens_find_each_other_and_come_back_to_their_places():
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("pool", ["token", "avg"])
-def test_costs_are_exact_beside_the_other_methods(pool):
+def by_frame():
+    """Each picture is two frames, which are encoded one by one."""
+    model = vit(img_size=(12, 24), global_pool="avg")
+    model.register_forward_pre_hook(lambda _, args: torch.cat(args[0].chunk(2, 2)))
+    model.register_forward_hook(lambda _, __, outputs: sum(outputs.chunk(2)))
+    return model
+
+
+@pytest.mark.parametrize("model", [vit, by_frame])
+def test_costs_are_exact_beside_the_other_methods(model):
     methods = ["channels", "depth", "tokens", "rank", "bits"]
-    model = vit(global_pool=pool)
-    evaluator = evaluator_of(model, pictures(), compress=methods, tokens={"merge": True})
+    evaluator = evaluator_of(model(), pictures(), compress=methods, tokens={"merge": True})
     space, random = evaluator.workload.space, np.random.default_rng(0)
     for repair in ("none", "cached", "sequential"):
         values = [random.choice(slot.values) for slot in space.slots]
