@@ -23,7 +23,7 @@ _MEGABYTES: dict[Cache, int] = {
     "rounded": 384,
     "references": 1024,
     "shards": 192,
-    "batches": 256,
+    "batches": 512,
 }
 """At the largest budget."""
 

@@ -44,6 +44,7 @@ from automl.training.batches import local_feed, steps_per_epoch
 from automl.training.initialisation import fitting_tensors
 from automl.training.monitor import monitored_layers
 from automl.training.recipe import Recipe, Teacher, make_teacher
+from automl.training.recovery import last_block, with_recovery_settings
 from automl.training.state import Checkpoint
 from automl.workers.devices import gpu_or_cpu
 from automl.workers.distributed.demand import hardware_of, this_machine
@@ -84,7 +85,7 @@ def resolve(
     job = with_steps(with_limits(inputs.job, task), task)
     flops = _training_flops(job, task) if effort_of(job, hardware) == "thorough" else None
     resolved = left_open(job, {**planned_search(job, hardware, flops), **earlier})
-    job, space = job_and_space(with_settings(job, resolved), task)
+    job, space = job_and_space(with_recovery_settings(with_settings(job, resolved)), task)
     release_freed_memory()
     return Prepared(job, task, space), resolved
 
@@ -129,7 +130,14 @@ def plan_recipe(
 ) -> Recipe:
     """The training recipe of a prepared job, checked before any work is done."""
     settings, recipe = job.finetune, Recipe(job.finetune, from_scratch=job.trains_from_scratch)
-    if job.delivery_steps == 0:
+    if recipe.recovers:
+        repeats = not settings.augment.is_on
+        recipe = replace(
+            recipe,
+            hidden=None if settings.teacher else last_block(task.model),
+            period=steps_per_epoch(task.data, settings.batch_size) if repeats else None,
+        )
+    elif job.delivery_steps == 0:
         return recipe
     if settings.augment.is_on:
         check_augmentable(task.example)

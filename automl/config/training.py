@@ -66,6 +66,8 @@ class FinetuneSettings(Section):
 
     steps: NonNegativeInt | Auto = "auto"
     epochs: PositiveFloat | None = None
+    recovery: NonNegativeInt | Auto = "auto"
+    """The most steps of recovery, which is the training of a job that gives no `steps`."""
     finalist_steps: NonNegativeInt = 300
     time_limit: Duration | None = None
     batch_size: PositiveInt = 64
@@ -100,6 +102,8 @@ class FinetuneSettings(Section):
     def _agrees(self) -> Self:
         if number(self.steps) and self.epochs:
             raise ValueError("steps and epochs both give the length. Set steps=0 or epochs=null")
+        if number(self.recovery) and (number(self.steps) or self.epochs):
+            raise ValueError("recovery takes the place of steps and epochs. Set recovery=0")
         if self.batch_size % (parts := self.workers * self.micro_batches):
             raise ValueError(
                 f"a batch of {self.batch_size} cannot be shared evenly by {self.workers} "

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
+_FINE_BITS = 8
 _ATTRIBUTE = "_automl_attachments"
 
 
@@ -36,6 +37,11 @@ class Attachment:
     def weight_bits(self) -> int | None:
         """The width of the target's weights, if this sets it."""
         return None
+
+    @property
+    def is_fine(self) -> bool:
+        """Whether it changes so little that recovery may come before it."""
+        return (self.weight_bits or 0) >= _FINE_BITS
 
     @property
     def weight_mask(self) -> Tensor | None:

@@ -30,16 +30,16 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def half_precision(device: torch.device) -> torch.dtype | None:
-    """The type that autocast uses on this device; the CPU computes in float32."""
+def half_precision(device: torch.device, *, on_cpu: bool = False) -> torch.dtype | None:
+    """The type that autocast uses on this device. A CPU has one only if asked, and if it is fast."""
     if device.type != "cuda":
-        return None
+        has = torch.cpu.get_capabilities() if on_cpu else {}
+        return torch.bfloat16 if has.get("avx512_bf16") or has.get("amx_bf16") else None
     native_bfloat = torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native_bfloat else torch.float16
 
 
-def autocast(device: torch.device, is_mixed: bool = True) -> AbstractContextManager[Any]:
-    dtype = half_precision(device) if is_mixed else None
+def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from automl.config.training import FinetuneSettings
+from automl.config.section import number
 from automl.data.batch import Batch, run_model
 from automl.errors import AutomlError, InputError
 from automl.models.cloning import clone_model
 from automl.models.placing import moved
 from automl.models.precision import make_working
+from automl.models.torch_state import half_precision
 from automl.task.outputs import main_output
 from automl.task.task import Task
+from automl.training import recovery
 
 _REFERENCE_BATCH = 64
 
@@ -75,6 +78,23 @@ class Recipe:
     teacher: Teacher | None = None
     """It takes the original's place."""
     warm_start: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
+    hidden: str | None = None
+    """The block whose output is distilled too."""
+    period: int | None = None
+    """After so many steps the same batches come again."""
+
+    @property
+    def recovers(self) -> bool:
+        """Whether this is the training of `automl.training.recovery`."""
+        return bool(number(self.settings.recovery))
+
+    @property
+    def has_relative_rate(self) -> bool:
+        return self.recovers and self.settings.lr == "auto" and self.settings.optimizer == "adam"
+
+    def precision(self, device: torch.device, is_mixed: bool) -> torch.dtype | None:
+        """The type of its forward passes, if that is not float32."""
+        return half_precision(device, on_cpu=self.recovers) if is_mixed else None
 
     @property
     def distill(self) -> float:
@@ -93,6 +113,8 @@ class Recipe:
         settings, is_adam = self.settings, self.settings.optimizer == "adam"
         if settings.lr != "auto":
             rate, batch = settings.lr, settings.lr_batch or settings.batch_size
+        elif self.has_relative_rate:
+            rate, batch = recovery.RELATIVE_RATE, 16
         elif self.from_scratch or settings.retrain:
             rate, batch = 1e-3 if is_adam else 0.05, _REFERENCE_BATCH
         else:
@@ -117,12 +139,18 @@ class Recipe:
         settings = self.settings
         weights = [each for each in parameters if each.ndim > 1]
         others = [*(each for each in parameters if each.ndim <= 1), *undecayed]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": weights, "weight_decay": settings.weight_decay},
             {"params": others, "weight_decay": 0.0},
         ]
+        if self.has_relative_rate:
+            groups = [
+                {**group, "params": [each], "scale": recovery.size_of(each)}
+                for group in groups
+                for each in group["params"]
+            ]
         # A fused step takes the loss scaler's verdict on the device, with no synchronisation.
-        fused = device.type == "cuda"
+        fused = device.type == "cuda" or self.recovers
         if settings.optimizer == "adam":
             return torch.optim.AdamW(groups, lr=self.peak_lr, fused=fused)
         nesterov = settings.optimizer == "nesterov" and settings.momentum > 0

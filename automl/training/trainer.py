@@ -16,8 +16,9 @@ from automl.models.attachments import TrainingStep, attachments_of
 from automl.models.calling import call_with
 from automl.models.constants import constant_modules, constants_of
 from automl.models.precision import widen
-from automl.models.torch_state import autocast, half_precision, seeded
+from automl.models.torch_state import autocast, seeded
 from automl.task.objective import Objective
+from automl.training import recovery
 from automl.training.batches import DistillationBatch
 from automl.training.initialisation import warm_up
 from automl.training.process_group import ProcessGroup
@@ -48,15 +49,17 @@ class Trainer:
         device: torch.device,
         is_mixed: bool = True,
     ) -> None:
-        """With `is_mixed`, forward passes on a GPU run under autocast."""
+        """With `is_mixed`, forward passes run in the recipe's precision."""
         self._model, self._objective, self._recipe = widen(model), objective, recipe
-        self._steps, self._device, self._is_mixed = steps, device, is_mixed
+        self._steps, self._device, self._dtype = steps, device, recipe.precision(device, is_mixed)
         at_once = recipe.settings.batch_size // recipe.settings.micro_batches
         if at_once == 1 and any(isinstance(m, nn.BatchNorm1d) for m in model.modules()):
             raise InputError("Batch norms cannot train on one sample. Raise finetune.batch_size.")
         constants = set(constants_of(model))
+        tables = recovery.tables_of(model) if recipe.recovers else ()
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(parameter.is_floating_point() and name not in constants)
+            stays = name in constants or id(parameter) in tables
+            parameter.requires_grad_(parameter.is_floating_point() and not stays)
         self._attachments = attachments_of(model)
         own = [tensor for each in self._attachments for tensor in each.trained_tensors(model)]
         self._clipped = [*model.parameters(), *own]
@@ -65,8 +68,7 @@ class Trainer:
         if groups := [{"params": tensors, "lr": lr} for tensors, lr in gates if tensors]:
             self._optimizers.append(torch.optim.Adam(groups, fused=device.type == "cuda"))
         self._trained = [*self._clipped, *(tensor for tensors, _ in gates for tensor in tensors)]
-        needs_scaling = is_mixed and half_precision(device) == torch.float16
-        self._scaler = torch.amp.GradScaler(device.type, enabled=needs_scaling)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
 
     def train(
         self,
@@ -78,11 +80,14 @@ class Trainer:
         watcher: Watcher | None = None,
     ) -> Tensor:
         """Takes a step on each batch. The mean loss stays on the device: reading it waits."""
-        self._model.train()
+        # Recovery fits the function that is delivered: no dropout, and the norms' own statistics.
+        self._model.train(not self._recipe.recovers)
         constants = set(constant_modules(self._model))
         for name, module in self._model.named_modules():
             if name in constants and isinstance(module, BatchNorm):
                 module.eval()
+            elif isinstance(module, nn.RNNBase):
+                module.train()  # cuDNN has no backward pass otherwise.
         for attachment in self._attachments:
             attachment.begin_training(self._model)
         if first_step == 0 and self._recipe.warm_start:
@@ -93,7 +98,7 @@ class Trainer:
         losses = []
         for step, training_batch in enumerate(training_batches, first_step):
             for group in self._optimizers[0].param_groups:
-                group["lr"] = lr_scale * self._recipe.lr(step, self._steps)
+                group["lr"] = lr_scale * group.get("scale", 1) * self._recipe.lr(step, self._steps)
             with self._seeded(step), torch.enable_grad():
                 losses.append(self._take_gradients(step, training_batch, process_group, watcher))
                 process_group.average(
@@ -126,16 +131,21 @@ class Trainer:
         self._freeze_norms(progress.step)
         stand_ins: dict[str, Tensor] = {}
         for attachment in self._attachments:
-            stand_ins |= attachment.at_step(self._model, progress, stand_ins)
+            comes_later = self._recipe.recovers and attachment.is_fine
+            now = TrainingStep(-1, full) if comes_later else progress
+            stand_ins |= attachment.at_step(self._model, now, stand_ins)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            with autocast(self._device, self._is_mixed):
+            with autocast(self._device, self._dtype):
                 return call_with(self._model, stand_ins, args, kwargs)
 
         def add_gradients(part: DistillationBatch, is_last: bool) -> Tensor:
-            with process_group.sharing_norms():
+            recording = recovery.recorded_states(self._model, self._recipe.hidden)
+            with process_group.sharing_norms(), recording as states:
                 outputs = run_model(forward, part.batch.inputs)
-            loss = self._loss(outputs, part) * (len(part.batch) / len(training_batch.batch))
+            hidden = recovery.HIDDEN_WEIGHT * recovery.hidden_loss(states, part.states, part.batch)
+            loss = self._loss(outputs, part) + hidden
+            loss = loss * (len(part.batch) / len(training_batch.batch))
             penalty = self._penalty(progress) if is_last else torch.zeros_like(loss)
             # All parts go back through the stand-ins' graph. A part's own ends with this call.
             self._scaler.scale(loss + penalty).backward(retain_graph=not is_last)

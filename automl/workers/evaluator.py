@@ -25,7 +25,7 @@ from automl.models.cloning import share_model
 from automl.models.offloading import offloading
 from automl.models.placing import moved
 from automl.models.tensors import views_of
-from automl.models.torch_state import autocast, release_freed_memory
+from automl.models.torch_state import autocast, half_precision, release_freed_memory
 from automl.models.upcasting import Upcast
 from automl.runs.artifacts import Artifact
 from automl.runs.work_results import BatchScores, Scores
@@ -161,17 +161,16 @@ class Evaluator:
 
     @cached_property
     def training_batches(self) -> DistillationBatches:
-        workload, settings = self.workload, self.workload.recipe.settings
+        workload = self.workload
         taught = workload.recipe.distill > 0 or workload.example.target is None
-        length = batches_per_shard(workload.example, settings.batch_size)
         teacher: Runner | nn.Module | None = None
         if taught:
             other = workload.recipe.teacher
             teacher = self._teacher if other is None else other.on(self.device)
         return DistillationBatches(
             self.feed,
-            settings,
-            length,
+            workload.recipe,
+            workload.example,
             teacher,
             self.place,
             self.device,
@@ -185,8 +184,10 @@ class Evaluator:
         # Half precision would drown the small errors of quantisation, and blur the race.
         is_rough = samples is not None and not attachments_of(model)
 
+        dtype = half_precision(self.device) if is_rough and self._is_mixed else None
+
         def run(inputs: Any) -> Any:
-            with autocast(self.device, is_rough and self._is_mixed):
+            with autocast(self.device, dtype):
                 return self.run(model, inputs)
 
         return self._scores(run, self._reward_batches(samples), by_batch=samples is None)
@@ -225,7 +226,7 @@ class Evaluator:
         objective = self.workload.objective
         if not isinstance(objective, Classification) or self._reward.target is None:
             return objective
-        return objective.calibrated((own, b.target) for b, own in self._reward_batches(None))
+        return objective.calibrated((own, b.target) for b, own, _ in self._reward_batches(None))
 
     def _reference(self, batch: Batch) -> Any:
         return self.workload.objective.reference(self._original_outputs(batch), batch)
@@ -281,7 +282,7 @@ class Evaluator:
         loss = ExpectedLoss(self._calibrated if by_batch or is_test else objective)
         answers = Answers(objective)
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
-        for batch, reference in training_batches:
+        for batch, reference, _ in training_batches:
             if runner is None:
                 outputs = self._original_outputs(batch, reference)
             else:

@@ -123,6 +123,10 @@ class DynamicActivation(QuantisedActivation):
     bits: int = 8
     step: float = 0.0
     zero: int = 0
+
+    @property
+    def is_fine(self) -> bool:
+        return True  # Unlike a fixed range, it follows whatever training does to the activations.
     scales: Tensor | None = None
     """What each channel is divided by while it is rounded. The layer's weights store it."""
 

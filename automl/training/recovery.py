@@ -1,0 +1,97 @@
+"""Recovery: the distillation by which a repaired model wins back more, with nothing to tune.
+
+It uses no labels. The model learns the original's outputs (Hinton et al., 2015) and its last hidden
+state (Romero et al., 2015), by Adam steps that are a share of each tensor's own size.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from automl.config.schema import Job
+from automl.config.section import number, with_settings
+from automl.config.training import FinetuneSettings
+from automl.data.batch import Batch, tensors_in
+
+_SETTINGS = {
+    "optimizer": "adam",
+    "batch_size": 16,
+    "distill": 1.0,
+    "temperature": 2.0,
+    "weight_decay": 0.0,
+    "clip": None,
+}
+RELATIVE_RATE = 2e-3
+"""A step's share of a tensor's root mean square, at the peak and for a batch of 16."""
+HIDDEN_WEIGHT = 1.0
+_LEAST_SIZE = 1e-3
+
+
+def with_recovery_settings(job: Job) -> Job:
+    """If the job recovers, it gets recovery's values for the settings that have their default."""
+    own, usual = job.finetune, FinetuneSettings()
+    left = {key: value for key, value in _SETTINGS.items() if getattr(own, key) == getattr(usual, key)}
+    settings = {f"finetune.{key}": value for key, value in left.items()}
+    return with_settings(job, settings) if number(own.recovery) else job
+
+
+def last_block(model: nn.Module) -> str | None:
+    """The name of the last of the repeated blocks that hold most of the parameters."""
+    stacks = []
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 1:
+            blocks = [(n, m) for n, m in module.named_children() if next(m.children(), None)]
+            size = sum(each.numel() for _, block in blocks for each in block.parameters())
+            stacks += [(size, f"{name}.{blocks[-1][0]}".lstrip("."))] if len(blocks) > 1 else []
+    return max(stacks, key=lambda each: each[0])[1] if stacks else None
+
+
+@contextmanager
+def recorded_states(model: Any, block: str | None) -> Iterator[list[Tensor]]:
+    """A list that gets the block's output in each pass."""
+    states = list[Tensor]()
+    if block is None:
+        yield states
+        return
+
+    def record(module: nn.Module, args: Any, output: Any) -> None:
+        # A later operation may write in place.
+        states.extend(each.clone() for each in tensors_in(output)[:1])
+
+    with model.get_submodule(block).register_forward_hook(record):
+        yield states
+
+
+def hidden_loss(states: Sequence[Tensor], taught: Sequence[Tensor], batch: Batch) -> Tensor | float:
+    """One minus the correlation of the two models' features, over the positions that they share."""
+    if not states or len(states) != len(taught) or states[-1].ndim != taught[-1].ndim:
+        return 0.0
+    mine, theirs = (each[-1].float() for each in (states, taught))
+    if mine.ndim > 3:
+        mine, theirs = (each.flatten(2).mT for each in (mine, theirs))
+        if mine.shape != theirs.shape:  # Smaller maps do not match cell by cell.
+            mine, theirs = mine.mean(1), theirs.mean(1)
+    elif mine.ndim == 3 and mine.shape[1] != theirs.shape[1]:  # The class token is still first.
+        mine, theirs = mine[:, 0], theirs[:, 0]
+    if mine.shape != theirs.shape or mine.ndim < 2:  # Its channels were cut.
+        return 0.0
+    mine, theirs = (functional.layer_norm(each, each.shape[-1:]) for each in (mine, theirs))
+    errors, real = (mine - theirs).square().mean(-1) / 2, batch.token_mask
+    return errors[real].mean() if real is not None and real.shape == errors.shape else errors.mean()
+
+
+def tables_of(model: nn.Module) -> set[int]:
+    """The ids of embedding tables. They stay, as a few texts would move only their own rows."""
+    kinds = nn.Embedding | nn.EmbeddingBag
+    return {id(each.weight) for each in model.modules() if isinstance(each, kinds)}
+
+
+@torch.no_grad()
+def size_of(tensor: Tensor) -> float:
+    """Its root mean square, to the nearest power of two, so that it holds through a training."""
+    size = tensor.float().square().mean().sqrt().clamp_min(_LEAST_SIZE)
+    return float(size.log2().round().exp2())
