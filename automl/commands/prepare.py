@@ -22,6 +22,7 @@ from automl.config.inputs import is_uri
 from automl.config.schema import Job
 from automl.config.section import with_settings
 from automl.data.batch import run_model
+from automl.data.typical import takes_any_length
 from automl.errors import InputError
 from automl.export.model_folder import load_model_folder
 from automl.export.shaping import job_and_space
@@ -136,6 +137,7 @@ def plan_recipe(
             recipe,
             hidden=None if settings.teacher else last_block(task.model),
             period=steps_per_epoch(task.data, settings.batch_size) if repeats else None,
+            unpads=takes_any_length(task.model, task.example),
         )
     elif job.delivery_steps == 0:
         return recipe

@@ -1,8 +1,9 @@
 """The inputs that a model is timed on: real samples, whose lengths are typical of the data."""
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from automl.data.batch import Batch
+from automl.data.batch import Batch, run_model
 
 _SAMPLES = 128
 _TEXTS = 8
@@ -30,3 +31,16 @@ def unpadded(batch: Batch) -> Batch:
     if (mask := batch.token_mask) is None:
         return batch
     return batch.map(lambda each: each[:, mask.any(0)] if each.shape[:2] == mask.shape else each)
+
+
+@torch.no_grad()
+def takes_any_length(model: nn.Module, example: Batch) -> bool:
+    """Whether these are padded texts, and the model also runs on them with less padding."""
+    if (mask := example.token_mask) is None:
+        return False
+    shortest = int(mask.sum(1).argmin())
+    try:
+        run_model(model, unpadded(example.select([shortest, shortest])).inputs)
+    except Exception:  # The model's own code may raise anything.
+        return False
+    return True

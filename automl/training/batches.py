@@ -1,7 +1,7 @@
 """Training batches: read in seeded shards, and paired with the teacher's outputs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from automl.config.training import AugmentSettings
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.data.loading import Data
+from automl.data.typical import unpadded
 from automl.memory import cache_bytes
 from automl.models.torch_state import autocast
 from automl.task.objective import Objective
@@ -34,7 +35,7 @@ class Shard:
     seed: int = 0
     augment: AugmentSettings | None = None
     by_length: bool = False
-    """Whether texts of like length share a batch, so that little of it is padding."""
+    """Whether texts of like length share a batch, which is padded only to the longest of them."""
 
 
 Feed = Callable[[Shard], Callable[[], list[Batch]]]
@@ -71,6 +72,7 @@ def read_shard(data: Data, shard: Shard) -> list[Batch]:
     for step, indices in zip(numbers, _by_length(data, rows) if shard.by_length else rows, strict=True):
         seed = int(np.random.default_rng([shard.seed, step]).integers(2**31))
         batch = data.train.batch(indices, seed)
+        batch = unpadded(batch) if shard.by_length else batch
         # Another seed, or the draws would repeat those of the data's own transforms.
         batches.append(augmented(batch, shard.augment, seed + 1) if shard.augment else batch)
     return batches
@@ -136,8 +138,6 @@ class DistillationBatches:
         self._objective, self._dtype = objective, recipe.precision(device, is_mixed)
         self._feed, self._recipe, self._settings = feed, recipe, recipe.settings
         self._length = batches_per_shard(example, recipe.settings.batch_size)
-        is_text = isinstance(example.inputs, Mapping) and "attention_mask" in example.inputs
-        self._by_length = recipe.recovers and is_text
         self._teacher, self._place, self._device = teacher, place, device
         self._resident: dict[int, list[DistillationBatch]] = {}
         self._room = cache_bytes("batches")
@@ -162,7 +162,7 @@ class DistillationBatches:
     def _fetch(self, first: int) -> Callable[[], list[Batch]]:
         size, seed, augment = self._settings.batch_size, self._settings.seed, self._settings.augment
         varied = augment if augment.is_on else None
-        return self._feed(Shard("train", first, self._length, size, seed, varied, self._by_length))
+        return self._feed(Shard("train", first, self._length, size, seed, varied, self._recipe.unpads))
 
     @torch.no_grad()
     def _prepare(self, batch: Batch) -> DistillationBatch:

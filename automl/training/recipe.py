@@ -82,6 +82,8 @@ class Recipe:
     """The block whose output is distilled too."""
     period: int | None = None
     """After so many steps the same batches come again."""
+    unpads: bool = False
+    """Whether its texts are batched by length, with no more padding than each batch needs."""
 
     @property
     def recovers(self) -> bool:
