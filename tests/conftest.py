@@ -67,6 +67,7 @@ def tiny_job(tmp_path_factory):
         "budget": {"flops": 0.4},
         "samples": {"calibration": 256, "screening": 64},
         "search": {"agent": "random", "episodes": 12, "lag": 4},
+        "finetune": {"recovery": 0},
         "export": {"formats": ["pt2"]},
         "workers": {"count": 0},  # Ray takes longer to start than a whole search of this net.
     }

@@ -34,10 +34,11 @@ from automl.runs.folder import require_unused
 from automl.runs.policy import DIALECTS_FOLDER
 from automl.runs.result import JOB_FILE, MODEL_FOLDER, Origin
 from automl.runs.storage.store import StorageError, Store
-from automl.searching.finalists import build_finalists, fine_tune
+from automl.searching.finalists import build_finalists
 from automl.searching.progress import ProgressTracker
+from automl.searching.search import trained_alone
 from automl.searching.sensitivity import calibrate
-from automl.searching.stages import BUILDING, TRAINING
+from automl.searching.stages import BUILDING
 from automl.searching.timing import timed
 from automl.task.task import Task
 from automl.training.state import Checkpoint, TrainState
@@ -80,7 +81,7 @@ def run_apply(
         built = build_finalists(context, [(origin, chosen)])
         if not built:
             raise AutomlError("The model that this policy gives outputs NaN. Keep more of it.")
-        [winner] = fine_tune(context, built, job.delivery_steps, TRAINING)
+        winner = trained_alone(context, built[0])
         if basis and basis.is_local:
             [winner] = timed(context, [winner])
         result, delivery = conclude(context, winner, {}, "apply")

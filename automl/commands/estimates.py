@@ -15,7 +15,7 @@ from automl.models.torch_state import torch_threads
 from automl.runs.state import Clock
 from automl.searching.deadline import Deadline, Pieces
 from automl.searching.finalists import finalist_steps
-from automl.workers.candidates import Build, Calibrate, ScoreOnTest, Screen
+from automl.workers.candidates import Build, Calibrate, Draft, ScoreOnTest, Screen
 from automl.workers.exports import Export, ScoreFile
 from automl.workers.finetune import Finetune
 from automl.workers.work import local_threads
@@ -48,6 +48,7 @@ def make_deadline(workload: Workload, limit: float | None, clock: Clock, began: 
     guesses = {
         Calibrate.kind: repairing,
         Build.kind: repairing + counts["reward"] * one,
+        Draft.kind: _SCREENING * counts["reward"] * one,
         Screen.kind: _SCREENING * counts["screening"] * one
         + number(job.search.candidate_steps) * step,
         Finetune.kind: step,

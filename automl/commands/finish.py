@@ -157,7 +157,9 @@ def _figures(context: RunContext, finalist: Finalist, delivery: Delivery) -> Fig
     restore_weights(model, finalist.weights.read())
     if _sized_file(context, delivery):
         size = round(cost["bytes"])
-    elif context.job.budget.file != "tensors" and not context.job.delivery_steps:
+    elif context.job.budget.file != "tensors" and not (
+        context.job.delivery_steps or finalist.steps
+    ):
         size = finalist.weights.size  # With nothing for training in it, this is the file itself.
     else:
         size = _bytes(context.job, model)
@@ -268,7 +270,7 @@ class Run:
         Only then does it raise, if a format is missing or the model misses its budget.
         """
         model, weights = share_model(self.task.model), winner.weights.read()
-        if context.job.delivery_steps:
+        if context.job.delivery_steps or winner.steps:
             restore_weights(model, weights)
             weights = dump_weights(model)  # Without what only further fine-tuning would need.
         restore_weights(in_own_dtypes(model), weights)

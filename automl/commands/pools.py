@@ -76,10 +76,16 @@ class SearchPool(Pool):
         if self._here is None:
             self._spread()
             return
-        (workload, data), self._here = self._here, None
         device = local_device(self._job, log)
-        self._pool = LocalPool(Evaluator(workload, local_feed(data), device), deadline.observe, log)
-        self.devices, deadline.threads = lambda: [device.type], local_threads(self._job)
+        self._work_here(*self._here, device)
+        self.devices = lambda: [device.type]
+        if device.type != "cpu" or not self._job.finetune.recovery:
+            self._here = None
+
+    def _work_here(self, workload: Workload, data: Data, device: torch.device) -> None:
+        evaluator, deadline = Evaluator(workload, local_feed(data), device), self._deadline
+        self._pool = LocalPool(evaluator, deadline.observe, self._log)
+        deadline.workers, deadline.threads = 1, local_threads(self._job)
 
     def submit(self, work: Work[R]) -> Future[R]:
         assert self._pool is not None
@@ -123,6 +129,17 @@ class SearchPool(Pool):
         deadline.threads = job.workers.threads_each
         if self._stats is not None:
             pool.share(self._stats)
+
+    def come_back(self) -> None:
+        """Takes work back from Ray's workers on this machine, for a recovery on all its threads."""
+        if self._here is None or isinstance(self._pool, LocalPool):
+            return
+        devices = self.devices()
+        self.close()
+        self.devices = lambda: devices
+        self._work_here(*self._here, torch.device("cpu"))
+        if self._stats is not None:
+            self.share(self._stats)
 
     def close(self) -> None:
         """Stops the workers and frees their memory."""

@@ -45,11 +45,20 @@ from automl.training.batches import local_feed, steps_per_epoch
 from automl.training.initialisation import fitting_tensors
 from automl.training.monitor import monitored_layers
 from automl.training.recipe import Recipe, Teacher, make_teacher
-from automl.training.recovery import last_block, with_recovery_settings
+from automl.training.recovery import can_recover, last_block, with_recovery_settings
 from automl.training.state import Checkpoint
 from automl.workers.devices import gpu_or_cpu
 from automl.workers.distributed.demand import hardware_of, this_machine
-from automl.workers.effort import Hardware, Settings, effort_of, left_open, planned_search
+from automl.workers.effort import (
+    Hardware,
+    Settings,
+    Trainable,
+    effort_of,
+    leaves_training_open,
+    left_open,
+    planned_search,
+    recovery_steps,
+)
 from automl.workers.evaluator import Evaluator
 from automl.workers.work import LocalPool, Pool, local_threads
 from automl.workers.worker_log import WorkerLog
@@ -84,8 +93,8 @@ def resolve(
     tracker.begin("analysing")
     warn_of_randomness(task)
     job = with_steps(with_limits(inputs.job, task), task)
-    flops = _training_flops(job, task) if effort_of(job, hardware) == "thorough" else None
-    resolved = left_open(job, {**planned_search(job, hardware, flops), **earlier})
+    trainable = _trainable(job, task, effort_of(job, hardware))
+    resolved = left_open(job, {**planned_search(job, hardware, trainable), **earlier})
     job, space = job_and_space(with_recovery_settings(with_settings(job, resolved)), task)
     release_freed_memory()
     return Prepared(job, task, space), resolved
@@ -99,10 +108,17 @@ def local_hardware(job: Job) -> Hardware:
     return hardware_of(job, [this_machine()])
 
 
-def _training_flops(job: Job, task: Task) -> float | None:
-    """The model's FLOPs, or None if it is not to be trained unless the job says so."""
+def _trainable(job: Job, task: Task, effort: str) -> Trainable | None:
+    """None if the model is not to be trained unless the job says so."""
     is_large = weight_bytes(task.model) > _MOST_TRAINED_BYTES
-    if is_large or job.workers.offload is True or "gguf" in job.export.formats:
+    if effort == "quick" or is_large or job.workers.offload is True or "gguf" in job.export.formats:
+        return None
+    flops = max(survey_of(task).flops, 1)
+    if leaves_training_open(job):
+        trainable = Trainable(flops * task.example.filled, len(task.data.train))
+        is_wanted = effort == "thorough" or recovery_steps(trainable)
+        return trainable if is_wanted and can_recover(task) else None
+    if effort != "thorough":
         return None
     try:
         with torch.no_grad(), seeded(0):
@@ -113,7 +129,7 @@ def _training_flops(job: Job, task: Task) -> float | None:
                 task.objective.loss(outputs, task.example.target)
     except Exception:  # The model may need more than its inputs, or the task have no loss.
         return None
-    return survey_of(task).flops
+    return Trainable(flops, len(task.data.train))
 
 
 def with_steps(job: Job, task: Task) -> Job:

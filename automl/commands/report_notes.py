@@ -79,7 +79,12 @@ def notes_about(
     yield from model_notes(context.workload.model, context.space, winner.values)
     for method, choices in context.space.by_method(winner.policy):
         yield from method.report_notes(choices)
-    if context.job.delivery_steps == 0:
+    if context.workload.recipe.recovers and winner.steps:
+        yield f"Recovery distilled it from the original for {winner.steps:,} steps, without labels."
+    elif context.workload.recipe.recovers:
+        tried = " Recovery did not improve on that." * _had_time_to_train(context)
+        yield f"Nothing was fine-tuned: the model was only repaired, which uses no labels.{tried}"
+    elif context.job.delivery_steps == 0:
         yield "Nothing was fine-tuned: the model was only repaired, which uses no labels."
     elif winner.steps == 0 and not winner.diverged and _had_time_to_train(context):
         yield (

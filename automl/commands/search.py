@@ -52,7 +52,7 @@ from automl.searching.episodes import forget_hopeless_episodes
 from automl.searching.finalists import Finalist
 from automl.searching.goals import make_goal
 from automl.searching.progress import ProgressTracker
-from automl.searching.search import SearchOutcome, run_stages
+from automl.searching.search import SearchOutcome, Workers, run_stages
 from automl.searching.stages import STARTING
 from automl.task.task import Task
 from automl.workers.caching import CachingPool, Ledger
@@ -60,7 +60,7 @@ from automl.workers.candidates import Score
 from automl.workers.worker_log import WorkerLog
 from automl.workers.workload import Workload, make_workload
 
-_REPEATED = ("effort", "finetune.steps", "search.candidate_steps")
+_REPEATED = ("effort", "finetune.steps", "finetune.recovery", "search.candidate_steps")
 """What a `thorough` run's job file records, so that `apply` trains as it did on any machine."""
 _TOY_PARAMS = 100_000
 """Up to so many, work is too light to call the garbage collector, and one call costs as much."""
@@ -163,6 +163,8 @@ def _run(
     workload, timed, job = search.workload, search.timed, search.workload.job
     _begin(search, store)
     deadline = make_deadline(workload, job.time_limit, read_clock(store), tracker.began)
+    is_open = {"search.episodes", "finetune.steps"} <= search.identity.resolved.keys()
+    deadline.has_allowance = is_open and job.effort == "standard" and job.time_limit is None
     tracker.forecast = partial(deadline.seconds_left, planned_work(job, len(workload.space.slots)))
     log = WorkerLog(store, job.cluster.env)
     # A sweep's other trials would disturb the clock.
@@ -184,14 +186,15 @@ def _run(
             make_goal(context, search.limits, is_timed=is_timed),
             shared=shared and shared.child(calibration_digest(search.identity)),
             on_first_build=partial(_warn_of_ruin, context),
-            start_workers=pool.spread_if_time,
+            workers=Workers(pool.spread_if_time, pool.come_back),
         )
         result, delivery = conclude(context, searched.winner, searched.rivals, "search")
+        devices = pool.devices()
         pool.close()
         command = partial(_apply_command, search.inputs, job, store)
         facts = {
-            "search": _summary(job, searched, max(len(pool.devices()), 1)),
-            "device": "+".join(sorted(set(pool.devices()))) or result.device,
+            "search": _summary(job, searched, max(len(devices), 1)),
+            "device": "+".join(sorted(set(devices))) or result.device,
             "apply_command": command(POLICY_FILE),
             "front": with_ratios(context.space, searched.front),
             "front_command": command(f"{FRONT_FOLDER}/NAME.txt"),
@@ -242,7 +245,7 @@ def _warn_of_ruin(context: RunContext, first: Finalist) -> None:
         logging.getLogger(__name__).warning(
             "This budget does much harm: in the first model, %s goes from %s to %s on the reward "
             "samples. More search seldom wins much of that back. Consider stopping here, to "
-            "loosen the budget or to set effort=thorough, which fine-tunes.",
+            "loosen the budget or to set effort=thorough, which trains for longer.",
             *(metric.name, fmt.score(metric, before), fmt.score(metric, after)),
         )
 

@@ -68,7 +68,7 @@ def run_train(inputs: Inputs, store: Store, tracker: ProgressTracker) -> Finishe
                 Artifact.of(dump_weights(start)),
                 context.pool.submit(Score()).result(),
             )
-            untrained = Finalist.untrained("training", (), weights, scores)
+            untrained = Finalist("training", (), weights, weights, scores)
             [trained] = fine_tune(context, [untrained], job.delivery_steps, TRAINING)
             if trained.diverged and trained.steps == 0:
                 raise InputError(

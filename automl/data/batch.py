@@ -42,6 +42,11 @@ class Batch:
             return None
         return mask.bool()
 
+    @property
+    def filled(self) -> float:
+        """The share of the tokens that are not padding."""
+        return 1.0 if (mask := self.token_mask) is None else float(mask.float().mean())
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*tree_map_only(Tensor, change, (self.inputs, self.target)))
 

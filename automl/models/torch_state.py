@@ -31,7 +31,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def half_precision(device: torch.device, *, on_cpu: bool = False) -> torch.dtype | None:
-    """The type that autocast uses on this device. A CPU has one only if asked, and if it is fast."""
+    """The type that autocast uses on this device. A CPU has one only if asked, and fast."""
     if device.type != "cuda":
         has = torch.cpu.get_capabilities() if on_cpu else {}
         return torch.bfloat16 if has.get("avx512_bf16") or has.get("amx_bf16") else None

@@ -17,6 +17,8 @@ Pieces = Mapping[str, float]
 
 _RECENT = 15
 _MARGIN = 1.1
+_ALLOWANCE, _TIMES_THE_FIRST = 450, 3
+"""A search that sets its own length takes so many seconds, or so many times its first model's."""
 
 
 class Deadline:
@@ -48,6 +50,14 @@ class Deadline:
         """How many pieces run at once, and on how many threads each."""
         self.cuts: dict[str, None] = {}
         """What there was no time for, in order."""
+        self.has_allowance = False
+        """Whether the run has no limit, and its effort is to give it one."""
+
+    def begin_allowance(self) -> None:
+        """Sets the limit that the effort gives, if any, once the first model's time is known."""
+        if self.has_allowance:
+            seconds = max(_ALLOWANCE, round(_TIMES_THE_FIRST * self.elapsed))
+            self.limit = self.decide("the allowance", lambda: seconds)
 
     @property
     def elapsed(self) -> float:
@@ -107,6 +117,9 @@ class Deadline:
 
     def notes(self) -> list[str]:
         notes = []
+        if self.has_allowance:
+            more = "A time_limit, or effort=thorough, allows more."
+            return [f"The effort left no time for {', '.join(self.cuts)}. {more}"] * bool(self.cuts)
         if self.cuts:
             notes.append(
                 f"The time limit left no time for {', '.join(self.cuts)}. "

@@ -73,7 +73,8 @@ class AgentSearch:
         with torch_threads(1):
             surrogate, correction = self._problem.surrogate, self._planner.correction
             if self._search.prior:
-                surrogate.correct(correction.log_factors, correction.traits)
+                fidelity = self._planner.fidelity
+                surrogate.correct(correction.log_factors(fidelity), correction.traits(fidelity))
             while asked < last and self._has_time(asked, asked - self.told + 1, afterwards):
                 if asked - self.told >= lag:
                     self._tell_next()

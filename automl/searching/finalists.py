@@ -4,24 +4,26 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
-from automl.config.schema import Job, Repair
+from automl.config.schema import Job
 from automl.config.section import number
 from automl.runs.artifacts import Artifact
 from automl.runs.policy import Policy, values_of
 from automl.runs.result import Origin, Timing
 from automl.runs.state import FILES_FOLDER
+from automl.runs.storage.store import MemoryStore
 from automl.runs.work_results import Finetuned, Scores
 from automl.searching.context import RunContext, worst_if_none
+from automl.searching.correction import Fidelity
 from automl.searching.stages import TRAINING
 from automl.training.logs import TrainingLogger
 from automl.training.loop import Training, run_trainings
 from automl.training.state import Checkpoint, TrainState
-from automl.workers.candidates import Build
+from automl.workers.candidates import Build, Draft
 from automl.workers.finetune import Finetune
 
 _TRIAL_STEPS, _INTERVALS_WHEN_CUT = 8, 4
+_BRIEF_STEPS, _BRIEF_SHARE = 64, 3
 
 
 @dataclass(frozen=True)
@@ -45,21 +47,18 @@ class Finalist:
     """What the report says about its fine-tuning."""
     timing: Timing | None = None
     """Its measured latency, where a budget asks for that."""
-
-    @classmethod
-    def untrained(
-        cls,
-        origin: Origin,
-        policy: Policy,
-        weights: Artifact,
-        scores: Scores,
-        start: Artifact | None = None,
-    ) -> Self:
-        return cls(origin, policy, weights, weights, scores, start=start)
+    is_draft: bool = False
+    """Whether it has had only the screen's repair, of a job that has a better one."""
 
     @property
     def values(self) -> tuple[int, ...]:
         return values_of(self.policy)
+
+    @property
+    def fidelity(self) -> Fidelity:
+        if self.steps:
+            return Fidelity.TRAINED
+        return Fidelity.SCREENED if self.is_draft else Fidelity.BUILT
 
     def reward(self, context: RunContext) -> float | None:
         return context.reward(self.values, self.scores, final=True)
@@ -71,16 +70,31 @@ def finalist_steps(job: Job) -> int:
     return max(wanted, number(job.search.candidate_steps))
 
 
+def brief_steps(job: Job) -> int:
+    """The length of the recovery that shows whether all of it will pay."""
+    return min(_BRIEF_STEPS, math.ceil(number(job.finetune.recovery) / _BRIEF_SHARE))
+
+
+def build_work(job: Job, policy: Policy, *, is_draft: bool) -> Build:
+    return Draft(policy) if is_draft and job.repair.final == "sequential" else Build(policy)
+
+
 def build_finalists(
-    context: RunContext, entrants: Sequence[tuple[Origin, Policy]], repair: Repair | None = None
+    context: RunContext, entrants: Sequence[tuple[Origin, Policy]], *, is_draft: bool = False
 ) -> list[Finalist]:
-    """Builds each policy, by default with the final repair. One that gives NaN is left out."""
-    builds = context.gather([Build(policy, repair) for _, policy in entrants])
+    """Builds each policy. One that gives NaN is left out."""
+    works = [build_work(context.job, policy, is_draft=is_draft) for _, policy in entrants]
     return [
-        Finalist.untrained(
-            origin, each.policy, each.files["weights"], each.scores, each.files.get("start")
+        Finalist(
+            origin,
+            each.policy,
+            untuned=each.files["weights"],
+            weights=each.files["weights"],
+            scores=each.scores,
+            start=each.files.get("start"),
+            is_draft=isinstance(work, Draft),
         )
-        for (origin, _), each in zip(entrants, builds, strict=True)
+        for (origin, _), work, each in zip(entrants, works, context.gather(works), strict=True)
         if each is not None and each.scores.divergence is not None
     ]
 
@@ -100,7 +114,7 @@ def fine_tune(
     if (wanted := steps) > (steps := _affordable(context, finalists, steps, is_final)):
         if steps <= max(each.steps for each in finalists):
             return list(finalists)
-        interval = min(interval, math.ceil(steps / _INTERVALS_WHEN_CUT))
+        interval = min(interval, math.ceil(steps / _intervals_when_cut(context)))
     context.begin(stage, steps * len(finalists))
 
     def intervals() -> Iterator[tuple[int, int]]:
@@ -152,13 +166,18 @@ def _affordable(
             deadline.elapsed - began - tuned.log.seconds,
             tuned.log.seconds / trial.stop,
         )
-        seconds = deadline.spare() / rounds - (_INTERVALS_WHEN_CUT + 1) * overhead
+        seconds = deadline.spare() / rounds - (_intervals_when_cut(context) + 1) * overhead
         step += overhead / context.job.finetune.checkpoint_every
         return min(max(int(seconds / step), 0), steps)
 
     if (count := deadline.decide(f"{steps} steps from {weights.digest[:12]}", choose)) < steps:
         deadline.cuts[_steps_cut(steps)] = None
     return count
+
+
+def _intervals_when_cut(context: RunContext) -> int:
+    """Recovery is short, and worth little before its rate has fallen."""
+    return 1 if context.workload.recipe.recovers else _INTERVALS_WHEN_CUT
 
 
 def _steps_cut(wanted: int) -> str:
@@ -169,13 +188,20 @@ def _training(context: RunContext, finalist: Finalist, steps: int, is_final: boo
     digest = hashlib.sha256(repr(finalist.values).encode()).hexdigest()
     name = "final" if is_final else f"finalist-{finalist.origin}-{digest[:6]}"
     weights = finalist.start or finalist.untuned
+    store = MemoryStore() if context.checkpoint else context.store  # `apply` keeps no other files.
     file = f"{FILES_FOLDER}/{name}-{weights.digest[:12]}-{steps}.zip"
+
+    def reward(scores: Scores) -> float:
+        if context.workload.recipe.recovers:
+            return -math.inf if scores.divergence is None else -scores.divergence
+        return worst_if_none(context.reward(finalist.values, scores, final=True))
+
     return Training(
         weights,
         finalist.scores,
-        lambda scores: worst_if_none(context.reward(finalist.values, scores, final=True)),
+        reward,
         TrainingLogger(context.store, name),
-        context.checkpoint or Checkpoint(context.store, {}, file),
+        (is_final and context.checkpoint) or Checkpoint(store, {}, file),
     )
 
 

@@ -35,11 +35,9 @@ def trade_off_front(
 def front_so_far(goal: WithinBudget) -> list[Point]:
     """The front of what a search without episodes has tried anyway. One point makes none."""
     built = {each.values: each.scores for each in goal.race.entered}
-    screened = {values: each for values, each in goal.screened.items() if values not in built}
     found = [
-        (f"{kind}-{number}", values, scores.score, scores.divergence)
-        for kind, tried in (("built", built), ("screened", screened))
-        for number, (values, scores) in enumerate(tried.items(), 1)
+        (f"built-{number}", values, scores.score, scores.divergence)
+        for number, (values, scores) in enumerate(built.items(), 1)
     ]
     front = _front_of(goal.context, found)
     return front if len(front) > 1 else []

@@ -5,33 +5,42 @@ A goal finds the size of the first model, and says which of two models is nearer
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 
-from automl.config.schema import Repair
 from automl.envs.protocol import Levels
 from automl.envs.rewards import needs_budget
 from automl.errors import BudgetError
 from automl.methods.budgeted import BudgetedSpace, lowest_cost
-from automl.runs.policy import Policy
 from automl.runs.result import Origin
 from automl.runs.work_results import Scores
 from automl.searching.context import RunContext, worst_if_none
-from automl.searching.finalists import Finalist, build_finalists, finalist_steps, fine_tune
+from automl.searching.correction import Fidelity
+from automl.searching.finalists import (
+    Finalist,
+    build_finalists,
+    build_work,
+    finalist_steps,
+    fine_tune,
+)
 from automl.searching.planner import Planner
 from automl.searching.race import Race
 from automl.searching.sizing import largest_passing
 from automl.searching.stages import BUILDING, TUNING_FINALISTS
 from automl.searching.timing import latency_excess, timed
-from automl.workers.candidates import Build, Score, Screen
-
-Allocate = Callable[[BudgetedSpace], Levels]
-"""A family of policies: one for any limits."""
+from automl.workers.candidates import Build, Score
+from automl.workers.exports import Export
+from automl.workers.finetune import Finetune
 
 _TRIES = 4
 _SIZING = "a closer fit to the goal"
 _FIRST_ERROR, _LEAST_ERROR = 0.04, 1e-9
-_ROOM = 0.7
-"""A model that loses less than this share of what it may is worth making cheaper."""
+_ROOM, _LATENCY_ROOM = 0.7, 0.92
+"""A model that uses less than this share of the allowed loss, or time, is worth resizing."""
+_WORTH_A_BUILD = 1.02
+"""How much cheaper than the incumbent a policy must be."""
+_ONE_SIDED = 0.84
+"""The part of a 95% interval's half that bounds one side with the same confidence."""
 _TRADE_OFF_STEP = 3.0
 SAME_SIZE = 1.01
 """Policies fill their limit to within a hair, and a worse one is no bargain for that hair."""
@@ -43,7 +52,7 @@ class WithinBudget:
     Attributes:
         limits: Those under which the incumbent was found, and its challengers are.
         race: It has every model that the goal builds.
-        screened: The scores of the policies that sizing has screened on all the reward samples.
+        steps: How long a build is trained before it enters the race.
     """
 
     fills_limits = True
@@ -53,9 +62,9 @@ class WithinBudget:
     ) -> None:
         """With `is_timed`, budget.latency holds as measured here, and not only as predicted."""
         self.context, self.limits, self._is_timed = context, dict(limits), is_timed
-        self.race = Race(context, self.prefers)
-        self.screened: dict[tuple[int, ...], Scores] = {}
-        self._built: dict[tuple[int, ...], Finalist | None] = {}
+        self.race, self.steps = Race(context, self.prefers), finalist_steps(context.job)
+        self._built: dict[tuple[tuple[int, ...], bool], Finalist | None] = {}
+        self._planner: Planner | None = None
 
     @property
     def space(self) -> BudgetedSpace:
@@ -81,11 +90,29 @@ class WithinBudget:
         return self.space.budget_fraction(self.space.highest) > 1
 
     def begin(self, planner: Planner) -> None:
-        """Builds priors until one meets the goal."""
-        self._attempt("prior", planner.prior, self.limits)
+        """Builds priors until one meets the goal. The planner learns from every model from now."""
+        self._planner = planner
+        self._aim(planner)
+        self._first(planner)
+
+    def _first(self, planner: Planner) -> None:
+        self._attempt(planner, self.limits)
 
     def refine(self, planner: Planner) -> None:
-        """Uses any room that the incumbent leaves."""
+        """Uses any room that the incumbent leaves, or that more work on each model makes."""
+
+    @property
+    def to_recover(self) -> Finalist:
+        """The model on which to try whether recovery pays."""
+        return self.race.incumbent
+
+    def recover(self, planner: Planner, brief: int, full: int) -> None:
+        """Has every later build recovered. The winner gets all the steps at the end."""
+        self.steps = brief
+        self._aim(planner)
+
+    def _aim(self, planner: Planner) -> None:
+        planner.fidelity = Fidelity.TRAINED if self.steps else Fidelity.BUILT
 
     def cost_with_less_error(self, planner: Planner, factor: float) -> Mapping[str, float]:
         space = self.space
@@ -105,73 +132,103 @@ class WithinBudget:
         return latency_excess(self.context, finalist)
 
     def is_new(self, levels: Levels) -> bool:
-        return tuple(self.space.values(levels)) not in self._built
+        return (tuple(self.space.values(levels)), False) not in self._built
 
-    def build(self, entrants: Sequence[tuple[Origin, Levels]]) -> list[Finalist | None]:
-        """Builds, fine-tunes and times policies side by side, and enters them in the race."""
-        context, space = self.context, self.space
-        wanted = [tuple(space.values(levels)) for _, levels in entrants]
+    def build(
+        self, entrants: Sequence[tuple[Origin, Levels]], *, is_draft: bool = False
+    ) -> list[Finalist | None]:
+        """Builds, trains and times policies side by side, and enters them in the race."""
+        context = self.context
+        is_draft &= context.job.repair.final == "sequential"
+        wanted = [(tuple(self.space.values(levels)), is_draft) for _, levels in entrants]
         new = {v: o for v, (o, _) in zip(wanted, entrants, strict=True) if v not in self._built}
         if new:
             context.begin(BUILDING, len(new))
-            policies = [(origin, context.space.policy(values)) for values, origin in new.items()]
-            built = build_finalists(context, policies, self._repair(policies[0][1]))
-            built = fine_tune(context, built, finalist_steps(context.job), TUNING_FINALISTS)
-            if worth := [each for each in built if self._is_worth_timing(each)]:
-                times = {each.values: each for each in timed(context, worth)}
-                built = [times.get(each.values, each) for each in built]
-            self._built |= dict.fromkeys(new) | {each.values: each for each in built}
-            self.race.enter(built)
-        return [self._built[values] for values in wanted]
+            policies = [(origin, context.space.policy(v)) for (v, _), origin in new.items()]
+            built = build_finalists(context, policies, is_draft=is_draft)
+            self._learn(built)
+            built = self.train(built, 0 if is_draft else self.steps)
+            self._built |= dict.fromkeys(new) | {(each.values, is_draft): each for each in built}
+        return [self._built[key] for key in wanted]
+
+    def train(self, finalists: Sequence[Finalist], steps: int) -> list[Finalist]:
+        """Trains and times built models side by side, and enters them in the race."""
+        trained = fine_tune(self.context, finalists, steps, TUNING_FINALISTS)
+        self._learn([each for each in trained if each.steps])
+        # A policy's models differ only in their weights' values, so one timing serves them all.
+        known = {each.values: each.timing for each in self.race.entered if each.timing}
+        trained = [replace(each, timing=known.get(each.values)) for each in trained]
+        if worth := [each for each in trained if self._is_worth_timing(each)]:
+            times = {each.values: each for each in timed(self.context, worth)}
+            trained = [times.get(each.values, each) for each in trained]
+        self.race.enter(
+            each for each in trained if not any(_is_same(each, e) for e in self.race.entered)
+        )
+        return trained
+
+    def _learn(self, finalists: Sequence[Finalist]) -> None:
+        if self._planner is not None:
+            for each in finalists:
+                self._planner.learn(each.values, each.scores.divergence, each.fidelity)
 
     def _is_worth_timing(self, finalist: Finalist) -> bool:
         """Timing takes an export, which a model that misses the goal anyway is spared."""
-        return self._is_timed and self.excess(finalist) <= 1
+        return self._is_timed and finalist.timing is None and self.excess(finalist) <= 1
 
-    def _repair(self, policy: Policy) -> Repair | None:
-        """The screen's, for a first model that has no time for the final one."""
-        context = self.context
-        if self.race.entered or context.pool.has(Build(policy)):
+    def _build_prior(self, levels: Levels, *, is_draft: bool = False) -> Finalist | None:
+        """A first model that has no time for the final repair is a draft."""
+        if not (is_draft or self.race.entered or self._has_time("a full repair", levels, False)):
+            is_draft = True
+        return self.build([("prior", levels)], is_draft=is_draft)[0]
+
+    def _attempt(self, planner: Planner, limits: Mapping[str, float]) -> Finalist | None:
+        """Builds the prior for the limits. Drafts move a latency's until the clock agrees."""
+        space = self.context.space
+        prior = planner.prior(BudgetedSpace(space, limits))
+        if not (self._is_timed and "latency" in limits):
+            return self._build_prior(prior)
+        lowest, drafts = lowest_cost(space)["latency"], dict[float, Finalist]()
+
+        def limits_at(latency: float) -> dict[str, float]:
+            return {**limits, "latency": max(latency, lowest)}
+
+        def test(latency: float) -> float | None:
+            levels = planner.guess(BudgetedSpace(space, limits_at(latency))) if drafts else prior
+            if self._stops_before(levels, True) or not (draft := self._timed_draft(levels)):
+                return None
+            drafts[latency] = draft
+            return latency_excess(self.context, draft)
+
+        most = max(space.cost(self.space.values(self.space.highest))["latency"], lowest)
+        first = limits["latency"]
+        passed = largest_passing(test, first, most, power=1, tries=_TRIES, enough=_LATENCY_ROOM)
+        if not drafts:
             return None
-        is_cheap = context.job.repair.final != "sequential"
-        return None if is_cheap or context.has_time("a full repair", {Build.kind: 1}) else "cached"
+        best = drafts[latency := passed or min(drafts)]
+        self.limits, levels = limits_at(latency), self.space.levels(best.values)
+        return best if self._stops_before(levels, False) else self._build_prior(levels) or best
 
-    def _attempt(
-        self, origin: Origin, allocate: Allocate, limits: Mapping[str, float]
-    ) -> Finalist | None:
-        """Builds a family's policy for the limits. A latency's is moved until the clock agrees."""
-        space, found = self.context.space, list[tuple[Finalist, dict[str, float]]]()
+    def _timed_draft(self, levels: Levels) -> Finalist | None:
+        draft = self._build_prior(levels, is_draft=True)
+        if draft is None or draft.timing is not None:
+            return draft
+        [measured] = timed(self.context, [draft])
+        self.race.update(draft, measured)
+        self._built[draft.values, draft.is_draft] = measured
+        return measured
 
-        def test(latency: float | None) -> float | None:
-            own = dict(limits) if latency is None else {**limits, "latency": max(latency, lowest)}
-            levels = allocate(BudgetedSpace(space, own))
-            if found and self._stops_before(levels):
-                return None
-            [finalist] = self.build([(origin, levels)])
-            if finalist is None:
-                return None
-            found.append((finalist, own))
-            return latency_excess(self.context, finalist)
+    def _stops_before(self, levels: Levels, is_draft: bool) -> bool:
+        """Time cuts the sizing short only once some model meets the goal."""
+        is_met = self.race.entered and self.excess(self.race.incumbent) <= 1
+        return bool(is_met and not self._has_time(_SIZING, levels, is_draft))
 
-        if self._is_timed and "latency" in limits:
-            lowest = lowest_cost(space)["latency"]
-            most = max(space.cost(self.space.values(self.space.highest))["latency"], lowest)
-            largest_passing(test, limits["latency"], most, power=1, tries=_TRIES)
-        else:
-            test(None)
-        for finalist, own in found:
-            if finalist is self.race.incumbent:
-                self.limits = own
-                return finalist
-        return found[-1][0] if found else None
-
-    def _stops_before(self, levels: Levels) -> bool:
-        """Time cuts the sizing short only once some model meets the goal, and at a new build."""
-        context = self.context
-        if not self.race.entered or self.excess(self.race.incumbent) > 1:
-            return False
-        work = Build(context.space.policy(self.space.values(levels)))
-        return not (context.pool.has(work) or context.has_time(_SIZING, {Build.kind: 1}))
+    def _has_time(self, what: str, levels: Levels, is_draft: bool) -> bool:
+        context, space = self.context, self.space
+        work = build_work(context.job, space.space.policy(space.values(levels)), is_draft=is_draft)
+        needed = {work.kind: 1, Export.kind: int(self._is_timed and bool(self.race.entered))}
+        if self.race.entered and work.kind == Build.kind:
+            needed[Finetune.kind] = self.steps
+        return context.pool.has(work) or context.has_time(what, needed)
 
 
 class _Sized(WithinBudget):
@@ -193,13 +250,52 @@ class _Sized(WithinBudget):
         levels = planner.cheapest(self.measure, error)
         return levels if self._given.budget_fraction(levels) <= 1 else planner.guess(self._given)
 
-    def _probed_within(self, planner: Planner, error: float) -> Levels:
-        return planner.probed(lambda: self._within(planner, error))
+    def _resize(
+        self,
+        planner: Planner,
+        judge: Callable[[Finalist | None], float | None],
+        first: float,
+        anchor: Finalist | None = None,
+        *,
+        is_draft: bool = False,
+        tries: int = _TRIES,
+    ) -> float | None:
+        """Builds priors at ever better sizes, and returns the largest error that passed.
 
-    def _build_one(self, origin: Origin, levels: Levels) -> Finalist | None:
-        [finalist] = self.build([(origin, levels)])
-        if finalist is not None and finalist is self.race.incumbent and self.fills_limits:
-            self.limits = self._given.limits | {self.measure: self._size(finalist)}
+        The planner's scale moves as it learns. So an error counts from the nearest policy that was
+        built, or from the `anchor`, whose divergence stands for its own.
+        """
+        known: dict[float, tuple[Levels, Fidelity | None]] = {}
+        if anchor is not None and (divergence := anchor.scores.divergence):
+            known[max(divergence, _LEAST_ERROR)] = (
+                self._given.levels(anchor.values),
+                anchor.fidelity,
+            )
+
+        def solve(error: float) -> Levels:
+            near = min(known, key=lambda each: abs(math.log(each / error)), default=None)
+            scale = near and planner.error(*known[near]) / near
+            return self._within(planner, error * (scale or 1.0))
+
+        def test(error: float) -> float | None:
+            levels = solve(error)
+            if not (is_draft or self._is_too_dear(levels) or self._stops_before(levels, False)):
+                levels = planner.probed(lambda: solve(error))
+            if self._is_too_dear(levels) or self._stops_before(levels, is_draft):
+                return None
+            known[error] = levels, None
+            return judge(self._build_prior(levels, is_draft=is_draft))
+
+        return largest_passing(test, first, math.inf, power=1, tries=tries, enough=_ROOM)
+
+    def _is_too_dear(self, levels: Levels) -> bool:
+        """Whether a policy could not win, whatever its model turned out to be."""
+        return False
+
+    def _build_prior(self, levels: Levels, *, is_draft: bool = False) -> Finalist | None:
+        finalist = super()._build_prior(levels, is_draft=is_draft)
+        if self.race.entered and self.fills_limits:
+            self.limits = self._given.limits | {self.measure: self._size(self.race.incumbent)}
         return finalist
 
     def _size(self, finalist: Finalist) -> float:
@@ -215,15 +311,12 @@ class TradeOff(_Sized):
 
     fills_limits = False
 
-    def begin(self, planner: Planner) -> None:
+    def _first(self, planner: Planner) -> None:
         context, space = self.context, self._given
         best = worst_if_none(context.reward(context.space.full_values, self._original))
 
-        def test(error: float) -> float | None:
+        def judge(built: Finalist | None) -> float:
             nonlocal best
-            if self._stops_before(levels := self._probed_within(planner, error)):
-                return None
-            built = self._build_one("prior", levels)
             reward = worst_if_none(context.reward(built.values, built.scores) if built else None)
             best = max(best, reward)
             return 1 / _TRADE_OFF_STEP if reward == best else _TRADE_OFF_STEP
@@ -231,57 +324,56 @@ class TradeOff(_Sized):
         cost = space.space.cost(space.values(space.highest))[self.measure]
         halfway = {self.measure: (cost + lowest_cost(space.space)[self.measure]) / 2}
         first = planner.error(planner.guess(BudgetedSpace(space.space, halfway)))
-        largest_passing(test, max(first, _LEAST_ERROR), math.inf, power=1, tries=_TRIES)
+        self._resize(planner, judge, max(first, _LEAST_ERROR))
 
 
 class WithinDrop(_Sized):
     """The goal of the cheapest model that loses no more than the job allows."""
 
-    def begin(self, planner: Planner) -> None:
-        """Screens show how much error is safe, as a build loses less. Builds have to prove it."""
-        error = largest_passing(
-            partial(self._screened_excess, planner),
-            _FIRST_ERROR,
-            math.inf,
-            power=1,
-            tries=_TRIES,
-            enough=_ROOM,
-        )
-        test = partial(self._built_excess, planner)
-        first = _FIRST_ERROR / 4**_TRIES if error is None else error
-        if largest_passing(test, first, math.inf, power=1, tries=_TRIES, enough=0) is None:
-            self._build_one("prior", self._probed_within(planner, 0.0))
+    def _first(self, planner: Planner) -> None:
+        """Drafts find the size. A better repair would only lose less, unless `refine` uses that."""
+        planner.fidelity = Fidelity.SCREENED
+        passed = self._resize(planner, self._judged, _FIRST_ERROR, is_draft=True, tries=_TRIES + 1)
+        self._aim(planner)
+        if passed is None:
+            self._build_prior(planner.probed(lambda: self._within(planner, 0.0)))
+        elif self.context.job.delivery_steps:
+            self._build_prior(self._given.levels(self.race.incumbent.values))
+        best: Finalist | None = self.race.incumbent
+        if self._is_timed and best and best.is_draft:
+            best = self._timed_draft(self._given.levels(best.values))
+        if best and latency_excess(self.context, best) > 1:  # Less error would be slower still.
+            self._attempt(planner, self._given.limits)
 
     def refine(self, planner: Planner) -> None:
         best = self.race.incumbent
-        if (excess := self.excess(best)) < _ROOM:
-            error = max(planner.error(self._given.levels(best.values)), _LEAST_ERROR)
-            first = error * min(0.9 / max(excess, _LEAST_ERROR), 4)
-            test = partial(self._built_excess, planner)
-            largest_passing(test, first, math.inf, power=1, tries=_TRIES // 2)
+        excess, divergence = self.excess(best), max(best.scores.divergence or 0.0, _LEAST_ERROR)
+        if excess < _ROOM or (best.fidelity, best.steps) < (planner.fidelity, self.steps):
+            first = divergence * min((1 + _ROOM) / 2 / max(excess, _LEAST_ERROR), 4)
+            self._resize(planner, self._judged, first, best, tries=_TRIES // 2)
 
-    def _screened_excess(self, planner: Planner, error: float) -> float | None:
-        context, levels = self.context, self._within(planner, error)
-        work = Screen(tuple(self._given.values(levels)), None)
-        needed = {Screen.kind: 4, Build.kind: 1}
-        if not (context.pool.has(work) or context.has_time(_SIZING, needed)):
-            return None
-        [scores] = context.gather([work], 0)
-        if scores is None or scores.divergence is None:
-            return math.inf
-        self.screened[work.values] = scores
-        return self._loss_excess(scores)
+    @property
+    def to_recover(self) -> Finalist:
+        """The last full build, which is likely the boldest."""
+        built = (each for each in reversed(self.race.entered) if not each.is_draft)
+        return next(built, self.race.incumbent)
 
-    def _built_excess(self, planner: Planner, error: float) -> float | None:
-        if self._stops_before(levels := self._probed_within(planner, error)):
-            return None
-        built = self._build_one("prior", levels)
-        if built is None:
-            return math.inf
-        if latency_excess(self.context, built) > 1:  # Less error would only be slower still.
-            built = self._attempt("prior", planner.prior, self._given.limits) or built
-            return None if self.excess(built) > 1 else 1.0
-        return self.excess(built)
+    def recover(self, planner: Planner, brief: int, full: int) -> None:
+        """Only all the steps show whether a model holds its score."""
+        super().recover(planner, full, full)
+        self.refine(planner)
+
+    def _judged(self, built: Finalist | None) -> float:
+        return math.inf if built is None else self._loss_excess(built.scores)
+
+    def _is_too_dear(self, levels: Levels) -> bool:
+        if not self.race.entered or self.excess(best := self.race.incumbent) > 1:
+            return False
+        size = self.context.space.cost(self._given.values(levels))[self.measure]
+        return _WORTH_A_BUILD * size > self._size(best)
+
+    def _is_worth_timing(self, finalist: Finalist) -> bool:
+        return not finalist.is_draft and super()._is_worth_timing(finalist)
 
     def prefers(self, own: Finalist, other: Finalist) -> bool | None:
         if (nearer := super().prefers(own, other)) is not None:
@@ -316,8 +408,7 @@ class WithinDrop(_Sized):
             return at_most / scale / budget.within
         has_labels = self.context.workload.example.target is not None
         at_least = drop(original, scores, -1) / scale if has_labels else 0.0
-        # About one standard error, as the estimate itself errs on the safe side.
-        expected = scores.expected_loss + (scores.expected_loss_margin or 0.0) / 2
+        expected = scores.expected_loss + _ONE_SIDED * (scores.expected_loss_margin or 0.0)
         return max(expected, at_least) / budget.within
 
     def require_met(self) -> None:
@@ -332,6 +423,10 @@ class WithinDrop(_Sized):
                 f"{loss:.3g}. Raise budget.{key}, loosen the other limits, give more data, "
                 "or set effort=thorough."
             )
+
+
+def _is_same(own: Finalist, other: Finalist) -> bool:
+    return (own.weights, own.values, own.is_draft) == (other.weights, other.values, other.is_draft)
 
 
 def make_goal(

@@ -1,5 +1,6 @@
-"""The planner: the prior for any limits, from all that probes and builds have shown."""
+"""The planner: the prior for any limits, from all that probes, screens and builds have shown."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -7,38 +8,69 @@ import numpy as np
 from automl.envs.protocol import Levels
 from automl.methods.budgeted import BudgetedSpace
 from automl.searching.context import RunContext
-from automl.searching.correction import Correction, Vector
+from automl.searching.correction import Correction, Fidelity, Measurement, Vector
 from automl.searching.error_model import Curve, ErrorModel
-from automl.searching.finalists import Finalist
 from automl.searching.prior import cheapest_policy, prior_policy
 from automl.searching.sensitivity import Sensitivity
 
-_PROBING_ROUNDS = 3
+_ROUNDS = 4
+_AS_EXPECTED = 1.15
+"""A screen within this factor of its prediction would hardly change the answer."""
 
 
 class Planner:
-    """Joins the slots' sensitivity and the correction."""
+    """Joins the slots' sensitivity and the correction.
+
+    Attributes:
+        fidelity: That of the models which it plans for.
+    """
 
     def __init__(self, context: RunContext, sensitivity: Sensitivity) -> None:
         self._context, self.sensitivity = context, sensitivity
         self._opened = BudgetedSpace(context.space, {})
         is_sequential = context.job.repair.final == "sequential"
         self.correction = Correction(self._opened, is_sequential=is_sequential)
+        self.fidelity = Fidelity.BUILT
+        self._measured: dict[tuple[Levels, Fidelity, bool], float] = {}
 
-    def prior(self, space: BudgetedSpace, log_factors: Vector | None = None) -> Levels:
-        """The policy of least expected error, once probes have checked what it would cut."""
-        return self.probed(lambda: self.guess(space, log_factors))
+    def prior(self, space: BudgetedSpace, shift: Vector | float = 0.0) -> Levels:
+        """The best of the policies that are solved for in turn, each with what the last showed.
+
+        Probes check what a policy cuts. With several methods, a screen then shows how much more
+        harm the cuts do together. `shift` is added to the correction's log factors.
+        """
+        if len({slot.method for slot in space.slots}) < 2:
+            return self.probed(lambda: self.guess(space, shift))
+        screened: dict[Levels, float] = {}
+        for left in reversed(range(_ROUNDS)):
+            levels = self.guess(space, shift)
+            expected = self.error(levels, Fidelity.SCREENED)
+            if left and self.sensitivity.probe(levels):
+                self._refit()
+            if levels in screened or (measured := self.sensitivity.screen(levels)) is None:
+                break
+            screened[levels] = measured
+            self.learn(self._opened.values(levels), measured, Fidelity.SCREENED, False)
+            if expected / _AS_EXPECTED <= measured <= expected * _AS_EXPECTED:
+                break
+
+        def estimate(levels: Levels) -> float:
+            planned = ErrorModel(self._opened, self._curves(shift=shift)).total(levels)
+            return screened[levels] * planned / max(self.error(levels, Fidelity.SCREENED), 1e-30)
+
+        return min(screened, key=estimate, default=levels)
 
     def probed(self, solve: Callable[[], Levels]) -> Levels:
         """Solves again for as long as probes of the answer change what is known."""
-        for _ in range(_PROBING_ROUNDS):
+        for _ in range(_ROUNDS - 1):
             if not self.sensitivity.probe(levels := solve()):
                 return levels
+            self._refit()
         return solve()
 
-    def guess(self, space: BudgetedSpace, log_factors: Vector | None = None) -> Levels:
-        """The policy of least expected error by what is known now, or under these factors."""
-        return prior_policy(space, self._curves(log_factors))
+    def guess(self, space: BudgetedSpace, shift: Vector | float = 0.0) -> Levels:
+        """The policy of least expected error by what is known now."""
+        return prior_policy(space, self._curves(shift=shift))
 
     def cheapest(self, measure: str, error: float) -> Levels:
         """The policy of least cost that is expected to stay within this error."""
@@ -46,25 +78,39 @@ class Planner:
         priced = BudgetedSpace(space, {measure: space.original[measure]})
         return cheapest_policy(priced, self._curves(), error)
 
-    def error(self, levels: Levels) -> float:
-        """The divergence that is expected of a policy's build."""
-        return ErrorModel(self._opened, self._curves()).total(levels)
+    def error(self, levels: Levels, fidelity: Fidelity | None = None) -> float:
+        """The divergence that is expected of a policy's model."""
+        return ErrorModel(self._opened, self._curves(fidelity)).total(levels)
 
-    def _curves(self, log_factors: Vector | None = None) -> list[Curve]:
-        factors = np.exp(self.correction.log_factors if log_factors is None else log_factors)
+    def _curves(self, fidelity: Fidelity | None = None, shift: Vector | float = 0.0) -> list[Curve]:
+        log_factors = self.correction.log_factors(self.fidelity if fidelity is None else fidelity)
+        factors = np.exp(log_factors + shift)
         return [c * f for c, f in zip(self.sensitivity.curves, factors, strict=True)]
 
     def varied(self, space: BudgetedSpace) -> Iterator[Levels]:
-        """The prior, and then priors under other corrections that the builds so far allow."""
+        """The prior, and then priors under other corrections that the measurements allow."""
         yield (prior := self.prior(space))
         parts = ErrorModel(self._opened, self._curves()).parts(prior)
-        for log_factors in self.correction.doubts(parts):
-            yield self.prior(space, log_factors)
+        for shift in self.correction.doubts(parts, self.fidelity):
+            yield self.prior(space, shift)
 
-    def learn(self, finalists: Sequence[Finalist]) -> None:
-        """Fits the correction to these builds."""
+    def learn(
+        self,
+        values: Sequence[int],
+        divergence: float | None,
+        fidelity: Fidelity,
+        has_all_samples: bool = True,
+    ) -> None:
+        """Fits the correction to one more measurement of a whole policy."""
+        if divergence is not None and math.isfinite(divergence):
+            self._measured[self._opened.levels(values), fidelity, has_all_samples] = divergence
+            self._refit()
+
+    def _refit(self) -> None:
         errors = ErrorModel(self._opened, self.sensitivity.curves)
         self.correction.fit(
-            (errors.parts(self._opened.levels(each.values)), each.scores.divergence or 0.0)
-            for each in finalists
+            [
+                Measurement(errors.parts(levels), divergence, fidelity, has_all_samples)
+                for (levels, fidelity, has_all_samples), divergence in self._measured.items()
+            ]
         )

@@ -17,6 +17,9 @@ from automl.runs.work_results import FEWEST_BATCHES, BatchScores, Scores, paired
 from automl.searching.context import RunContext
 from automl.searching.finalists import Finalist
 
+_GAIN_THAT_PAYS = 0.05
+"""What a brief recovery must take off the divergence."""
+
 Preference = Callable[[Finalist, Finalist], bool | None]
 """Whether the goal itself prefers the first model or the second. None leaves it to the reward."""
 
@@ -48,6 +51,12 @@ class Race:
             ):
                 self.rivals[finalist.origin] = finalist
 
+    def update(self, old: Finalist, new: Finalist) -> None:
+        """Replaces a model by itself, with more known about it."""
+        self.entered = [new if each is old else each for each in self.entered]
+        self.rivals = {key: new if each is old else each for key, each in self.rivals.items()}
+        self._incumbent = new if self._incumbent is old else self._incumbent
+
     def beats(self, own: Finalist, other: Finalist, errors: float = CLEAR_ERRORS) -> bool:
         """Whether `own` is better by more than so many standard errors.
 
@@ -63,6 +72,12 @@ class Race:
                 return lead > 0
         gain = gain_over(self._context, own, other)
         return gain is not None and gain.share > errors * gain.error
+
+
+def recovery_pays(before: Finalist, after: Finalist) -> bool:
+    """Whether a brief recovery has shown that a long one is worth its time."""
+    old, new = (each.scores.divergence or 0.0 for each in (before, after))
+    return new < (1 - _GAIN_THAT_PAYS) * old
 
 
 def gain_over(context: RunContext, own: Finalist, other: Finalist) -> Gain | None:

@@ -11,6 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from automl.config.section import number
 from automl.envs.protocol import Levels
@@ -20,13 +21,13 @@ from automl.runs.storage.store import Store
 from automl.searching.context import RunContext
 from automl.searching.deadline import Pieces
 from automl.searching.episodes import AgentSearch
-from automl.searching.finalists import Finalist, finalist_steps, fine_tune
+from automl.searching.finalists import Finalist, brief_steps, fine_tune
 from automl.searching.front import front_so_far, trade_off_front
 from automl.searching.goals import WithinBudget
 from automl.searching.planner import Planner
-from automl.searching.race import gain_over
+from automl.searching.race import gain_over, recovery_pays
 from automl.searching.sensitivity import Sensitivity, calibrate
-from automl.searching.stages import TRAINING
+from automl.searching.stages import TRAINING, TUNING_FINALISTS
 from automl.workers.caching import CachingPool, SharedCache
 from automl.workers.candidates import Build, ScoreOnTest, Screen
 from automl.workers.exports import Export
@@ -36,6 +37,18 @@ _EPISODES_PER_LAG, _LAG_PER_BUILD = 4, 4
 """A round grows with `search.lag`, so that it keeps as many workers busy."""
 _GAIN_PER_DOUBLING = 0.1
 """What twice the builds must take off the divergence, for more rounds to pay for their time."""
+
+
+class Workers(NamedTuple):
+    """How a search brings in all of its workers, and lets them go."""
+
+    start: Callable[[Pieces], bool] = lambda _: True
+    """It does nothing, and gives False, if that would leave no time for this work."""
+    stop: Callable[[], None] = lambda: None
+    """For one model's training, which is faster on all of one machine's threads."""
+
+
+_ALREADY_THERE = Workers()
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,7 @@ def run_stages(
     *,
     shared: Store | None = None,
     on_first_build: Callable[[Finalist], None] = lambda _: None,
-    start_workers: Callable[[Pieces], bool] = lambda _: True,
+    workers: Workers = _ALREADY_THERE,
 ) -> SearchOutcome:
     """Runs a search.
 
@@ -70,23 +83,31 @@ def run_stages(
         goal: What to search for.
         shared: Holds other searches' calibration and probes.
         on_first_build: Is shown the first model that could be delivered.
-        start_workers: Brings in all the workers, unless that leaves no time for this work.
+        workers: Those that the agent's rounds are spread over.
     """
     race, job = goal.race, context.job
     planner = _calibrated(context, shared)
     goal.begin(planner)
     on_first_build(race.incumbent)
+    if context.deadline is not None:
+        context.deadline.begin_allowance()
 
-    agent: AgentSearch | None = None
-    if job.search.episodes and _goes_on(context, goal, start_workers):
+    if job.effort != "quick" and goal.has_choice:
         goal.refine(planner)
+    steps = max(job.delivery_steps, _recovery_steps(context, goal, planner))
+    work, agent = _round_and_training(goal, steps), None
+    if job.search.episodes and goal.has_choice and workers.start(work):
         _round(goal, planner, [])
         with closing(AgentSearch(context, goal, planner)) as agent:
-            _search_rounds(context, goal, planner, agent)
+            _search_rounds(goal, planner, agent, work)
         goal.refine(planner)
     goal.require_met()
+    front = trade_off_front(context, goal, planner, agent.episodes) if agent else front_so_far(goal)
 
-    winner = _trained(context, goal)
+    winner = race.incumbent
+    if steps > goal.steps:
+        workers.stop()
+        winner = _trained(goal, steps)
     rivals = race.rivals
     has_both = {"agent", "prior"} <= rivals.keys() and not job.budget.holds_score
     return SearchOutcome(
@@ -94,9 +115,7 @@ def run_stages(
         rivals,
         episodes=agent.episodes if agent else [],
         screening_rewards={"prior": agent.prior_reward} if agent else {},
-        front=trade_off_front(context, goal, planner, agent.episodes)
-        if agent
-        else front_so_far(goal),
+        front=front,
         gain=gain_over(context, rivals["agent"], rivals["prior"]) if has_both else None,
         cost_with_less_error=partial(goal.cost_with_less_error, planner),
         stopped_early=bool(agent and agent.stopped_early),
@@ -123,26 +142,32 @@ def _builds(context: RunContext) -> int:
     return max(number(context.job.search.lag) // _LAG_PER_BUILD, 2)
 
 
-def _round_and_training(context: RunContext) -> Pieces:
+def _recovery_steps(context: RunContext, goal: WithinBudget, planner: Planner) -> int:
+    """The winner's: none unless a brief recovery pays, which later builds then get too."""
+    job, subject = context.job, goal.to_recover
+    if not (steps := number(job.finetune.recovery)):
+        return 0
+    if goal.steps:  # Every build has had some.
+        pays = any(each.steps for each in goal.race.entered)
+    else:
+        pays = recovery_pays(subject, goal.train([subject], brief_steps(job))[0])
+    if pays:
+        goal.recover(planner, goal.steps or brief_steps(job), steps)
+    return steps * pays
+
+
+def _round_and_training(goal: WithinBudget, steps: int) -> Pieces:
     """A round's builds, and the winner's training, which the rounds must leave its time."""
-    job, builds = context.job, _builds(context)
-    steps, width = finalist_steps(job), context.deadline.workers if context.deadline else 1
-    training = job.delivery_steps * (job.delivery_steps > steps)
+    context, builds = goal.context, _builds(goal.context)
+    width = context.deadline.workers if context.deadline else 1
     return Counter(
         {
             Build.kind: builds,
-            Export.kind: builds * (job.budget.latency is not None),
+            Export.kind: builds * (context.job.budget.latency is not None),
             Screen.kind: 2 * builds,
-            Finetune.kind: steps * -(-builds // width) + training,
+            Finetune.kind: goal.steps * -(-builds // width) + steps * (steps > goal.steps),
         }
     )
-
-
-def _goes_on(
-    context: RunContext, goal: WithinBudget, start_workers: Callable[[Pieces], bool]
-) -> bool:
-    """Whether there is any choice left within the limits, and time for a round."""
-    return goal.has_choice and start_workers(_round_and_training(context))
 
 
 def _round(goal: WithinBudget, planner: Planner, proposals: list[Levels]) -> None:
@@ -165,16 +190,13 @@ def _round(goal: WithinBudget, planner: Planner, proposals: list[Levels]) -> Non
     if unbuilt and not context.has_time("more builds", {Build.kind: len(unbuilt)}):
         entrants = {levels: origin for levels, origin in entrants.items() if levels not in unbuilt}
     goal.build([(origin, levels) for levels, origin in entrants.items()])
-    planner.learn(goal.race.entered)
 
 
-def _search_rounds(
-    context: RunContext, goal: WithinBudget, planner: Planner, agent: AgentSearch
-) -> None:
+def _search_rounds(goal: WithinBudget, planner: Planner, agent: AgentSearch, work: Pieces) -> None:
     """Rounds of episodes and builds, until their gains no longer pay or time runs out."""
-    search, race = context.job.search, goal.race
+    context, search, race = goal.context, goal.context.job.search, goal.race
     length, last_gain = _EPISODES_PER_LAG * number(search.lag), 0
-    while agent.run(length, _round_and_training(context)):
+    while agent.run(length, work):
         before, builds = race.incumbent, len(race.entered)
         _round(goal, planner, agent.best_policies())
         gain = gain_over(context, race.incumbent, before)
@@ -185,12 +207,19 @@ def _search_rounds(
             agent.stop()
 
 
-def _trained(context: RunContext, goal: WithinBudget) -> Finalist:
-    """The incumbent after all of the job's training. What `thorough` adds has to win its place."""
-    race, steps = goal.race, context.job.delivery_steps
-    if steps <= finalist_steps(context.job):
-        return race.incumbent
-    [trained] = fine_tune(context, [race.incumbent], steps, TRAINING)
-    is_raced = context.job.effort == "thorough" and context.job.finetune.keep == "best"
-    is_kept = trained.weights == race.incumbent.weights or not is_raced
-    return trained if is_kept or race.beats(trained, race.incumbent) else race.incumbent
+def _trained(goal: WithinBudget, steps: int) -> Finalist:
+    """The incumbent after all its training. What the job did not ask for must win its place."""
+    context, best = goal.context, goal.race.incumbent
+    [trained] = fine_tune(context, [best], steps, TRAINING)
+    is_added = context.job.effort == "thorough" or context.workload.recipe.recovers
+    is_raced = is_added and context.job.finetune.keep == "best" and trained.weights != best.weights
+    return trained if not is_raced or goal.race.beats(trained, best) else best
+
+
+def trained_alone(context: RunContext, built: Finalist) -> Finalist:
+    """A given policy's model, trained as a search would have trained it."""
+    job = context.job
+    if not (steps := number(job.finetune.recovery)):
+        return fine_tune(context, [built], job.delivery_steps, TRAINING)[0]
+    [brief] = fine_tune(context, [built], brief_steps(job), TUNING_FINALISTS)
+    return fine_tune(context, [brief], steps, TRAINING)[0] if recovery_pays(built, brief) else built

@@ -32,6 +32,7 @@ from automl.units import without_numbers
 from automl.workers.candidates import STATS_FILE, Build, Calibrate, Screen
 
 _LEAST_ERROR, _LEAST_DIVERGENCE, _FAILED_PROBE = 1e-12, 1e-9, 1e6
+_CUT = "all the probes"
 _REMOVED_AT_ONCE = 0.2
 _PROBED_PASSES = 8
 """One round of probes may score so many times as many samples as calibration reads."""
@@ -118,6 +119,14 @@ class Sensitivity:
                 self._alone[index].append(level)
         return done > 0
 
+    def screen(self, levels: Levels) -> float | None:
+        """A whole policy's divergence, as a probe would measure it. None if there is no time."""
+        context, work = self._context, Screen(tuple(self._opened.values(levels)), self._samples)
+        if not (context.pool.has(work) or context.has_time(_CUT, {Screen.kind: 1, Build.kind: 1})):
+            return None
+        [scores] = context.gather([work], 0)
+        return _FAILED_PROBE if scores is None or scores.divergence is None else scores.divergence
+
     def _is_known(self, index: int, level: int) -> bool:
         ratios = self._estimates[index][self._alone[index]] / self._estimates[index][level]
         return bool(((ratios < _NEAR) & (ratios > 1 / _NEAR)).any())
@@ -139,7 +148,7 @@ class Sensitivity:
             while len(in_flight) > width or (in_flight and in_flight[0][1].done()):
                 collect()
             work, needed = self._screen(probe), {Screen.kind: len(in_flight) + 1, Build.kind: 1}
-            if not (context.pool.has(work) or context.has_time("all the probes", needed)):
+            if not (context.pool.has(work) or context.has_time(_CUT, needed)):
                 count -= 1
                 break
             in_flight.append((probe, context.pool.submit(work)))

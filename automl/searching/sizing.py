@@ -3,10 +3,8 @@
 import math
 from collections.abc import Callable
 
-_AIM = 0.95
 _CLOSE = 1.03
 _LARGEST_STEP = 4.0
-_LEAST_STEP = _AIM / _LARGEST_STEP
 
 
 def largest_passing(
@@ -20,8 +18,8 @@ def largest_passing(
 ) -> float | None:
     """The largest amount, up to `most`, that was seen to pass. None if none was.
 
-    Each test is a build, so the next amount is where the excess is expected to come just under
-    one, and not halfway.
+    Each test is a build, so the next amount is where the excess is expected to come between
+    `enough` and one, and not halfway.
 
     Args:
         test: An amount's excess: what was measured over what is allowed, so up to 1 passes. It
@@ -35,7 +33,7 @@ def largest_passing(
     """
     passed: tuple[float, float] | None = None
     failed: tuple[float, float] | None = None
-    amount, slope = min(first, most), power
+    amount, slope, aim = min(first, most), power, (1 + enough) / 2
     for _ in range(tries):
         if (excess := test(amount)) is None:
             break
@@ -50,8 +48,8 @@ def largest_passing(
         if passed and failed:
             if failed[0] <= _CLOSE * passed[0]:
                 break
-            share = math.log(_AIM / passed[1]) / math.log(failed[1] / passed[1])
+            share = math.log(aim / passed[1]) / math.log(failed[1] / passed[1])
             amount = passed[0] * (failed[0] / passed[0]) ** min(max(share, 0.2), 0.8)
         else:
-            amount = min(amount * max((_AIM / point[1]) ** (1 / slope), _LEAST_STEP), most)
+            amount = min(amount * max((aim / point[1]) ** (1 / slope), aim / _LARGEST_STEP), most)
     return passed[0] if passed else None

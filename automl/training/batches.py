@@ -69,7 +69,9 @@ def read_shard(data: Data, shard: Shard) -> list[Batch]:
     places = [divmod(step, per_epoch) for step in numbers]
     rows = [orders[epoch][place * size : (place + 1) * size].tolist() for epoch, place in places]
     batches = []
-    for step, indices in zip(numbers, _by_length(data, rows) if shard.by_length else rows, strict=True):
+    for step, indices in zip(
+        numbers, _by_length(data, rows) if shard.by_length else rows, strict=True
+    ):
         seed = int(np.random.default_rng([shard.seed, step]).integers(2**31))
         batch = data.train.batch(indices, seed)
         batch = unpadded(batch) if shard.by_length else batch
@@ -162,7 +164,9 @@ class DistillationBatches:
     def _fetch(self, first: int) -> Callable[[], list[Batch]]:
         size, seed, augment = self._settings.batch_size, self._settings.seed, self._settings.augment
         varied = augment if augment.is_on else None
-        return self._feed(Shard("train", first, self._length, size, seed, varied, self._recipe.unpads))
+        return self._feed(
+            Shard("train", first, self._length, size, seed, varied, self._recipe.unpads)
+        )
 
     @torch.no_grad()
     def _prepare(self, batch: Batch) -> DistillationBatch:

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from automl.config.training import FinetuneSettings
 from automl.config.section import number
+from automl.config.training import FinetuneSettings
 from automl.data.batch import Batch, run_model
 from automl.errors import AutomlError, InputError
 from automl.models.cloning import clone_model
@@ -116,7 +116,7 @@ class Recipe:
         if settings.lr != "auto":
             rate, batch = settings.lr, settings.lr_batch or settings.batch_size
         elif self.has_relative_rate:
-            rate, batch = recovery.RELATIVE_RATE, 16
+            rate, batch = recovery.RELATIVE_RATE, recovery.RECOVERY_BATCH
         elif self.from_scratch or settings.retrain:
             rate, batch = 1e-3 if is_adam else 0.05, _REFERENCE_BATCH
         else:

@@ -11,22 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from automl.config.schema import Job
 from automl.config.section import number, with_settings
 from automl.config.training import FinetuneSettings
-from automl.data.batch import Batch, tensors_in
+from automl.data.batch import Batch, run_model, tensors_in
+from automl.models.cloning import share_model
+from automl.models.torch_state import autocast, half_precision, seeded
+from automl.task.task import Task
 
+RECOVERY_BATCH = 16
 _SETTINGS = {
     "optimizer": "adam",
-    "batch_size": 16,
+    "batch_size": RECOVERY_BATCH,
     "distill": 1.0,
     "temperature": 2.0,
     "weight_decay": 0.0,
     "clip": None,
 }
-RELATIVE_RATE = 2e-3
-"""A step's share of a tensor's root mean square, at the peak and for a batch of 16."""
+RELATIVE_RATE = 5e-4
+"""A step's share of a tensor's root mean square, at the peak."""
 HIDDEN_WEIGHT = 1.0
 _LEAST_SIZE = 1e-3
 
@@ -34,9 +39,28 @@ _LEAST_SIZE = 1e-3
 def with_recovery_settings(job: Job) -> Job:
     """If the job recovers, it gets recovery's values for the settings that have their default."""
     own, usual = job.finetune, FinetuneSettings()
-    left = {key: value for key, value in _SETTINGS.items() if getattr(own, key) == getattr(usual, key)}
+    left = {
+        key: value for key, value in _SETTINGS.items() if getattr(own, key) == getattr(usual, key)
+    }
     settings = {f"finetune.{key}": value for key, value in left.items()}
     return with_settings(job, settings) if number(own.recovery) else job
+
+
+def can_recover(task: Task) -> bool:
+    """Whether the gradient of the divergence reaches the model's weights."""
+    model, example = share_model(task.model).requires_grad_(False), task.example.map(torch.clone)
+    weights = [each.requires_grad_() for each in model.parameters() if each.is_floating_point()]
+    device = weights[0].device if weights else torch.device("cpu")
+    try:
+        with seeded(0), torch.enable_grad():
+            with autocast(device, half_precision(device, on_cpu=True)):
+                outputs = run_model(model, example.inputs)
+            taught = tree_map_only(Tensor, Tensor.detach, outputs)
+            loss = task.objective.divergence(outputs, task.objective.reference(taught, example))
+            torch.autograd.grad(loss, weights, allow_unused=True)
+    except Exception:  # The model's own code may raise anything.
+        return False
+    return bool(loss.isfinite())
 
 
 def last_block(model: nn.Module) -> str | None:

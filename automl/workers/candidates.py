@@ -113,6 +113,14 @@ class Build(Work[Built]):
         return Built(policy=policy, scores=scores, files=files)
 
 
+@dataclass(frozen=True)
+class Draft(Build):
+    """A build with only the screen's repair. It shows a size, and may be delivered too."""
+
+    kind = "draft"
+    repair: Repair | None = "cached"
+
+
 def _training_hooks(evaluator: Evaluator) -> TrainingHooks:
     def train(model: nn.Module, steps: int) -> None:
         evaluator.align(model)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from automl.analysis.layers import Layer
 from automl.config.schema import LAG, MOST_CALIBRATION, MOST_REWARD, Job
 from automl.config.section import number
+from automl.training.recovery import RECOVERY_BATCH
 
 Settings = Mapping[str, Any]
 """Values by `key.path`."""
@@ -20,6 +21,9 @@ Settings = Mapping[str, Any]
 # The allowances: for one pass over each kind of samples, and for one CPU worker's distillation.
 _CALIBRATION, _SCREENING, _REWARD, _TEST = 4e11, 6e10, 6e11, 1.5e12
 _DISTILLATION = 2.5e12
+_RECOVERY = 1e13, 8, 1000
+"""At most so many multiply-accumulates of forward passes, epochs, and steps."""
+_NO_PART_OF_A_RECIPE = frozenset({"seed", "checkpoint_every", "log_every", "time_limit"})
 _THOROUGH_SAMPLES = 4
 _CPUS_PER_GPU = 50
 """About how many CPU workers do as much training as one GPU."""
@@ -50,22 +54,34 @@ def effort_of(job: Job, hardware: Hardware) -> str:
     return default if job.effort == "auto" else job.effort
 
 
-def planned_search(job: Job, hardware: Hardware, training_flops: float | None) -> Settings:
-    """The length of the search and of training. A model that cannot be trained has no FLOPs."""
+class Trainable(NamedTuple):
+    """What decides how long a model is trained."""
+
+    flops: float
+    """For one sample."""
+    samples: int
+
+
+def planned_search(job: Job, hardware: Hardware, trainable: Trainable | None) -> Settings:
+    """The length of the search and of training."""
     effort, search = effort_of(job, hardware), job.search
-    is_thorough, steps, brief = effort == "thorough", 0, 0
+    is_thorough, steps, recovery, brief = effort == "thorough", 0, 0, 0
     lag = number(search.lag) or max(LAG, is_thorough * _LAG_PER_WORKER * hardware.workers)
-    if is_thorough and training_flops:
-        power = hardware.workers * (_CPUS_PER_GPU if hardware.has_gpus else 1)
-        steps = _within(power * _DISTILLATION / (training_flops * job.finetune.batch_size), *_STEPS)
-        given = job.finetune.steps
-        brief = _within(
-            (given if given != "auto" else steps) / _STEPS_PER_CANDIDATE_STEP, *_CANDIDATE_STEPS
+    power = hardware.workers * (_CPUS_PER_GPU if hardware.has_gpus else 1)
+    if trainable and leaves_training_open(job):
+        recovery = recovery_steps(trainable, power if is_thorough else None)
+    elif trainable and is_thorough and not number(job.finetune.recovery):
+        steps = _within(
+            power * _DISTILLATION / (trainable.flops * job.finetune.batch_size), *_STEPS
         )
-        brief = brief if given == "auto" else min(brief, given)
+    if trainable and is_thorough:
+        given = job.finetune.steps
+        whole = given if given != "auto" else number(job.finetune.recovery) or recovery or steps
+        brief = min(_within(whole / _STEPS_PER_CANDIDATE_STEP, *_CANDIDATE_STEPS), whole)
     return {
         "effort": effort,
         "finetune.steps": steps,
+        "finetune.recovery": recovery,
         "search.candidate_steps": brief,
         "search.lag": lag,
         "search.episodes": _EPISODES_PER_LAG[effort] * lag,
@@ -73,8 +89,25 @@ def planned_search(job: Job, hardware: Hardware, training_flops: float | None) -
     }
 
 
-def planned_samples(job: Job, layers: Sequence[Layer], flops: float) -> Settings:
-    """How many samples each use gets, at most."""
+def leaves_training_open(job: Job) -> bool:
+    """Whether the job compresses a model and says nothing of how to train it. It then recovers."""
+    says = job.finetune.model_dump(exclude_defaults=True).keys() - _NO_PART_OF_A_RECIPE
+    has_own = says or number(job.search.candidate_steps) or job.trains_from_scratch
+    return bool(job.compress) and not has_own
+
+
+def recovery_steps(trainable: Trainable, power: int | None = None) -> int:
+    """Of `standard`, or of `thorough` on workers that are worth so many CPUs."""
+    allowance, epochs, most = _RECOVERY
+    if power is not None:
+        allowance, epochs, most = power * allowance, 4 * epochs, 8 * most
+    samples = min(allowance / trainable.flops, epochs * trainable.samples)
+    steps = min(int(samples / RECOVERY_BATCH), most)
+    return steps if steps >= _STEPS[0] else _STEPS[0] * (power is not None)
+
+
+def planned_samples(job: Job, layers: Sequence[Layer], flops: float, filled: float = 1) -> Settings:
+    """How many samples each use gets, at most. `filled` is the share that is not padding."""
     flops = max(flops, 1) / (_THOROUGH_SAMPLES if job.effort == "thorough" else 1)
     outputs = layers[-1].positions if layers else 1
     fewest = _within(math.ceil(_OUTPUTS_SCREENED / outputs), 2, 32)
@@ -87,7 +120,9 @@ def planned_samples(job: Job, layers: Sequence[Layer], flops: float) -> Settings
     return {
         "samples.calibration": count(max(_CALIBRATION / flops, for_rows), 32, MOST_CALIBRATION),
         "samples.screening": count(_SCREENING / flops, fewest, _MOST_SCREENING),
-        "samples.reward": count(_REWARD / flops, max(2 * fewest, _FEWEST_TO_COMPARE), MOST_REWARD),
+        "samples.reward": count(
+            _REWARD / flops / filled, max(2 * fewest, _FEWEST_TO_COMPARE), MOST_REWARD
+        ),
         "samples.test": count(_TEST / flops, 4 * fewest),
     }
 

@@ -73,12 +73,11 @@ class Finetune(Work[Finetuned]):
         if process_group.rank > 0 or not losses.isfinite().all():
             return Finetuned(scores=Scores())
         seconds = time.monotonic() - began
-        files = {
-            "weights": Artifact.of(dump_weights(model, resumable=True)),
-            "optimizer": Artifact.of(
-                to_bytes(trainer.state() | (monitor.state() if monitor else {}))
-            ),
-        }
+        goes_on = not recipe.recovers or self.stop < self.steps
+        files = {"weights": Artifact.of(dump_weights(model, resumable=goes_on))}
+        if goes_on:
+            state = trainer.state() | (monitor.state() if monitor else {})
+            files["optimizer"] = Artifact.of(to_bytes(state))
         scores = evaluator.reward_scores(evaluator.folded(model))
         log = IntervalLog(
             start=self.start,

@@ -18,6 +18,7 @@ _ACTIVITIES = {
     "calibrate": "Calibrating",
     "screen": "Scoring a candidate",
     "build": "Building a model",
+    "draft": "Building a model",
     "tune": "Fine-tuning",
     "export": "Exporting",
     "scorefile": "Scoring an exported file",

@@ -91,7 +91,7 @@ class Workload:
 
 def plan_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workload:
     """A workload whose samples are counted but not yet drawn, which is enough for estimates."""
-    planned = planned_samples(job, space.layers, space.original["flops"])
+    planned = planned_samples(job, space.layers, space.original["flops"], task.example.filled)
     job = with_settings(job, planned := left_open(job, planned))
     samples, data = job.samples, task.data
     return Workload(

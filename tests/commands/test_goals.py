@@ -47,7 +47,16 @@ def test_a_goal_that_means_nothing_is_refused(project, goals, cause):
         automl.compress(*project, **goals, **LOCAL)
 
 
-def test_half_the_divergence_is_what_a_calibrated_classifier_loses():
+def test_the_expected_loss_holds_among_many_classes_most_of_which_change_no_answer():
+    before = 4 * torch.randn(100_000, 100)
+    labels = torch.distributions.Categorical(logits=before).sample()
+    after = before + 0.4 * torch.randn_like(before)
+    lost = (before.argmax(1) == labels).float().mean() - (after.argmax(1) == labels).float().mean()
+    expected = Classification(classes=100).expected_loss(after, before, True)
+    assert expected == pytest.approx(float(lost), rel=0.2)
+
+
+def test_the_expected_loss_is_what_a_calibrated_classifier_loses():
     margins = 3 * torch.randn(200_000)
     labels = (torch.rand_like(margins) < margins.sigmoid()).long()
     noisy = margins + 0.6 * torch.randn_like(margins)

@@ -127,6 +127,7 @@ class DynamicActivation(QuantisedActivation):
     @property
     def is_fine(self) -> bool:
         return True  # Unlike a fixed range, it follows whatever training does to the activations.
+
     scales: Tensor | None = None
     """What each channel is divided by while it is rounded. The layer's weights store it."""
 
