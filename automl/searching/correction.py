@@ -83,8 +83,9 @@ class Correction:
             np.hstack([each * (stage <= fidelity) for stage, each in enumerate(added)])
             for fidelity in Fidelity
         ]
-        built = repaired * _SLOPE * (depths - 0.5)
-        self._expected = [np.zeros(len(slots)), built, built]
+        self.expected_repair = repaired * _SLOPE * (depths - 0.5)
+        """What a build adds to the log factors, before any has been measured."""
+        self._expected = [np.zeros(len(slots)), self.expected_repair, self.expected_repair]
         self._mean = np.zeros(self._traits[0].shape[1] + 1)
         self._covariance = np.eye(len(self._mean))
 

@@ -37,6 +37,7 @@ _SIZING = "a closer fit to the goal"
 _FIRST_ERROR, _LEAST_ERROR = 0.04, 1e-9
 _ROOM, _LATENCY_ROOM = 0.7, 0.92
 """A model that uses less than this share of the allowed loss, or time, is worth resizing."""
+_SURPRISE = 1.25
 _WORTH_A_BUILD = 1.02
 """How much cheaper than the incumbent a policy must be."""
 _ONE_SIDED = 0.84
@@ -96,7 +97,16 @@ class WithinBudget:
         self._first(planner)
 
     def _first(self, planner: Planner) -> None:
-        self._attempt(planner, self.limits)
+        """A first build that is far worse than planned has shown how to plan a better one."""
+        first = self._attempt(planner, self.limits)
+        if first is None or first.is_draft:
+            return
+        levels = self.space.levels(first.values)
+        if planner.surprise(levels) > _SURPRISE:
+            better = planner.prior(self.space)
+            is_better = _SURPRISE * planner.error(better) < planner.error(levels)
+            if is_better and not self._stops_before(better, False):
+                self._build_prior(better)
 
     def refine(self, planner: Planner) -> None:
         """Uses any room that the incumbent leaves, or that more work on each model makes."""

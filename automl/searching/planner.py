@@ -82,6 +82,12 @@ class Planner:
         """The divergence that is expected of a policy's model."""
         return ErrorModel(self._opened, self._curves(fidelity)).total(levels)
 
+    def surprise(self, levels: Levels) -> float:
+        """How many times more divergence a built policy has than was expected before any build."""
+        unbuilt = self.correction.log_factors(Fidelity.SCREENED) + self.correction.expected_repair
+        parts = ErrorModel(self._opened, self.sensitivity.curves).parts(levels)
+        return self.error(levels, Fidelity.BUILT) / max(float(parts @ np.exp(unbuilt)), 1e-30)
+
     def _curves(self, fidelity: Fidelity | None = None, shift: Vector | float = 0.0) -> list[Curve]:
         log_factors = self.correction.log_factors(self.fidelity if fidelity is None else fidelity)
         factors = np.exp(log_factors + shift)

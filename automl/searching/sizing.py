@@ -14,7 +14,7 @@ def largest_passing(
     *,
     power: float,
     tries: int,
-    enough: float = 0.85,
+    enough: float = 0.9,
 ) -> float | None:
     """The largest amount, up to `most`, that was seen to pass. None if none was.
 

@@ -13,6 +13,7 @@ from automl.data.batch import Batch
 from automl.task.choosing import choose_objective
 from automl.task.outputs import has_nan
 from automl.training.batches import DistillationBatches
+from automl.training.recipe import Recipe
 
 LARGE, SMALL = 5000, 20
 
@@ -116,8 +117,8 @@ def test_distillation_teaches_the_real_tokens_in_micro_batches(classes):
     halves = iter(original.split(2))
     batches = DistillationBatches(
         lambda shard: lambda: [batch],
-        FinetuneSettings(temperature=2, micro_batches=2),
-        1,
+        Recipe(FinetuneSettings(temperature=2, micro_batches=2)),
+        batch,
         lambda **inputs: next(halves),
         lambda each: each,
         torch.device("cpu"),
