@@ -1,8 +1,8 @@
-"""`automl compress MODEL --within 1%` beside `quantize_dynamic`, `quantize_static` and NNCF.
+"""`automl compress MODEL GOAL` beside `quantize_dynamic`, `quantize_static` and NNCF.
 
 Every peer starts from the plain float export. Processes that never import automl export, quantise,
 score and time. With `--keep`, a later call reuses the peers' files and outputs, and the run of the
-same effort; all files are always timed anew, in turns.
+same goal and effort; all files are always timed anew, in turns.
 """
 
 import argparse
@@ -22,6 +22,7 @@ MODELS = {
     "mobilenetv3": "timm:mobilenetv3_large_100.ra_in1k",
     "resnet18": "timm:resnet18.a1_in1k",
     "vit": "timm:vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "vit-base": "hf:google/vit-base-patch16-224",
     "distilbert": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "minilm": "hf:sentence-transformers/all-MiniLM-L6-v2",
 }
@@ -54,12 +55,13 @@ def peer_files(folder: Path, about: dict[str, Any], nncf: Path | None) -> dict[s
 
 def our_run(source: str, folder: Path, data: str, given: argparse.Namespace) -> tuple[Path, str]:
     """The file that the whole command wrote, and what that took."""
-    run = folder / f"automl-{given.effort or 'default'}"
-    record = run.with_suffix(".txt")
+    goal = ["--speedup", given.speedup] if given.speedup else ["--within", "1%"]
+    run = folder / "-".join(filter(None, ["automl", given.speedup, given.effort or "default"]))
+    record = run.with_name(f"{run.name}.txt")
     if given.again or not record.exists():
         shutil.rmtree(run, ignore_errors=True)
         effort = ["--effort", given.effort] if given.effort else []
-        command = ["compress", source, "--data", data, "--within", "1%", *effort, *given.set]
+        command = ["compress", source, "--data", data, *goal, *effort, *given.set]
         measured = run_automl(*command, "--out", run, check=False)
         failed = ", and failed" if measured.result.get("error") or not measured.result else ""
         record.write_text(f"{measured.seconds:.0f} s, {measured.peak_bytes / 1e9:.1f} GB{failed}")
@@ -127,8 +129,12 @@ def main() -> None:
     for name, holds in _DATA.items():
         options.add_argument(f"--{name}", type=Path, help=f"a folder with {holds}")
     options.add_argument(
-        "--models", nargs="+", default=list(MODELS), help=f"{', '.join(MODELS)}, timm:NAME, hf:NAME"
+        "--models",
+        nargs="+",
+        default=[each for each in MODELS if each != "vit-base"],
+        help=f"{', '.join(MODELS)}, timm:NAME, hf:NAME",
     )
+    options.add_argument("--speedup", help="the goal, in place of --within 1%%")
     options.add_argument("--effort", help="as automl compress takes it")
     options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="job overrides")
     options.add_argument(
