@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -111,9 +112,8 @@ class DistillationBatch(NamedTuple):
         if count == 1:
             return [self]
         batches = _micro_batches(self.batch, count)
-        if self.reference is None:
-            return [DistillationBatch(each, None) for each in batches]
-        return list(map(DistillationBatch, batches, self.reference, self.states))
+        references, states = self.reference or repeat(None), self.states or repeat(())
+        return list(map(DistillationBatch, batches, references, states))
 
 
 def _micro_batches(batch: Batch, count: int) -> list[Batch]:

@@ -68,7 +68,7 @@ def planned_search(job: Job, hardware: Hardware, trainable: Trainable | None) ->
     is_thorough, steps, recovery, brief = effort == "thorough", 0, 0, 0
     lag = number(search.lag) or max(LAG, is_thorough * _LAG_PER_WORKER * hardware.workers)
     power = hardware.workers * (_CPUS_PER_GPU if hardware.has_gpus else 1)
-    if trainable and leaves_training_open(job):
+    if trainable and effort != "quick" and leaves_training_open(job):
         recovery = recovery_steps(trainable, power if is_thorough else None)
     elif trainable and is_thorough and not number(job.finetune.recovery):
         steps = _within(

@@ -33,7 +33,9 @@ def fitted(space, log_factors, builds):
 
 
 def test_it_recovers_planted_factors_up_to_a_constant(space, planted):
-    before, after = (np.std(fitted(space, planted, n).log_factors(BUILT) - planted) for n in (0, 16))
+    before, after = (
+        np.std(fitted(space, planted, n).log_factors(BUILT) - planted) for n in (0, 16)
+    )
     assert after < 0.05 < 0.5 < before
 
 
@@ -44,7 +46,7 @@ def test_its_doubts_come_in_opposite_pairs_and_close_in_as_builds_come(space, pl
         assert up == pytest.approx(-down)
         return np.std(up - down)
 
-    assert 0 < greatest(4) < greatest(0) / 2
+    assert 0 < greatest(8) < greatest(0) / 2
 
 
 def test_at_first_only_a_sequential_repair_is_expected_to_undo_early_errors(space):

@@ -104,7 +104,7 @@ def test_micro_batches_add_up_to_the_whole_batch(objective, samples):
     NoisyGain().install(model)
     training_batches = [training_batch_of(samples) for _ in range(3)]
     whole, whole_losses = stepped(model, objective, training_batches)
-    in_parts = [DistillationBatch(batch, taught.chunk(4)) for batch, taught in training_batches]
+    in_parts = [DistillationBatch(batch, taught.chunk(4)) for batch, taught, _ in training_batches]
     split, split_losses = stepped(model, objective, in_parts, micro_batches=4)
     torch.testing.assert_close(split.state_dict(), whole.state_dict())
     torch.testing.assert_close(split_losses, whole_losses)

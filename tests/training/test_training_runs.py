@@ -85,7 +85,7 @@ def test_a_teacher_beside_the_job_is_what_the_model_learns_from(tiny_job, tmp_pa
     wrong = {name: weights[name].roll(1, 0) for name in ("head.weight", "head.bias")}
     save_file(weights | wrong, job.parent / "wrong.safetensors")
     teacher = '"teacher": {"source": "nets.py:TinyNet", "weights": "wrong.safetensors"}'
-    job.write_text(f'{job.read_text()[:-1]}, "finetune": {{{teacher}}}}}')
+    job.write_text(job.read_text().replace('"recovery": 0', teacher))
     finetune = {"steps": 60, "retrain": True, "keep": "last"}
     student = automl.train(job, finetune=finetune, **QUIET).model
     inputs, labels = map(torch.from_numpy, striped_images(200, 1))

@@ -10,12 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from automl.config.execution import WorkerSettings
 from automl.errors import InputError
-from automl.models import torch_state
 from automl.models.huggingface import load_pretrained, make_compressible
 from automl.models.placing import allow_gradients_in_evaluation, moved
 from automl.task.objective import Regression
 from automl.task.user_objective import UserObjective
-from automl.training import trainer
+from automl.training import recipe
 from automl.workers.devices import cuda_arithmetic, gpu_or_cpu
 
 
@@ -69,8 +68,7 @@ def test_users_code_gets_float32_from_autocast():
 
 @pytest.mark.parametrize("precision", ["mixed", "float32"])
 def test_the_loss_scale_of_float16_goes_through_a_checkpoint(monkeypatch, precision):
-    for module in (torch_state, trainer):
-        monkeypatch.setattr(module, "half_precision", lambda device: torch.float16)
+    monkeypatch.setattr(recipe, "half_precision", lambda device, on_cpu: torch.float16)
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
     evaluator, seen = evaluator_of(model, noise(4), workers={"precision": precision}), set()
     student = evaluator.restore(None)

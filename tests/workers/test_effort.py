@@ -7,11 +7,18 @@ from building import space_of
 
 from automl.config.reading import read_job
 from automl.errors import InputError
-from automl.workers.effort import Hardware, left_open, planned_samples, planned_search
+from automl.workers.effort import Hardware, Trainable, left_open, planned_samples, planned_search
 
-OPEN = ("samples.calibration", "samples.screening", "search.episodes", "search.lag")
+OPEN = (
+    "samples.calibration",
+    "samples.screening",
+    "search.episodes",
+    "search.lag",
+    "finetune.recovery",
+)
 USES = ("calibration", "screening", "reward", "test")
 FLOPS = 1e9
+MODEL = Trainable(FLOPS, samples=10**6)
 
 
 @pytest.fixture(scope="module")
@@ -56,23 +63,28 @@ def test_quick_has_the_samples_of_standard_and_thorough_has_more(samples):
 
 
 def test_the_default_effort_follows_the_workers_device(job):
-    on_cpus, on_gpus = (planned_search(job(), Hardware(4, gpus), FLOPS) for gpus in (False, True))
+    on_cpus, on_gpus = (planned_search(job(), Hardware(4, gpus), MODEL) for gpus in (False, True))
     assert (on_cpus["effort"], on_gpus["effort"]) == ("standard", "thorough")
     assert on_cpus["finetune.steps"] == on_cpus["search.candidate_steps"] == 0
-    assert on_gpus["finetune.steps"] > on_gpus["search.candidate_steps"] > 0
+    assert (
+        on_gpus["finetune.recovery"]
+        > on_cpus["finetune.recovery"]
+        > on_gpus["search.candidate_steps"]
+        > 0
+    )
 
 
 @pytest.mark.parametrize("effort", ["quick", "standard"])
 def test_a_lower_effort_is_the_same_on_any_workers(job, effort):
     job = job(f"effort={effort}")
-    one, many = (planned_search(job, each, FLOPS) for each in (Hardware(), Hardware(64, True)))
+    one, many = (planned_search(job, each, MODEL) for each in (Hardware(), Hardware(64, True)))
     assert one == many
     assert (one["search.episodes"] == 0) == (effort == "quick")
 
 
 def test_thorough_does_more_on_more_workers(job):
-    few, many = (planned_search(job("effort=thorough"), Hardware(n), FLOPS) for n in (2, 64))
-    for key in ("finetune.steps", "search.candidate_steps", "search.episodes", "search.lag"):
+    few, many = (planned_search(job("effort=thorough"), Hardware(n), MODEL) for n in (2, 64))
+    for key in ("finetune.recovery", "search.candidate_steps", "search.episodes", "search.lag"):
         assert many[key] > few[key], key
     assert many["search.lag"] >= 64
 
@@ -81,15 +93,35 @@ def test_thorough_trains_no_model_that_cannot_be_trained_or_is_not_to_be(job):
     untrainable = planned_search(job("effort=thorough"), Hardware(), None)
     assert untrainable["finetune.steps"] == untrainable["search.candidate_steps"] == 0
     refused = job("effort=thorough", "finetune.steps=0")
-    assert planned_search(refused, Hardware(), FLOPS)["search.candidate_steps"] == 0
+    assert planned_search(refused, Hardware(), MODEL)["search.candidate_steps"] == 0
 
 
 def test_the_jobs_own_numbers_stand(job):
     own = job("effort=thorough", "search.episodes=5", "finetune.steps=7", "search.patience=null")
-    left = left_open(own, planned_search(own, Hardware(), FLOPS))
-    assert left.keys() == {"search.candidate_steps", "search.lag"}
+    left = left_open(own, planned_search(own, Hardware(), MODEL))
+    assert left.keys() == {"search.candidate_steps", "search.lag", "finetune.recovery"}
+    assert left["finetune.recovery"] == 0
 
 
 def test_quick_with_episodes_is_a_contradiction(job):
     with pytest.raises(InputError, match="runs no episodes"):
         job("effort=quick", "search.episodes=5")
+
+
+@pytest.mark.parametrize("own", ["finetune.steps=0", "finetune.lr=0.1", "effort=quick"])
+def test_a_job_that_says_how_to_train_or_is_quick_does_not_recover(job, own):
+    assert planned_search(job(), Hardware(), MODEL)["finetune.recovery"] > 0
+    assert planned_search(job(own), Hardware(), MODEL)["finetune.recovery"] == 0
+
+
+def test_thorough_trains_by_the_jobs_own_recipe(job):
+    planned = planned_search(job("effort=thorough", "finetune.lr=0.1"), Hardware(), MODEL)
+    assert planned["finetune.steps"] > planned["finetune.recovery"] == 0
+
+
+def test_recovery_is_short_on_few_samples_and_left_out_where_it_could_only_begin(job):
+    def steps(*model):
+        return planned_search(job(), Hardware(), Trainable(*model))["finetune.recovery"]
+
+    assert steps(FLOPS, 400) == 8 * 400 / 16
+    assert steps(FLOPS, 40) == steps(100 * FLOPS, 10**6) == 0
