@@ -120,6 +120,8 @@ class Built(WorkResult):
 
     policy: Policy
     scores: Scores
+    refit_harms: bool = False
+    """Whether the sequential repair did clearly worse than the cached one, which it then has."""
 
 
 class Finetuned(WorkResult):

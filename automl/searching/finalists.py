@@ -49,6 +49,7 @@ class Finalist:
     """Its measured latency, where a budget asks for that."""
     is_draft: bool = False
     """Whether it has had only the screen's repair, of a job that has a better one."""
+    refit_harms: bool = False
 
     @property
     def values(self) -> tuple[int, ...]:
@@ -93,6 +94,7 @@ def build_finalists(
             scores=each.scores,
             start=each.files.get("start"),
             is_draft=isinstance(work, Draft),
+            refit_harms=each.refit_harms,
         )
         for (origin, _), work, each in zip(entrants, works, context.gather(works), strict=True)
         if each is not None and each.scores.divergence is not None

@@ -66,6 +66,8 @@ class WithinBudget:
         self.race, self.steps = Race(context, self.prefers), finalist_steps(context.job)
         self._built: dict[tuple[tuple[int, ...], bool], Finalist | None] = {}
         self._planner: Planner | None = None
+        self._skips_refit = False
+        """Whether the sequential repair has harmed this model, so that a draft is a build."""
 
     @property
     def space(self) -> BudgetedSpace:
@@ -155,7 +157,9 @@ class WithinBudget:
         if new:
             context.begin(BUILDING, len(new))
             policies = [(origin, context.space.policy(v)) for (v, _), origin in new.items()]
-            built = build_finalists(context, policies, is_draft=is_draft)
+            built = build_finalists(context, policies, is_draft=is_draft or self._skips_refit)
+            built = [replace(each, is_draft=is_draft) for each in built]
+            self._skips_refit |= any(each.refit_harms for each in built)
             self._learn(built)
             built = self.train(built, 0 if is_draft else self.steps)
             self._built |= dict.fromkeys(new) | {(each.values, is_draft): each for each in built}
@@ -233,12 +237,17 @@ class WithinBudget:
         return bool(is_met and not self._has_time(_SIZING, levels, is_draft))
 
     def _has_time(self, what: str, levels: Levels, is_draft: bool) -> bool:
-        context, space = self.context, self.space
-        work = build_work(context.job, space.space.policy(space.values(levels)), is_draft=is_draft)
-        needed = {work.kind: 1, Export.kind: int(self._is_timed and bool(self.race.entered))}
-        if self.race.entered and work.kind == Build.kind:
-            needed[Finetune.kind] = self.steps
-        return context.pool.has(work) or context.has_time(what, needed)
+        work, has_first = self.work_of(levels, is_draft=is_draft), bool(self.race.entered)
+        needed = {
+            work.kind: 1,
+            Export.kind: self._is_timed and has_first,
+            Finetune.kind: self.steps * (has_first and not is_draft),
+        }
+        return self.context.pool.has(work) or self.context.has_time(what, needed)
+
+    def work_of(self, levels: Levels, *, is_draft: bool = False) -> Build:
+        policy = self.context.space.policy(self.space.values(levels))
+        return build_work(self.context.job, policy, is_draft=is_draft or self._skips_refit)
 
 
 class _Sized(WithinBudget):

@@ -1,6 +1,7 @@
 """The prior: a first policy, found by a knapsack over each slot's measured sensitivity."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from automl.searching.chains import chains_of, cheapest_levels
 from automl.searching.error_model import Curve, ErrorModel, sampled_levels
 
 _LINEARISATIONS = 4
+_UNEVEN_LEVELS, _COSTED_LEVELS = 12, 4
 _LOG_PRICE, _BISECTIONS = 40.0, 24
 _RULED_OUT = 1e6
 
@@ -94,14 +96,20 @@ def _costs_around(space: BudgetedSpace, around: Levels) -> list[Curve]:
     """A slot in a chain is costed alone, as its errors are."""
     costs, slots = [], zip(space.slots, around, space.highest, strict=True)
     unchained = tuple(highest if slot.chain else level for slot, level, highest in slots)
+    fraction = cache(space.budget_fraction)
     for index, positions in enumerate(space.positions):
-        tried = sampled_levels(len(positions))
+        tried = _costed_levels(len(positions))
         levels = unchained if space.slots[index].chain else around
-        fractions = [
-            space.budget_fraction((*levels[:index], level, *levels[index + 1 :])) for level in tried
-        ]
+        fractions = [fraction((*levels[:index], level, *levels[index + 1 :])) for level in tried]
         costs.append(np.interp(positions, positions[tried], fractions))
     return costs
+
+
+def _costed_levels(count: int) -> list[int]:
+    """Costs are nearly linear, but for the step to a slot's full value, and for a few types."""
+    if count <= _UNEVEN_LEVELS:
+        return list(range(count))
+    return [*np.linspace(0, count - 2, _COSTED_LEVELS).round().astype(int).tolist(), count - 1]
 
 
 def _upgraded(

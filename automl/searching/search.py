@@ -29,7 +29,7 @@ from automl.searching.race import gain_over, recovery_pays
 from automl.searching.sensitivity import Sensitivity, calibrate
 from automl.searching.stages import TRAINING, TUNING_FINALISTS
 from automl.workers.caching import CachingPool, SharedCache
-from automl.workers.candidates import Build, ScoreOnTest, Screen
+from automl.workers.candidates import ScoreOnTest, Screen
 from automl.workers.exports import Export
 from automl.workers.finetune import Finetune
 
@@ -162,7 +162,7 @@ def _round_and_training(goal: WithinBudget, steps: int) -> Pieces:
     width = context.deadline.workers if context.deadline else 1
     return Counter(
         {
-            Build.kind: builds,
+            goal.work_of(goal.space.highest).kind: builds,
             Export.kind: builds * (context.job.budget.latency is not None),
             Screen.kind: 2 * builds,
             Finetune.kind: goal.steps * -(-builds // width) + steps * (steps > goal.steps),
@@ -184,10 +184,9 @@ def _round(goal: WithinBudget, planner: Planner, proposals: list[Levels]) -> Non
         if len(entrants) == count:
             break
     context = goal.context
-    unbuilt = [
-        e for e in entrants if not context.pool.has(Build(space.space.policy(space.values(e))))
-    ]
-    if unbuilt and not context.has_time("more builds", {Build.kind: len(unbuilt)}):
+    unbuilt = [each for each in entrants if not context.pool.has(goal.work_of(each))]
+    needed = Counter(goal.work_of(each).kind for each in unbuilt)
+    if unbuilt and not context.has_time("more builds", needed):
         entrants = {levels: origin for levels, origin in entrants.items() if levels not in unbuilt}
     goal.build([(origin, levels) for levels, origin in entrants.items()])
 

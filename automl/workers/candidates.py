@@ -1,5 +1,6 @@
 """The work of calibrating, and of building and scoring candidates."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +24,7 @@ from automl.training.initialisation import reinitialise
 from automl.workers.evaluator import Evaluator
 from automl.workers.work import Work
 
+_CLEARLY_WORSE = 1.2
 STATS_FILE = "statistics"
 """The calibration statistics among a result's files."""
 
@@ -88,7 +90,11 @@ class Screen(Work[Scores]):
 
 @dataclass(frozen=True)
 class Build(Work[Built]):
-    """Builds a candidate as it would be delivered, before any fine-tuning."""
+    """Builds a candidate as it would be delivered, before any fine-tuning.
+
+    After cuts, the sequential repair has to beat the cached one. It fits all positions alike, which
+    can harm the few that the outputs read, such as a vision transformer's class token.
+    """
 
     kind = "build"
     result_type = Built
@@ -101,16 +107,30 @@ class Build(Work[Built]):
 
     def run(self, evaluator: Evaluator) -> Built:
         job, space = evaluator.workload.job, evaluator.workload.space
-        files, trains, repair = {}, job.delivery_steps > 0, self.repair or job.repair.final
         policy = space.settle(self.policy, _training_hooks(evaluator))
-        model, policy = evaluator.builder.build(policy, repair)
-        evaluator.align(model)
-        if trains and (space.has_own_start or evaluator.workload.recipe.from_scratch):
-            start = _start_of_training(evaluator, policy, repair)
-            files["start"] = weights_artifact(start, resumable=True)
-        files["weights"] = weights_artifact(model, resumable=trains)
-        scores = evaluator.reward_scores(evaluator.folded(model))
-        return Built(policy=policy, scores=scores, files=files)
+        repair, pairs = self.repair or job.repair.final, zip(space.slots, policy, strict=True)
+        has_cuts = any(c.value != s.full and s.is_repaired and not s.rounds for s, c in pairs)
+        plain = _built(evaluator, policy, "cached") if has_cuts and repair == "sequential" else None
+        built = _built(evaluator, policy, repair)
+        if plain is not None and (least := _divergence(plain)) < _divergence(built):
+            harms = _divergence(built) > _CLEARLY_WORSE * least
+            built, repair = plain.model_copy(update={"refit_harms": harms}), "cached"
+        if job.delivery_steps and (space.has_own_start or evaluator.workload.recipe.from_scratch):
+            start = _start_of_training(evaluator, built.policy, repair)
+            built.files["start"] = weights_artifact(start, resumable=True)
+        return built
+
+
+def _built(evaluator: Evaluator, policy: Policy, repair: Repair) -> Built:
+    model, policy = evaluator.builder.build(policy, repair)
+    evaluator.align(model)
+    weights = weights_artifact(model, resumable=evaluator.workload.job.delivery_steps > 0)
+    scores = evaluator.reward_scores(evaluator.folded(model))
+    return Built(policy=policy, scores=scores, files={"weights": weights})
+
+
+def _divergence(built: Built) -> float:
+    return math.inf if built.scores.divergence is None else built.scores.divergence
 
 
 @dataclass(frozen=True)
