@@ -23,7 +23,7 @@ from automl.workers.candidates import Build, Draft
 from automl.workers.finetune import Finetune
 
 _TRIAL_STEPS, _INTERVALS_WHEN_CUT = 8, 4
-_BRIEF_STEPS, _BRIEF_SHARE = 64, 3
+_BRIEF_SHARE = 4
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def finalist_steps(job: Job) -> int:
 
 def brief_steps(job: Job) -> int:
     """The length of the recovery that shows whether all of it will pay."""
-    return min(_BRIEF_STEPS, math.ceil(number(job.finetune.recovery) / _BRIEF_SHARE))
+    return math.ceil(number(job.finetune.recovery) / _BRIEF_SHARE)
 
 
 def build_work(job: Job, policy: Policy, *, is_draft: bool) -> Build:

@@ -17,7 +17,7 @@ from automl.runs.work_results import FEWEST_BATCHES, BatchScores, Scores, paired
 from automl.searching.context import RunContext
 from automl.searching.finalists import Finalist
 
-_GAIN_THAT_PAYS = 0.05
+_GAIN_THAT_PAYS = 0.03
 """What a brief recovery must take off the divergence."""
 
 Preference = Callable[[Finalist, Finalist], bool | None]

@@ -147,13 +147,13 @@ def _recovery_steps(context: RunContext, goal: WithinBudget, planner: Planner) -
     job, subject = context.job, goal.to_recover
     if not (steps := number(job.finetune.recovery)):
         return 0
-    if goal.steps:  # Every build has had some.
-        pays = any(each.steps for each in goal.race.entered)
+    if job.effort == "thorough":  # It has the time, and a long one may pay where a brief one fails.
+        goal.recover(planner, goal.steps, steps)
+    elif recovery_pays(subject, goal.train([subject], brief_steps(job))[0]):
+        goal.recover(planner, brief_steps(job), steps)
     else:
-        pays = recovery_pays(subject, goal.train([subject], brief_steps(job))[0])
-    if pays:
-        goal.recover(planner, goal.steps or brief_steps(job), steps)
-    return steps * pays
+        return 0
+    return steps
 
 
 def _round_and_training(goal: WithinBudget, steps: int) -> Pieces:
@@ -210,15 +210,17 @@ def _trained(goal: WithinBudget, steps: int) -> Finalist:
     """The incumbent after all its training. What the job did not ask for must win its place."""
     context, best = goal.context, goal.race.incumbent
     [trained] = fine_tune(context, [best], steps, TRAINING)
-    is_added = context.job.effort == "thorough" or context.workload.recipe.recovers
-    is_raced = is_added and context.job.finetune.keep == "best" and trained.weights != best.weights
-    return trained if not is_raced or goal.race.beats(trained, best) else best
+    if context.workload.recipe.recovers:  # It has kept its weights only if the divergence fell.
+        return best if goal.prefers(trained, best) is False else trained
+    is_raced = context.job.effort == "thorough" and context.job.finetune.keep == "best"
+    is_kept = trained.weights == best.weights or not is_raced
+    return trained if is_kept or goal.race.beats(trained, best) else best
 
 
 def trained_alone(context: RunContext, built: Finalist) -> Finalist:
     """A given policy's model, trained as a search would have trained it."""
     job = context.job
-    if not (steps := number(job.finetune.recovery)):
-        return fine_tune(context, [built], job.delivery_steps, TRAINING)[0]
+    if not (steps := number(job.finetune.recovery)) or job.effort == "thorough":
+        return fine_tune(context, [built], max(steps, job.delivery_steps), TRAINING)[0]
     [brief] = fine_tune(context, [built], brief_steps(job), TUNING_FINALISTS)
     return fine_tune(context, [brief], steps, TRAINING)[0] if recovery_pays(built, brief) else built

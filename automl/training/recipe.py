@@ -127,6 +127,7 @@ class Recipe:
     def lr(self, step: int, steps: int) -> float:
         """A linear warm-up, then the schedule."""
         settings, peak = self.settings, self.peak_lr
+        peak *= recovery.boldness(steps) if self.has_relative_rate else 1
         warmup = math.ceil(settings.warmup * steps)
         if step < warmup:
             return peak * (step + 1) / warmup

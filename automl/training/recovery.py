@@ -4,6 +4,7 @@ It uses no labels. The model learns the original's outputs (Hinton et al., 2015)
 state (Romero et al., 2015), by Adam steps that are a share of each tensor's own size.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -30,9 +31,10 @@ _SETTINGS = {
     "weight_decay": 0.0,
     "clip": None,
 }
-RELATIVE_RATE = 5e-4
-"""A step's share of a tensor's root mean square, at the peak."""
-HIDDEN_WEIGHT = 1.0
+RELATIVE_RATE = 4e-4
+"""A step's share of a tensor's root mean square, at the peak of a short recovery."""
+_SHORT, _LONG = 64, 4096
+HIDDEN_WEIGHT = 0.5
 _LEAST_SIZE = 1e-3
 
 
@@ -44,6 +46,11 @@ def with_recovery_settings(job: Job) -> Job:
     }
     settings = {f"finetune.{key}": value for key, value in left.items()}
     return with_settings(job, settings) if number(own.recovery) else job
+
+
+def boldness(steps: int) -> float:
+    """The factor on the rate. A longer recovery has the time to settle after larger steps."""
+    return math.sqrt(min(max(steps, _SHORT), _LONG) / _SHORT)
 
 
 def can_recover(task: Task) -> bool:

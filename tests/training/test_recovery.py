@@ -2,13 +2,16 @@
 
 import pytest
 import torch
-from building import context_of, noise
+from building import noise
 from conftest import striped_images
 from torch import nn
 
 import automl
+from automl.api.arguments import gather_inputs
+from automl.commands.prepare import prepare
 from automl.config.training import FinetuneSettings
 from automl.data.batch import Batch
+from automl.searching.progress import ProgressTracker
 from automl.task.objective import Classification
 from automl.training.batches import DistillationBatches
 from automl.training.recipe import Recipe
@@ -57,10 +60,11 @@ def test_the_teacher_sees_repeated_batches_once():
 
 
 def test_each_tensor_moves_by_a_share_of_its_own_size():
-    small, large = (nn.Parameter(torch.full((4, 4), size)) for size in (2**-6, 2**4))
+    small, large = (nn.Parameter(torch.full((4, 4), size)) for size in (2**-6, 16.0))
     recipe = Recipe(FinetuneSettings(recovery=10, optimizer="adam"))
     groups = recipe.optimizer([small, large], [], CPU).param_groups
     assert [group["scale"] for group in groups] == [2**-6, 2**4]
+    assert recipe.lr(20, 400) == pytest.approx(2 * recipe.lr(5, 100))
 
 
 @pytest.mark.slow
@@ -104,7 +108,8 @@ class InNumPy(nn.Linear):
 def test_a_model_that_gives_no_gradient_is_not_recovered():
     def steps(head):
         model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), head(8, 3))
-        return context_of(model, noise(4, count=400), compress=["bits"]).job.finetune.recovery
+        inputs = gather_inputs(model, noise(4, count=400), {"compress": ["bits"]}, ())
+        return prepare(inputs, ProgressTracker()).job.finetune.recovery
 
     assert steps(InNumPy) == 0 < steps(nn.Linear)
 
