@@ -23,7 +23,7 @@ from automl.workers.candidates import Build, Draft
 from automl.workers.finetune import Finetune
 
 _TRIAL_STEPS, _INTERVALS_WHEN_CUT = 8, 4
-_BRIEF_SHARE = 4
+_BRIEF_SHARE, _CHEAP_FLOPS = 4, 1e12
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,12 @@ def finalist_steps(job: Job) -> int:
     return max(wanted, number(job.search.candidate_steps))
 
 
-def brief_steps(job: Job) -> int:
-    """The length of the recovery that shows whether all of it will pay."""
-    return math.ceil(number(job.finetune.recovery) / _BRIEF_SHARE)
+def brief_steps(context: RunContext) -> int:
+    """The length of the recovery that shows whether it pays: all of it, where that costs little."""
+    settings = context.job.finetune
+    steps = number(settings.recovery)
+    is_cheap = steps * settings.batch_size * context.space.original["flops"] <= _CHEAP_FLOPS
+    return steps if is_cheap else math.ceil(steps / _BRIEF_SHARE)
 
 
 def build_work(job: Job, policy: Policy, *, is_draft: bool) -> Build:

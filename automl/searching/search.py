@@ -105,7 +105,7 @@ def run_stages(
     front = trade_off_front(context, goal, planner, agent.episodes) if agent else front_so_far(goal)
 
     winner = race.incumbent
-    if steps > goal.steps:
+    if steps > goal.steps and winner.steps < steps:
         workers.stop()
         winner = _trained(goal, steps)
     rivals = race.rivals
@@ -149,8 +149,8 @@ def _recovery_steps(context: RunContext, goal: WithinBudget, planner: Planner) -
         return 0
     if job.effort == "thorough":  # It has the time, and a long one may pay where a brief one fails.
         goal.recover(planner, goal.steps, steps)
-    elif recovery_pays(subject, goal.train([subject], brief_steps(job))[0]):
-        goal.recover(planner, brief_steps(job), steps)
+    elif recovery_pays(subject, goal.train([subject], brief_steps(context))[0]):
+        goal.recover(planner, brief_steps(context), steps)
     else:
         return 0
     return steps
@@ -222,5 +222,9 @@ def trained_alone(context: RunContext, built: Finalist) -> Finalist:
     job = context.job
     if not (steps := number(job.finetune.recovery)) or job.effort == "thorough":
         return fine_tune(context, [built], max(steps, job.delivery_steps), TRAINING)[0]
-    [brief] = fine_tune(context, [built], brief_steps(job), TUNING_FINALISTS)
-    return fine_tune(context, [brief], steps, TRAINING)[0] if recovery_pays(built, brief) else built
+    if (trial := brief_steps(context)) < steps:
+        [brief] = fine_tune(context, [built], trial, TUNING_FINALISTS)
+        if not recovery_pays(built, brief):
+            return brief
+        built = brief
+    return fine_tune(context, [built], steps, TRAINING)[0]

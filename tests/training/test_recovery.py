@@ -92,7 +92,7 @@ def test_a_search_recovers_its_winner_and_apply_does_the_same(tiny_job, tmp_path
     torch.testing.assert_close(again.model.state_dict(), found.model.state_dict())
 
 
-def test_recovery_that_does_not_pay_stops_after_its_trial(tiny_job, monkeypatch):
+def test_recovery_that_does_harm_is_not_kept(tiny_job, monkeypatch):
     monkeypatch.setattr("automl.training.recovery.RELATIVE_RATE", 1.0)
     plain = automl.apply(tiny_job, "uniform", **QUIET)
     tried = automl.apply(tiny_job, "uniform", finetune={"recovery": 30}, **QUIET)
@@ -117,3 +117,10 @@ def test_a_model_that_gives_no_gradient_is_not_recovered():
 def test_recovery_and_steps_are_two_lengths():
     with pytest.raises(ValueError, match="recovery takes the place"):
         FinetuneSettings(recovery=5, steps=5)
+
+
+def test_a_dear_recovery_stops_after_a_trial_that_does_not_pay(tiny_job, monkeypatch):
+    monkeypatch.setattr("automl.searching.finalists._CHEAP_FLOPS", 0)
+    monkeypatch.setattr("automl.training.recovery.RELATIVE_RATE", 1e-6)
+    tried = automl.apply(tiny_job, "uniform", finetune={"recovery": 40}, **QUIET)
+    assert tried.summary["best"]["finetune_steps"] <= 10
