@@ -17,6 +17,7 @@ from automl.export.token_outputs import add_token_outputs
 
 LARGEST_FILE = 2**31 - 2**26
 """Of weights in one file: protobuf's limit, less room for the graph."""
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
 def onnx_graph(program: ExportedProgram, opset: int, rewrite: Callable[[Any], None] | None) -> Any:
@@ -24,8 +25,6 @@ def onnx_graph(program: ExportedProgram, opset: int, rewrite: Callable[[Any], No
 
     `rewrite` gets it while all its values still have their shapes.
     """
-    from onnxscript.optimizer import optimize_ir
-
     options: dict[str, Any] = {"output_names": _output_names(program), "opset_version": opset}
     options |= {"optimize": False, "verbose": False}
     exported = None
@@ -36,7 +35,7 @@ def onnx_graph(program: ExportedProgram, opset: int, rewrite: Callable[[Any], No
         exported = exported or torch.onnx.export(for_decomposing(program), **options)
         assert exported is not None
         add_token_outputs(exported.model.graph)
-        optimize_ir(exported.model, num_iterations=1, should_fold=_leaves_weights_compact)
+        _optimise(exported.model)
     _look_up_before_widening(exported.model.graph)
     _name_axes(exported.model, program)
     if rewrite:
@@ -52,6 +51,33 @@ def save_graph(model: Any, path: Path) -> None:
 
     size = sum(each.const_value.nbytes for each in model.graph.initializers.values())
     ir.save(model, path, external_data=f"{path.name}.data" if size > LARGEST_FILE else None)
+
+
+def _optimise(model: Any) -> None:
+    """onnxscript's optimiser, whose rules do not get to see arithmetic with a constant.
+
+    They take what is close to 0 or 1 for a no-op, and would delete the guard in `x / (y + 1e-8)`.
+    """
+    from onnxscript import optimizer, rewriter
+
+    optimizer.inline(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_leaves_weights_compact)
+    hidden = {node: node.op_type for node in model.graph.all_nodes() if _changes_by_a_scalar(node)}
+    for node in hidden:
+        node.op_type = "Hidden"
+    rewriter.rewrite(model)
+    for node, op_type in hidden.items():
+        node.op_type = op_type
+    optimizer.optimize_ir(model, num_iterations=0)  # Only its tidying.
+
+
+def _changes_by_a_scalar(node: Any) -> bool:
+    from onnxscript import ir
+
+    if (neutral := _NEUTRAL.get(node.op_type)) is None:
+        return False
+    constants = map(ir.convenience.get_const_tensor, node.inputs)
+    return any(t is not None and t.size == 1 and t.numpy().item() != neutral for t in constants)
 
 
 def _leaves_weights_compact(node: Any) -> bool | None:

@@ -1,5 +1,6 @@
 """Which programs are exported without a further trace, and that their files are right."""
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -55,3 +56,22 @@ def test_a_write_in_place_is_dropped_only_where_nothing_can_tell(middle, tmp_pat
     Onnx().write(source, tmp_path)
     [outputs] = Onnx().open(tmp_path, torch.device("cpu"), 1)(images)
     torch.testing.assert_close(outputs, model(images))
+
+
+class NearlyNeutral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("root", torch.tensor(1e-5))
+
+    def forward(self, x):
+        guarded = x / (x + 1e-12), x / (1e-8 + x), x / (x - 1e-9), x / (x + self.root * self.root)
+        return torch.stack([*guarded, x * (1 - 1e-6), x / (1 + 1e-6), (x + 0) * 1])
+
+
+def test_arithmetic_that_is_nearly_a_no_op_stays(tmp_path):
+    model, x = NearlyNeutral().eval(), torch.tensor([[0.0, 1.0], [0.0, 2.0]])
+    Onnx().write(ExportSource(model, [], Batch(x), ExportSettings(free_axes=False)), tmp_path)
+    [outputs] = Onnx().open(tmp_path, torch.device("cpu"), 1)(x)
+    torch.testing.assert_close(outputs, model(x), rtol=2e-7, atol=0)
+    kinds = [node.op_type for node in onnx.load(tmp_path / Onnx.path).graph.node]
+    assert (kinds.count("Add"), kinds.count("Mul")) == (3, 1)
