@@ -1,6 +1,7 @@
 """What a run's work is expected to take before any of it has been measured."""
 
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from automl.export.weights_file import weight_bytes
 from automl.latency.speedup import Time
 from automl.models.torch_state import torch_threads
 from automl.runs.state import Clock
-from automl.searching.deadline import Deadline, Pieces
+from automl.searching.deadline import Deadline, Pieces, allowance
 from automl.searching.finalists import finalist_steps
 from automl.workers.candidates import Build, Calibrate, Draft, ScoreOnTest, Screen
 from automl.workers.exports import Export, ScoreFile
@@ -68,28 +69,32 @@ def planned_work(job: Job, slots: int | None) -> Pieces:
     """A run's work before its ending, if its first round gains nothing. `slots` is of a search."""
     if slots is None:
         repairs = int(bool(job.compress))
-        return {Calibrate.kind: repairs, Build.kind: repairs, Finetune.kind: job.delivery_steps}
+        return {Calibrate.kind: repairs, Build.kind: repairs, Finetune.kind: job.training_steps}
     episodes, length = number(job.search.episodes), 4 * number(job.search.lag)
     episodes = episodes if job.search.patience is None else min(episodes, length)
-    builds = 1 + 2 * (bool(episodes) + -(-episodes // length))
-    return {
-        Calibrate.kind: 1,
-        Export.kind: 1,
-        ScoreOnTest.kind: 1,
-        Screen.kind: min(slots, 48) + episodes,
-        Build.kind: builds,
-        Finetune.kind: job.delivery_steps + finalist_steps(job) * builds,
-    }
+    builds = 2 * (bool(episodes) + -(-episodes // length))
+    steps = job.training_steps + finalist_steps(job) * (1 + builds)
+    later = {Screen.kind: episodes, Build.kind: builds, Finetune.kind: steps}
+    return _first_model(slots) + Counter(later)
 
 
-def estimate_search(workload: Workload, workers: int, starting_seconds: float) -> Estimate:
+def _first_model(slots: int) -> Counter[str]:
+    once = (Calibrate.kind, Export.kind, ScoreOnTest.kind, Build.kind)
+    return Counter(once) + Counter({Screen.kind: min(slots, 48)})
+
+
+def estimate_search(
+    workload: Workload, workers: int, starting_seconds: float, *, has_allowance: bool = False
+) -> Estimate:
     """`workers` are Ray's, which only a search with episodes has."""
     job = workload.job
     deadline = make_deadline(workload, job.time_limit, Clock(), time.monotonic())
     deadline.threads = max(local_threads(job), workers * job.workers.threads_each)
-    seconds = deadline.seconds_left(planned_work(job, len(workload.space.slots)))
-    seconds += bool(workers) * starting_seconds
-    return Estimate(min(seconds, job.time_limit or seconds), _peak_bytes(workload, workers))
+    slots, limit = len(workload.space.slots), job.time_limit
+    seconds = deadline.seconds_left(planned_work(job, slots)) + bool(workers) * starting_seconds
+    if has_allowance:
+        limit = allowance(deadline.seconds(_first_model(slots)))
+    return Estimate(min(seconds, limit or seconds), _peak_bytes(workload, workers))
 
 
 @torch.no_grad()

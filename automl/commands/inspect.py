@@ -10,7 +10,12 @@ from automl.commands.finish import metric_of
 from automl.commands.inputs import Inputs
 from automl.commands.pools import STARTING_SECONDS
 from automl.commands.preflight import warn_of_randomness
-from automl.commands.prepare import local_context, prepare, read_saved_agent
+from automl.commands.prepare import (
+    local_context,
+    local_hardware,
+    read_saved_agent,
+    resolve,
+)
 from automl.commands.profile import timed_space
 from automl.data.preview import first_sample
 from automl.errors import BudgetError
@@ -24,12 +29,15 @@ from automl.searching.progress import ProgressTracker
 from automl.training.recipe import Recipe
 from automl.workers.candidates import ScoreOnTest
 from automl.workers.distributed.demand import this_machine, worker_demand
+from automl.workers.effort import sets_own_length
 from automl.workers.workload import make_workload, plan_workload
 
 
 def inspect_job(inputs: Inputs) -> dict[str, Any]:
     """The job's slots and costs, as `automl inspect --json` prints them."""
-    job, task, space = prepare(replace(inputs, purpose="measure"), ProgressTracker())
+    (job, task, space), resolved = resolve(
+        replace(inputs, purpose="measure"), ProgressTracker(), local_hardware(inputs.job), {}
+    )
     data = task.data
     if job.budget.latency is not None and job.latency.table is not None:
         space = timed_space(job, task, space, None, ProgressTracker()).space
@@ -42,7 +50,8 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
     workload = plan_workload(job, task, space, Recipe(job.finetune))
     demand = worker_demand(job, [machine := this_machine()])
     workers = demand.count([machine]) if job.search.episodes and job.workers.count else 0
-    estimate = estimate_search(workload, workers, STARTING_SECONDS)
+    has_allowance = sets_own_length(job, resolved)
+    estimate = estimate_search(workload, workers, STARTING_SECONDS, has_allowance=has_allowance)
     return {
         "metric": metric_of(task.objective).model_dump(),
         "auto": list(describe_picks(space.picks)),
@@ -58,7 +67,7 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
         "effort": {
             "level": job.effort,
             "episodes": job.search.episodes,
-            "finetune_steps": job.delivery_steps,
+            "finetune_steps": job.training_steps,
             "samples": workload.sample_counts,
         },
         "estimate": {

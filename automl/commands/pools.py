@@ -61,7 +61,7 @@ class SearchPool(Pool):
     def load(self, workload: Workload, data: Data) -> None:
         """Takes what workers need. Raises InputError if Ray will be needed and could not run it."""
         job = self._job = workload.job
-        trains_together = job.finetune.workers > 1 and job.delivery_steps > 0
+        trains_together = job.finetune.workers > 1 and job.training_steps > 0
         begins_on_ray = trains_together or (self._has_cluster and job.workers.count != 0)
         self._here = None if begins_on_ray else (workload, data)
         if begins_on_ray or (job.search.episodes and job.workers.count):

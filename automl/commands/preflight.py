@@ -33,7 +33,7 @@ def require_sound_samples(workload: Workload, task: Task) -> None:
     task.verify(test, range(count), size, decode=True)
     # Training reads whole shards, in the order of its first epoch.
     length = batches_per_shard(workload.example, settings.batch_size)
-    if count := math.ceil(workload.job.delivery_steps / length) * length * settings.batch_size:
+    if count := math.ceil(workload.job.training_steps / length) * length * settings.batch_size:
         rows = np.random.default_rng([settings.seed, 0]).permutation(len(train))[:count]
         task.verify(train, rows.tolist(), settings.batch_size, decode=False)
 

@@ -242,7 +242,7 @@ def local_training(
         Evaluator(workload, local_feed(task.data), device), deadline.observe, log
     )
     with ExitStack() as stack, log.explaining():
-        if workload.job.finetune.workers > 1 and workload.job.delivery_steps:
+        if workload.job.finetune.workers > 1 and workload.job.training_steps:
             from automl.workers.distributed.data_parallel import data_parallel_pool
 
             pool = stack.enter_context(

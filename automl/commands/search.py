@@ -57,6 +57,7 @@ from automl.searching.stages import STARTING
 from automl.task.task import Task
 from automl.workers.caching import CachingPool, Ledger
 from automl.workers.candidates import Score
+from automl.workers.effort import sets_own_length
 from automl.workers.worker_log import WorkerLog
 from automl.workers.workload import Workload, make_workload
 
@@ -163,8 +164,7 @@ def _run(
     workload, timed, job = search.workload, search.timed, search.workload.job
     _begin(search, store)
     deadline = make_deadline(workload, job.time_limit, read_clock(store), tracker.began)
-    is_open = {"search.episodes", "finetune.steps"} <= search.identity.resolved.keys()
-    deadline.has_allowance = is_open and job.effort == "standard" and job.time_limit is None
+    deadline.has_allowance = sets_own_length(job, search.identity.resolved)
     tracker.forecast = partial(deadline.seconds_left, planned_work(job, len(workload.space.slots)))
     log = WorkerLog(store, job.cluster.env)
     # A sweep's other trials would disturb the clock.
@@ -237,7 +237,9 @@ def _warn_of_ruin(context: RunContext, first: Finalist) -> None:
     """Says at once what the rest of the search is unlikely to mend."""
     original, metric = context.pool.submit(Score()).result(), metric_of(context.workload.objective)
     before, after = original.score, first.scores.score
-    if before is None or after is None or context.job.delivery_steps > first.steps:
+    job = context.job  # A recovery that is not thorough's is too short to undo a ruin.
+    steps = job.training_steps if job.effort == "thorough" else job.delivery_steps
+    if before is None or after is None or steps > first.steps:
         return
     # Only beyond the sampling error, as the reward samples may be few.
     margin = (first.scores.margin_from(original) or 0.0) * (1 if metric.higher_is_better else -1)

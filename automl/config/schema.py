@@ -186,12 +186,17 @@ class Job(Section):
         return max(number(self.finetune.steps), number(self.search.candidate_steps))
 
     @property
+    def training_steps(self) -> int:
+        """The most that the delivered model is trained for, be it by recovery."""
+        return max(self.delivery_steps, number(self.finetune.recovery))
+
+    @property
     def trains_from_scratch(self) -> bool:
         return "sparsity" in self.compress and self.sparsity.training == "scratch"
 
     @model_validator(mode="after")
     def _trains_on_the_device(self) -> Self:
-        if self.workers.offload is True and self.delivery_steps:
+        if self.workers.offload is True and self.training_steps:
             raise ValueError(
                 "workers.offload keeps the weights off the GPU, where fine-tuning needs them. "
                 "Turn it off, or set finetune.steps and search.candidate_steps to 0"

@@ -18,7 +18,11 @@ Pieces = Mapping[str, float]
 _RECENT = 15
 _MARGIN = 1.1
 _ALLOWANCE, _TIMES_THE_FIRST = 450, 3
-"""A search that sets its own length takes so many seconds, or so many times its first model's."""
+
+
+def allowance(first: float) -> int:
+    """The seconds of a search that sets its own length, if its first model takes so many."""
+    return max(_ALLOWANCE, round(_TIMES_THE_FIRST * first))
 
 
 class Deadline:
@@ -56,8 +60,7 @@ class Deadline:
     def begin_allowance(self) -> None:
         """Sets the limit that the effort gives, if any, once the first model's time is known."""
         if self.has_allowance:
-            seconds = max(_ALLOWANCE, round(_TIMES_THE_FIRST * self.elapsed))
-            self.limit = self.decide("the allowance", lambda: seconds)
+            self.limit = self.decide("the allowance", lambda: allowance(self.elapsed))
 
     @property
     def elapsed(self) -> float:
@@ -74,6 +77,11 @@ class Deadline:
         self._done[work.kind] += pieces
         # A median, as each worker's first piece of any kind is slow.
         self._rates = {**self._rates, work.kind: median_low(recent.copy())}
+
+    def correct(self, kind: str, seconds: float) -> None:
+        """Takes this for a piece's time, in place of what was observed so far."""
+        self._recent[kind] = deque([rate := seconds * self.threads], maxlen=_RECENT)
+        self._rates = {**self._rates, kind: rate}
 
     def seconds(self, pieces: Pieces) -> float:
         """How long the workers take for this work. A training's steps follow one another."""

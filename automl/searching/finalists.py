@@ -173,6 +173,8 @@ def _affordable(
         )
         seconds = deadline.spare() / rounds - (_intervals_when_cut(context) + 1) * overhead
         step += overhead / context.job.finetune.checkpoint_every
+        # At the trial's own rate, which is mostly overhead, the steps would not seem to fit.
+        deadline.correct(Finetune.kind, step)
         return min(max(int(seconds / step), 0), steps)
 
     if (count := deadline.decide(f"{steps} steps from {weights.digest[:12]}", choose)) < steps:

@@ -65,6 +65,9 @@ class Race:
         """
         if (preferred := self._prefers(own, other)) is not None:
             return preferred
+        is_retrained = own.untuned == other.untuned and own.steps > other.steps
+        if is_retrained and self._context.workload.recipe.recovers:  # No choice among many.
+            return (own.scores.divergence or 0.0) < (other.scores.divergence or 0.0)
         margin = own.scores.margin_from(other.scores)
         if self._context.job.search.reward == "accuracy" and margin is not None:
             lead = (own.reward(self._context) or 0.0) - (other.reward(self._context) or 0.0)

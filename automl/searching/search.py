@@ -221,7 +221,7 @@ def trained_alone(context: RunContext, built: Finalist) -> Finalist:
     """A given policy's model, trained as a search would have trained it."""
     job = context.job
     if not (steps := number(job.finetune.recovery)) or job.effort == "thorough":
-        return fine_tune(context, [built], max(steps, job.delivery_steps), TRAINING)[0]
+        return fine_tune(context, [built], job.training_steps, TRAINING)[0]
     if (trial := brief_steps(context)) < steps:
         [brief] = fine_tune(context, [built], trial, TUNING_FINALISTS)
         if not recovery_pays(built, brief):

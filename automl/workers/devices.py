@@ -43,7 +43,7 @@ def _why_no_gpu() -> str | None:
 def offloads(model: nn.Module, job: Job, device: torch.device) -> bool:
     """Whether the model's weights stay in host memory. Training needs them on the device."""
     workers = job.workers
-    if device.type != "cuda" or job.delivery_steps:
+    if device.type != "cuda" or job.training_steps:
         return False
     if workers.offload != "auto":
         return workers.offload

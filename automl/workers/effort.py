@@ -92,8 +92,16 @@ def planned_search(job: Job, hardware: Hardware, trainable: Trainable | None) ->
 def leaves_training_open(job: Job) -> bool:
     """Whether the job compresses a model and says nothing of how to train it. It then recovers."""
     says = job.finetune.model_dump(exclude_defaults=True).keys() - _NO_PART_OF_A_RECIPE
-    has_own = says or number(job.search.candidate_steps) or job.trains_from_scratch
+    learns_masks = "sparsity" in job.compress and job.sparsity.training != "fixed"
+    has_own = says or number(job.search.candidate_steps) or learns_masks
     return bool(job.compress) and not has_own
+
+
+def sets_own_length(job: Job, resolved: Settings) -> bool:
+    """Whether the effort limits the search's time: the job gave no length of any kind."""
+    is_open = {"search.episodes", "finetune.steps"} <= resolved.keys()
+    is_open &= "finetune.recovery" in resolved or not job.finetune.recovery
+    return is_open and job.effort == "standard" and job.time_limit is None
 
 
 def recovery_steps(trainable: Trainable, power: int | None = None) -> int:

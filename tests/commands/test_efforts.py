@@ -87,9 +87,16 @@ def test_thorough_keeps_its_plan_for_a_resume_and_for_apply(
     assert weights_in(tmp_path / "again") == weights_in(run)
 
 
-@pytest.mark.parametrize(("flops", "warns"), [(0.02, True), (0.7, False)])
-def test_a_ruinous_budget_is_warned_of_before_the_episodes(tiny_job, caplog, flops, warns):
-    inputs = Inputs(read_job(tiny_job, [*JOB, f"budget.flops={flops}"]))
+@pytest.mark.parametrize(
+    ("settings", "warns"),
+    [
+        (["budget.flops=0.02"], True),
+        (["budget.flops=0.7"], False),
+        (["budget.flops=0.02", "effort=thorough", "finetune.recovery=50"], False),
+    ],
+)
+def test_a_ruinous_budget_is_warned_of_before_the_episodes(tiny_job, caplog, settings, warns):
+    inputs = Inputs(read_job(tiny_job, [*JOB, *settings]))
     with pytest.raises(KeyboardInterrupt):
         run_search(inputs, MemoryStore(), stop_at("searching"), None)
     assert ("This budget does much harm" in caplog.text) == warns

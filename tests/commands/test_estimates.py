@@ -26,6 +26,28 @@ def test_the_estimate_grows_with_the_work_up_to_the_time_limit(tiny_job):
     assert seconds(10**8, limit=30.0) <= 30
 
 
+def test_inspect_counts_recovery():
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+    none, long = (
+        automl.inspect(model, noise(8), compress=["bits"], finetune={"recovery": steps})
+        for steps in (0, 10**9)
+    )
+    assert (none["effort"]["finetune_steps"], long["effort"]["finetune_steps"]) == (0, 10**9)
+    assert long["estimate"]["seconds"] > 5 * none["estimate"]["seconds"]
+
+
+def test_inspect_keeps_to_the_efforts_own_time(monkeypatch):
+    monkeypatch.setattr("automl.searching.deadline._ALLOWANCE", 1)
+    monkeypatch.setattr("automl.searching.deadline._TIMES_THE_FIRST", 0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+
+    def seconds(**finetune):
+        facts = automl.inspect(model, noise(8), compress=["bits"], finetune=finetune)
+        return facts["estimate"]["seconds"]
+
+    assert seconds() == seconds(recovery=0) == 1 < seconds(recovery=100)
+
+
 def test_inspect_gives_the_estimate_and_groups_repeated_blocks():
     blocks = (nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8)) for _ in range(30))
     facts = automl.inspect(nn.Sequential(*blocks), noise(8), compress=["bits"])

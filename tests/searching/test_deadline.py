@@ -1,9 +1,12 @@
 """Time limits, at stated rates. In whole searches each piece of work takes one second."""
 
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
-from building import weights_in
+from building import context_of, noise, weights_in
+from torch import nn
 
 import automl
 from automl.commands.inputs import Inputs
@@ -13,9 +16,12 @@ from automl.envs.budget import fit, spend
 from automl.runs.state import Clock
 from automl.runs.storage.locations import open_store
 from automl.searching.deadline import Deadline
+from automl.searching.finalists import build_finalists, fine_tune
 from automl.searching.goals import WithinBudget
 from automl.searching.progress import ProgressTracker
+from automl.searching.stages import TRAINING
 from automl.workers.candidates import Calibrate, Screen
+from automl.workers.work import completed
 
 GUESSES = {"calibrate": 100.0, "screen": 10.0, "build": 200.0, "tune": 1.0, "export": 300.0}
 JOB = ("export.formats=[]", "budget.flops=0.25", "search.episodes=12", "search.lag=2")
@@ -65,6 +71,27 @@ def test_the_forecast_falls_as_work_is_done_and_keeps_to_the_limit():
     unlimited.observe(Screen((), 1), 10.0)
     assert unlimited.seconds_left({"screen": 50}) == 790
     assert deadline(1100).seconds_left({"screen": 10**6}) < 1100
+
+
+def test_a_recovery_that_is_cut_gets_the_steps_that_fit(monkeypatch):
+    """A step takes 1 s, and each interval 10 s more."""
+    model = nn.Sequential(nn.Linear(6, 24), nn.ReLU(), nn.Linear(24, 4))
+    context = context_of(model, noise(6), finetune={"recovery": 400, "keep": "last"})
+    built = build_finalists(context, [("prior", context.space.policy([4]))])
+    spent, limited = [], Deadline(110, GUESSES, {}, Clock(), 0.0)
+    monkeypatch.setattr(Deadline, "elapsed", property(lambda _: sum(spent)))
+
+    def submit(work):
+        tuned, steps = context.pool.submit(work).result(), work.stop - work.start
+        spent.append(10 + steps)
+        limited.observe(work, spent[-1])
+        log = tuned.log.model_copy(update={"seconds": steps})
+        return completed(tuned.model_copy(update={"log": log}))
+
+    timed = replace(context, pool=SimpleNamespace(submit=submit), deadline=limited)
+    [trained] = fine_tune(timed, built, 400, TRAINING)
+    assert trained.steps == 62
+    assert sum(spent) <= 110
 
 
 @pytest.fixture

@@ -5,10 +5,12 @@ import pytest
 from building import context_of, noise
 from torch import nn
 
+from automl.config.training import FinetuneSettings
 from automl.errors import AutomlError
 from automl.runs.work_results import BatchScores, Scores
 from automl.searching.finalists import build_finalists
 from automl.searching.race import Race, gain_over
+from automl.training.recipe import Recipe
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +81,16 @@ def test_only_a_clear_lead_replaces_the_incumbent(
     race = raced(context, prior, agent := replace(agent, steps=steps))
     assert race.incumbent is (agent if wins else prior)
     assert race.rivals == {"prior": prior, "agent": agent}
+
+
+def test_a_models_own_recovery_needs_no_clear_lead(context, finalists):
+    """`apply` keeps it too."""
+    recipe = Recipe(FinetuneSettings(recovery=9))
+    recovering = replace(context, workload=replace(context.workload, recipe=recipe))
+    built = with_divergences(finalists[0], [1.0] * 16)
+    own, other = (replace(with_divergences(each, [0.5, 1.3] * 8), steps=9) for each in finalists)
+    assert raced(recovering, built, own).incumbent is own
+    assert raced(recovering, built, other).incumbent is built
 
 
 def test_the_report_gets_each_origins_best_though_its_lead_is_not_clear(context, finalists):

@@ -48,3 +48,9 @@ def test_a_searchs_workers_make_way_for_two_that_train_its_winner(tiny_job, shar
     one = automl.apply(tiny_job, two.policy, out=tmp_path / "1", finetune=finetune, **QUIET)
     assert_trained_alike(one, two)
     assert list((tmp_path / "2" / "training").glob("finalist-prior-*/history.csv"))
+
+
+def test_two_workers_recover_a_model(tiny_job, shared_ray):
+    finetune = {"recovery": 8, "workers": 2, "keep": "last"}
+    applied = automl.apply(tiny_job, "uniform", finetune=finetune, **QUIET)
+    assert applied.summary["best"]["finetune_steps"] == 8

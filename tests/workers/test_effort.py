@@ -119,6 +119,12 @@ def test_thorough_trains_by_the_jobs_own_recipe(job):
     assert planned["finetune.steps"] > planned["finetune.recovery"] == 0
 
 
+def test_thorough_learns_masks_by_fine_tuning_and_not_by_recovery(job):
+    own = job("effort=thorough", "compress=[sparsity]", "sparsity.training=gradual")
+    planned = planned_search(own, Hardware(), MODEL)
+    assert planned["finetune.steps"] > planned["finetune.recovery"] == 0
+
+
 def test_recovery_is_short_on_few_samples_and_left_out_where_it_could_only_begin(job):
     def steps(*model):
         return planned_search(job(), Hardware(), Trainable(*model))["finetune.recovery"]

@@ -149,9 +149,9 @@ class WeightMethod(Method):
         other_slots: Mapping[str, tuple[str, int | None]],
     ) -> None:
         settings: BitsSettings | CodebookSettings = getattr(job, self.name)
-        if 0 < job.delivery_steps <= settings.delay:
+        if job.delivery_steps and job.training_steps <= settings.delay:
             raise InputError(
-                f"{self.name}.delay is {settings.delay}, so none of the {job.delivery_steps} "
+                f"{self.name}.delay is {settings.delay}, so none of the {job.training_steps} "
                 "fine-tuning steps would be quantised. Lower it."
             )
         if isinstance(settings.range, int) and not _cuts_keep(settings.range, job):
