@@ -20,7 +20,7 @@ from automl.commands.remote_inputs import with_downloads
 from automl.commands.resume_checks import training_facts
 from automl.config.inputs import is_uri
 from automl.config.schema import Job
-from automl.config.section import with_settings
+from automl.config.section import number, with_settings
 from automl.data.batch import run_model
 from automl.data.typical import takes_any_length
 from automl.errors import InputError
@@ -40,12 +40,17 @@ from automl.searching.context import RunContext
 from automl.searching.progress import ProgressTracker
 from automl.searching.transfer import require_same_methods, with_usable_networks
 from automl.task.task import Task
-from automl.training.augmentation import check_augmentable
+from automl.training.augmentation import check_augmentable, is_augmentable
 from automl.training.batches import local_feed, steps_per_epoch
 from automl.training.initialisation import fitting_tensors
 from automl.training.monitor import monitored_layers
 from automl.training.recipe import Recipe, Teacher, make_teacher
-from automl.training.recovery import can_recover, last_block, with_recovery_settings
+from automl.training.recovery import (
+    can_recover,
+    last_block,
+    with_recovery_settings,
+    with_varied_images,
+)
 from automl.training.state import Checkpoint
 from automl.workers.devices import gpu_or_cpu
 from automl.workers.distributed.demand import hardware_of, this_machine
@@ -148,11 +153,13 @@ def plan_recipe(
     """The training recipe of a prepared job, checked before any work is done."""
     settings, recipe = job.finetune, Recipe(job.finetune, from_scratch=job.trains_from_scratch)
     if recipe.recovers:
-        repeats = not settings.augment.is_on
+        epoch = steps_per_epoch(task.data, settings.batch_size)
+        if number(settings.recovery) > epoch and is_augmentable(task.example):
+            recipe = replace(recipe, settings=with_varied_images(settings))
         recipe = replace(
             recipe,
             hidden=None if settings.teacher else last_block(task.model),
-            period=steps_per_epoch(task.data, settings.batch_size) if repeats else None,
+            period=None if recipe.settings.augment.is_on else epoch,
             unpads=takes_any_length(task.model, task.example),
         )
     elif job.delivery_steps == 0:

@@ -17,7 +17,7 @@ Pieces = Mapping[str, float]
 
 _RECENT = 15
 _MARGIN = 1.1
-_ALLOWANCE, _TIMES_THE_FIRST = 450, 3
+_ALLOWANCE, _TIMES_THE_FIRST = 450, 2
 
 
 def allowance(first: float) -> int:

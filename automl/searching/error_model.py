@@ -21,15 +21,18 @@ from automl.searching.chains import chains_of, stretches
 Curve = NDArray[np.float64]
 """One number for each level of a slot."""
 
-_FEW_LEVELS = 32
-_SAMPLED_LEVELS = 9
+_UNEVEN_LEVELS, _SPREAD_LEVELS = 12, 4
 _LEAST_ERROR = 1e-30
 
 
-def sampled_levels(count: int) -> NDArray[np.intp]:
-    """The levels at which a slot is worth evaluating: all if they are few, as steps are uneven."""
-    wanted = count if count <= _FEW_LEVELS else _SAMPLED_LEVELS
-    return np.unique(np.linspace(0, count - 1, wanted).round().astype(np.intp))
+def spread_levels(count: int) -> list[int]:
+    """The levels at which to evaluate what is nearly linear, but for the step to the full value.
+
+    Few levels, such as a format's types, may be uneven, and are all evaluated.
+    """
+    if count <= _UNEVEN_LEVELS:
+        return list(range(count))
+    return [*np.linspace(0, count - 2, _SPREAD_LEVELS).round().astype(int).tolist(), count - 1]
 
 
 class ErrorModel:
@@ -78,18 +81,19 @@ class ErrorModel:
         parts[list(live)] = list(stretches(self._space.slots, self.curves, live).values())
         return np.asarray(parts * stays)
 
-    def around(self, levels: Sequence[int], slot: int) -> Curve:
-        """`total` at each level of one slot, with the others as in `levels`."""
+    def effects(self, levels: Sequence[int], slot: int) -> Curve:
+        """[2, level] for one slot, with the others as in `levels`: the share of its own curve that
+        counts, and the other slots' error."""
         curve, positions = self.curves[slot], self._space.positions[slot]
-        if self.is_sum:
-            return np.asarray(curve + self.total(levels) - curve[levels[slot]])
-        # The highest level has no error of which to take a share.
-        tried = np.union1d(sampled_levels(len(curve)), [len(curve) - 2])
+        tried = spread_levels(len(curve))[:-1]  # The highest has no error of which to take a share.
+        is_simple = not (self._space.slots[slot].removes or self._space.slots[slot].narrows)
+        if is_simple and not self._space.slots[slot].factorises:
+            tried = tried[:1]
+        tried += [len(curve) - 1] * (not is_simple)
         parts = np.array([self.parts((*levels[:slot], n, *levels[slot + 1 :])) for n in tried])
         shares = parts[:, slot] / np.maximum(curve[tried], _LEAST_ERROR)
         others = parts.sum(1) - parts[:, slot]
-        own = curve * np.interp(positions, positions[tried], shares)
-        return np.asarray(own + np.interp(positions, positions[tried], others))
+        return np.array([np.interp(positions, positions[tried], each) for each in (shares, others)])
 
     def _narrowed(self, number: int, rank: float, narrowing: float) -> float:
         """The error of a layer whose full rank has fallen to this share of the original's.

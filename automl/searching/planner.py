@@ -10,7 +10,7 @@ from automl.methods.budgeted import BudgetedSpace
 from automl.searching.context import RunContext
 from automl.searching.correction import Correction, Fidelity, Measurement, Vector
 from automl.searching.error_model import Curve, ErrorModel
-from automl.searching.prior import cheapest_policy, prior_policy
+from automl.searching.prior import Solver
 from automl.searching.sensitivity import Sensitivity
 
 _ROUNDS = 4
@@ -30,7 +30,7 @@ class Planner:
         self._opened = BudgetedSpace(context.space, {})
         is_sequential = context.job.repair.final == "sequential"
         self.correction = Correction(self._opened, is_sequential=is_sequential)
-        self.fidelity = Fidelity.BUILT
+        self.fidelity, self._solver = Fidelity.BUILT, Solver()
         self._measured: dict[tuple[Levels, Fidelity, bool], float] = {}
 
     def prior(self, space: BudgetedSpace, shift: Vector | float = 0.0) -> Levels:
@@ -70,13 +70,13 @@ class Planner:
 
     def guess(self, space: BudgetedSpace, shift: Vector | float = 0.0) -> Levels:
         """The policy of least expected error by what is known now."""
-        return prior_policy(space, self._curves(shift=shift))
+        return self._solver.least_error(space, self._curves(shift=shift))
 
     def cheapest(self, measure: str, error: float) -> Levels:
         """The policy of least cost that is expected to stay within this error."""
         space = self._context.space
         priced = BudgetedSpace(space, {measure: space.original[measure]})
-        return cheapest_policy(priced, self._curves(), error)
+        return self._solver.least_cost(priced, self._curves(), error)
 
     def error(self, levels: Levels, fidelity: Fidelity | None = None) -> float:
         """The divergence that is expected of a policy's model."""

@@ -9,24 +9,89 @@ from automl.envs.budget import spend, top_up
 from automl.envs.protocol import Levels
 from automl.methods.budgeted import BudgetedSpace
 from automl.searching.chains import chains_of, cheapest_levels
-from automl.searching.error_model import Curve, ErrorModel, sampled_levels
+from automl.searching.error_model import Curve, ErrorModel, spread_levels
 
-_LINEARISATIONS = 4
-_UNEVEN_LEVELS, _COSTED_LEVELS = 12, 4
+_LINEARISATIONS = 3
+_NEAR = 1.15
+"""A linearisation holds for policies whose cost is within this factor of its own."""
+_OFFERED_LEVELS = 32
 _LOG_PRICE, _BISECTIONS = 40.0, 24
 _RULED_OUT = 1e6
 
 
+class Solver:
+    """Solves one space's knapsacks, each from where the last one ended.
+
+    Costs do not add up, as a layer's inputs and outputs multiply, and nor do the errors of methods
+    that meet in a layer. Both are therefore linearised round the answer, which is what takes time.
+    """
+
+    def __init__(self) -> None:
+        self._measures: tuple[str, ...] | None = None
+        self._near: Levels = ()
+        self._costs: list[Curve] = []
+        """In shares of the dearest policy's cost."""
+        self._effects: list[Curve] = []
+        """As `ErrorModel.effects`, with the others' error as a share of the whole."""
+
+    def least_error(self, space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
+        """The policy with the least expected error that fits."""
+        model = ErrorModel(space, curves)
+
+        def solve(errors: Sequence[Curve]) -> Levels:
+            fitting = _knapsack(space, errors, self._costs, lambda e: space.budget_fraction(e) <= 1)
+            return _upgraded(space, fitting, errors, self._costs)
+
+        # At the uniform policy, one method may hide what another would save.
+        uniform = space.uniform()
+        best = min(self._answers(space, model, solve, uniform), key=model.total)
+        # An exchange that only uses the budget up may lower a slot that is best left whole.
+        return min(best, top_up(space, best), spend(space, best), uniform, key=model.total)
+
+    def least_cost(self, space: BudgetedSpace, curves: Sequence[Curve], error: float) -> Levels:
+        """The policy that takes least of the space's budget, of those within this error."""
+        model = ErrorModel(space, curves)
+
+        def solve(errors: Sequence[Curve]) -> Levels:
+            return _knapsack(
+                space, errors, self._costs, lambda each: model.total(each) <= error, at_most=True
+            )
+
+        return min(self._answers(space, model, solve), key=space.budget_fraction)
+
+    def _answers(
+        self,
+        space: BudgetedSpace,
+        model: ErrorModel,
+        solve: Callable[[Sequence[Curve]], Levels],
+        start: Levels | None = None,
+    ) -> Iterator[Levels]:
+        """One for each linearisation. The first knapsack has all; a later one only if it moves."""
+        is_first = self._measures != tuple(space.limits) or len(space.limits) > 1
+        if is_first:
+            self._measures, self._near = tuple(space.limits), space.highest
+            self._costs = _costs_around(space, space.highest)
+            self._costs = (
+                _halfway(self._costs, _costs_around(space, start)) if start else self._costs
+            )
+            self._effects = [np.array([[1.0], [0.0]])] * len(space.slots)
+        for left in reversed(range(_LINEARISATIONS + 1)):
+            whole = model.total(self._near)
+            pairs = zip(model.curves, self._effects, strict=True)
+            errors = [curve * share + whole * others for curve, (share, others) in pairs]
+            current, *others = map(solve, _starts(space, errors))
+            yield from (current, *others)
+            moved = space.budget_fraction(current) / max(space.budget_fraction(self._near), 1e-30)
+            if not left or (not is_first and 1 / _NEAR < moved < _NEAR):
+                return
+            self._near, self._costs = current, _halfway(self._costs, _costs_around(space, current))
+            if not model.is_sum:
+                self._effects = _halfway(self._effects, _effects_around(space, model, current))
+
+
 def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
     """The policy with the least expected error that fits."""
-    found = (_least_error(space, each) for each in _starts(space, curves))
-    return min(found, key=ErrorModel(space, curves).total)
-
-
-def cheapest_policy(space: BudgetedSpace, curves: Sequence[Curve], error: float) -> Levels:
-    """The policy that takes least of the space's budget, of those within this expected error."""
-    found = (_least_cost(space, each, error) for each in _starts(space, curves))
-    return min(found, key=space.budget_fraction)
+    return Solver().least_error(space, curves)
 
 
 def _starts(space: BudgetedSpace, curves: Sequence[Curve]) -> Iterator[Sequence[Curve]]:
@@ -43,53 +108,15 @@ def _starts(space: BudgetedSpace, curves: Sequence[Curve]) -> Iterator[Sequence[
         ]
 
 
-def _least_error(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:
-    """A knapsack's answer.
-
-    Costs do not add up, as a layer's inputs and outputs multiply, and nor do the errors of methods
-    that meet in a layer. Both are therefore linearised round the latest answer, several times over.
-    """
-    model, best = ErrorModel(space, curves), space.uniform()
-    # At the uniform policy, one method may hide what another would save.
-    errors, costs = (
-        list(curves),
-        _halfway(*(_costs_around(space, e) for e in (best, space.highest))),
-    )
-    for left in reversed(range(_LINEARISATIONS)):
-        current = _knapsack(space, errors, costs, lambda each: space.budget_fraction(each) <= 1.0)
-        # An exchange that only uses the budget up may lower a slot that is best left whole.
-        upgraded = _upgraded(space, current, errors, costs)
-        current = min(upgraded, top_up(space, upgraded), spend(space, upgraded), key=model.total)
-        best = min(best, current, key=model.total)
-        if left:
-            costs = _halfway(costs, _costs_around(space, current))
-        if left and not model.is_sum:
-            errors = _halfway(errors, _errors_around(space, model, current))
-    return best
-
-
-def _least_cost(space: BudgetedSpace, curves: Sequence[Curve], error: float) -> Levels:
-    model, current = ErrorModel(space, curves), space.highest
-    errors, costs, found = list(curves), _costs_around(space, current), [current]
-    for left in reversed(range(_LINEARISATIONS)):
-        current = _knapsack(
-            space, errors, costs, lambda levels: model.total(levels) <= error, at_most=True
-        )
-        found.append(current)
-        if left:
-            costs = _halfway(costs, _costs_around(space, current))
-        if left and not model.is_sum:
-            errors = _halfway(errors, _errors_around(space, model, current))
-    return min(found, key=space.budget_fraction)
-
-
 def _halfway(old: Sequence[Curve], new: Sequence[Curve]) -> list[Curve]:
     return [(before + after) / 2 for before, after in zip(old, new, strict=True)]
 
 
-def _errors_around(space: BudgetedSpace, model: ErrorModel, levels: Levels) -> list[Curve]:
-    pairs = enumerate(zip(space.slots, model.curves, strict=True))
-    return [curve if slot.chain else model.around(levels, n) for n, (slot, curve) in pairs]
+def _effects_around(space: BudgetedSpace, model: ErrorModel, levels: Levels) -> list[Curve]:
+    scale = np.array([[1], [1 / max(model.total(levels), 1e-30)]])
+    alone = np.array([[1.0], [0.0]])
+    slots = enumerate(space.slots)
+    return [alone if slot.chain else scale * model.effects(levels, n) for n, slot in slots]
 
 
 def _costs_around(space: BudgetedSpace, around: Levels) -> list[Curve]:
@@ -98,18 +125,11 @@ def _costs_around(space: BudgetedSpace, around: Levels) -> list[Curve]:
     unchained = tuple(highest if slot.chain else level for slot, level, highest in slots)
     fraction = cache(space.budget_fraction)
     for index, positions in enumerate(space.positions):
-        tried = _costed_levels(len(positions))
+        tried = spread_levels(len(positions))
         levels = unchained if space.slots[index].chain else around
         fractions = [fraction((*levels[:index], level, *levels[index + 1 :])) for level in tried]
         costs.append(np.interp(positions, positions[tried], fractions))
-    return costs
-
-
-def _costed_levels(count: int) -> list[int]:
-    """Costs are nearly linear, but for the step to a slot's full value, and for a few types."""
-    if count <= _UNEVEN_LEVELS:
-        return list(range(count))
-    return [*np.linspace(0, count - 2, _COSTED_LEVELS).round().astype(int).tolist(), count - 1]
+    return [each / max(fraction(space.highest), 1e-30) for each in costs]
 
 
 def _upgraded(
@@ -119,7 +139,9 @@ def _upgraded(
     offers = [
         ((error[now] - error[level]) / max(cost[level] - cost[now], 1e-12), slot, level)
         for slot, (now, error, cost) in enumerate(zip(levels, errors, costs, strict=True))
-        for level in sampled_levels(len(error)).tolist()
+        for level in np.unique(
+            np.linspace(0, len(error) - 1, _OFFERED_LEVELS).round().astype(int)
+        ).tolist()
         if level > now and not space.slots[slot].chain
     ]
     too_dear = set[int]()

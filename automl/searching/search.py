@@ -96,8 +96,11 @@ def run_stages(
         goal.refine(planner)
     steps = max(job.delivery_steps, _recovery_steps(context, goal, planner))
     work, agent = _round_and_training(goal, steps), None
-    if job.search.episodes and goal.has_choice and workers.start(work):
-        _round(goal, planner, [])
+    goes_on = bool(job.search.episodes and goal.has_choice)
+    if goes_on:
+        _round(goal, planner, [], work)
+    episodes = Counter({Screen.kind: _EPISODES_PER_LAG * number(job.search.lag) // 2})
+    if goes_on and workers.start(episodes + Counter(work)):
         with closing(AgentSearch(context, goal, planner)) as agent:
             _search_rounds(goal, planner, agent, work)
         goal.refine(planner)
@@ -170,7 +173,7 @@ def _round_and_training(goal: WithinBudget, steps: int) -> Pieces:
     )
 
 
-def _round(goal: WithinBudget, planner: Planner, proposals: list[Levels]) -> None:
+def _round(goal: WithinBudget, planner: Planner, proposals: list[Levels], work: Pieces) -> None:
     """Builds the agent's best new policy beside priors that test the correction, and races them."""
     space, count = goal.space, _builds(goal.context)
     space = space if goal.fills_limits else goal.space_of(goal.race.incumbent)
@@ -185,8 +188,7 @@ def _round(goal: WithinBudget, planner: Planner, proposals: list[Levels]) -> Non
             break
     context = goal.context
     unbuilt = [each for each in entrants if not context.pool.has(goal.work_of(each))]
-    needed = Counter(goal.work_of(each).kind for each in unbuilt)
-    if unbuilt and not context.has_time("more builds", needed):
+    if unbuilt and not context.has_time("more builds", {**work, Screen.kind: 0}):
         entrants = {levels: origin for levels, origin in entrants.items() if levels not in unbuilt}
     goal.build([(origin, levels) for levels, origin in entrants.items()])
 
@@ -197,7 +199,7 @@ def _search_rounds(goal: WithinBudget, planner: Planner, agent: AgentSearch, wor
     length, last_gain = _EPISODES_PER_LAG * number(search.lag), 0
     while agent.run(length, work):
         before, builds = race.incumbent, len(race.entered)
-        _round(goal, planner, agent.best_policies())
+        _round(goal, planner, agent.best_policies(), work)
         gain = gain_over(context, race.incumbent, before)
         needed = _GAIN_PER_DOUBLING * (1 - builds / len(race.entered))
         if race.incumbent is not before and (gain is None or gain.share >= needed):

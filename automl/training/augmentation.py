@@ -1,6 +1,7 @@
 """The standard augmentation of images, a whole batch at a time."""
 
 import math
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -12,6 +13,13 @@ from automl.errors import InputError
 
 _WIDEST_RATIO = 4 / 3
 _MOST_COLOURS = 4
+
+
+def is_augmentable(example: Batch) -> bool:
+    with suppress(InputError):
+        check_augmentable(example)
+        return True
+    return False
 
 
 def check_augmentable(example: Batch) -> None:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from automl.config.schema import Job
 from automl.config.section import number, with_settings
-from automl.config.training import FinetuneSettings
+from automl.config.training import AugmentSettings, FinetuneSettings
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.models.cloning import share_model
 from automl.models.torch_state import autocast, half_precision, seeded
@@ -35,6 +35,7 @@ RELATIVE_RATE = 4e-4
 """A step's share of a tensor's root mean square, at the peak of a short recovery."""
 _SHORT, _LONG = 64, 4096
 HIDDEN_WEIGHT = 0.5
+_LEAST_AREA = 0.5
 _LEAST_SIZE = 1e-3
 
 
@@ -46,6 +47,12 @@ def with_recovery_settings(job: Job) -> Job:
     }
     settings = {f"finetune.{key}": value for key, value in left.items()}
     return with_settings(job, settings) if number(own.recovery) else job
+
+
+def with_varied_images(settings: FinetuneSettings) -> FinetuneSettings:
+    """Crops and flips, for images that would be learnt by heart. The original labels them."""
+    varied = AugmentSettings(flip=True, resized_crop=_LEAST_AREA)
+    return settings if settings.augment.is_on else settings.model_copy(update={"augment": varied})
 
 
 def boldness(steps: int) -> float:
@@ -106,7 +113,7 @@ def hidden_loss(states: Sequence[Tensor], taught: Sequence[Tensor], batch: Batch
         mine, theirs = (each.flatten(2).mT for each in (mine, theirs))
         if mine.shape != theirs.shape:  # Smaller maps do not match cell by cell.
             mine, theirs = mine.mean(1), theirs.mean(1)
-    elif mine.ndim == 3 and mine.shape[1] != theirs.shape[1]:  # The class token is still first.
+    elif mine.ndim == 3 and mine.shape[1] != theirs.shape[1]:  # Any class token is still first.
         mine, theirs = mine[:, 0], theirs[:, 0]
     if mine.shape != theirs.shape or mine.ndim < 2:  # Its channels were cut.
         return 0.0

@@ -35,7 +35,8 @@ def lowered(space, layer, **values):
 
 def test_a_slot_alone_has_the_error_of_its_curve(space, model):
     for slot, curve in enumerate(model.curves):
-        assert model.around(space.highest, slot) == pytest.approx(curve)
+        shares, others = model.effects(space.highest, slot)
+        assert curve * shares + others == pytest.approx(curve)
 
 
 def test_a_removed_branch_has_only_the_error_of_its_removal(space, model):
