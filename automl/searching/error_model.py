@@ -21,7 +21,7 @@ from automl.searching.chains import chains_of, stretches
 Curve = NDArray[np.float64]
 """One number for each level of a slot."""
 
-_UNEVEN_LEVELS, _SPREAD_LEVELS = 12, 4
+_UNEVEN_LEVELS, _SPREAD_LEVELS = 12, 6
 _LEAST_ERROR = 1e-30
 
 

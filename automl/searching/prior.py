@@ -79,8 +79,9 @@ class Solver:
             whole = model.total(self._near)
             pairs = zip(model.curves, self._effects, strict=True)
             errors = [curve * share + whole * others for curve, (share, others) in pairs]
-            current, *others = map(solve, _starts(space, errors))
-            yield from (current, *others)
+            # The last start leaves the input whole, and so is the better one to linearise round.
+            *others, current = map(solve, _starts(space, errors))
+            yield from (*others, current)
             moved = space.budget_fraction(current) / max(space.budget_fraction(self._near), 1e-30)
             if not left or (not is_first and 1 / _NEAR < moved < _NEAR):
                 return

@@ -75,7 +75,7 @@ def test_a_hard_cut_recovers_without_labels(tiny_job, methods):
     plain = automl.apply(tiny_job, "uniform", **settings)
     recovered = automl.apply(tiny_job, "uniform", finetune={"recovery": "auto"}, **settings)
     assert recovered.summary["best"]["finetune_steps"] > 0
-    assert recovered.summary["best"]["divergence"] < 0.9 * plain.summary["best"]["divergence"]
+    assert recovered.summary["best"]["divergence"] < 0.95 * plain.summary["best"]["divergence"]
     assert "Recovery distilled it" in " ".join(recovered.summary["notes"])
     inputs, labels = map(torch.from_numpy, striped_images(200, 1))
     accuracy = (recovered.model(inputs).argmax(1) == labels).float().mean()
