@@ -40,8 +40,6 @@ _ROOM, _LATENCY_ROOM = 0.7, 0.92
 _SURPRISE = 1.25
 _WORTH_A_BUILD = 1.02
 """How much cheaper than the incumbent a policy must be."""
-_ONE_SIDED = 0.84
-"""The part of a 95% interval's half that bounds one side with the same confidence."""
 _TRADE_OFF_STEP = 3.0
 SAME_SIZE = 1.01
 """Policies fill their limit to within a hair, and a worse one is no bargain for that hair."""
@@ -352,9 +350,14 @@ class WithinDrop(_Sized):
     def _first(self, planner: Planner) -> None:
         """Drafts find the size. A better repair would only lose less, unless `refine` uses that."""
         planner.fidelity = Fidelity.SCREENED
-        passed = self._resize(planner, self._judged, _FIRST_ERROR, is_draft=True, tries=_TRIES + 1)
+        self._resize(planner, self._judged, _FIRST_ERROR, is_draft=True, tries=_TRIES + 1)
+        if self.measure == "latency":  # Sizing may have stepped over it, into layers left in float.
+            rounded = planner.only_rounded(self.measure)
+            is_open = self._given.budget_fraction(rounded) <= 1 and not self._is_too_dear(rounded)
+            if is_open and not self._stops_before(rounded, True):
+                self._build_prior(rounded, is_draft=True)
         self._aim(planner)
-        if passed is None:
+        if not self.race.entered or self.excess(self.race.incumbent) > 1:
             self._build_prior(planner.probed(lambda: self._within(planner, 0.0)))
         elif self.context.job.delivery_steps:
             self._build_prior(self._given.levels(self.race.incumbent.values))
@@ -427,7 +430,7 @@ class WithinDrop(_Sized):
             return at_most / scale / budget.within
         has_labels = self.context.workload.example.target is not None
         at_least = drop(original, scores, -1) / scale if has_labels else 0.0
-        expected = scores.expected_loss + _ONE_SIDED * (scores.expected_loss_margin or 0.0)
+        expected = scores.expected_loss + (scores.expected_loss_margin or 0.0) / 2  # One error.
         return max(expected, at_least) / budget.within
 
     def require_met(self) -> None:

@@ -14,6 +14,7 @@ from automl.searching.prior import Solver
 from automl.searching.sensitivity import Sensitivity
 
 _ROUNDS = 4
+_NO_ERROR = 1e-6
 _AS_EXPECTED = 1.15
 """A screen within this factor of its prediction would hardly change the answer."""
 
@@ -72,11 +73,18 @@ class Planner:
         """The policy of least expected error by what is known now."""
         return self._solver.least_error(space, self._curves(shift=shift))
 
-    def cheapest(self, measure: str, error: float) -> Levels:
+    def cheapest(self, measure: str, error: float, shift: Vector | float = 0.0) -> Levels:
         """The policy of least cost that is expected to stay within this error."""
         space = self._context.space
         priced = BudgetedSpace(space, {measure: space.original[measure]})
-        return self._solver.least_cost(priced, self._curves(), error)
+        return self._solver.least_cost(priced, self._curves(shift=shift), error)
+
+    def only_rounded(self, measure: str) -> Levels:
+        """The cheapest policy whose only error is that of rounding, however large."""
+        slots = self._opened.slots
+        return self.cheapest(
+            measure, _NO_ERROR, np.array([-np.inf if s.rounds else 0 for s in slots])
+        )
 
     def error(self, levels: Levels, fidelity: Fidelity | None = None) -> float:
         """The divergence that is expected of a policy's model."""

@@ -229,7 +229,7 @@ class Classification:
             for z in (mine, theirs)
         )
         steady = chances.topk(2, 1).values.sum(1) * _kl(next(pairs), next(pairs), 1.0) / 2
-        return (given_up.mean() + steady.mean()) / 2
+        return (given_up.mean() + steady.clamp_max(1).mean()) / 2  # No answer loses more than all.
 
     def calibrated(self, labelled: Iterable[tuple[Any, Tensor]]) -> Self:
         """With the `overconfidence` that best fits these outputs of the original and their labels.
