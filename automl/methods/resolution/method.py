@@ -37,7 +37,7 @@ from automl.task.task import Task
 _SLOT = "input"
 _NO_IMAGES = "the model does not take one batch of images as [sample, channel, height, width]"
 _EDIT_BYTES = 160
-_SAMPLES, _BATCH = 96, 16
+_MEASURED_WORK, _SAMPLES, _BATCH = 1.75e11, (32, 96), 16
 _MEASURED_AREAS = (0.5, 0.75, 0.25)
 """The first also decides whether to crop."""
 
@@ -129,7 +129,9 @@ class Resolution(Method):
         smaller = [side for side in self._sizes if side != self._full]
         if not smaller:
             return {}
-        objective, some = self._objective, samples.resized(min(max(len(samples), 2), _SAMPLES))
+        wanted_samples = np.clip(_MEASURED_WORK / self._sizes[self._full].flops, *_SAMPLES)
+        objective = self._objective
+        some = samples.resized(min(max(len(samples), 2), int(wanted_samples)))
         batches = [some.slice(*span) for span in even_spans(len(some), _BATCH)]
         references = [
             objective.reference(run_model(model, b.inputs), b, TEMPERATURE) for b in batches
