@@ -210,26 +210,15 @@ class Classification:
         return total / count.clamp_min(1)
 
     def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor | None:
-        """The mean of two estimates, from probabilities that are as sure as they are right.
+        """Half the KL divergence, between probabilities that are as sure as they are right.
 
-        One is the probability that the changed answers give up. It is exact, but few samples decide
-        it. The other is steady: noise of variance v in the margin between the original's answer and
-        its nearest rival loses v / 4 times the margins' density at zero, which is half the KL
-        divergence between those two classes.
+        Noise of variance v in the margin between two classes changes the answers near their
+        boundary, and loses v / 4 times the margins' density there. Its divergence is twice that.
+        With more classes the divergence also counts those that change no answer, so this runs high.
+        Leaving those out is exact, but a hundred samples then miss the few that lose most.
         """
-        if isinstance(reference, TokenReference) or self._is_large or self.top > 1:
-            return self.divergence(outputs, reference) / 2  # With all classes, this runs high.
-        mine, theirs = (self._logits(each) / self.overconfidence for each in (outputs, reference))
-        if theirs.shape[1] < 2:
-            return None
-        best, chances = theirs.argmax(1, keepdim=True), theirs.softmax(1)
-        given_up = chances.gather(1, best) - chances.gather(1, mine.argmax(1, keepdim=True))
-        pairs = (
-            torch.cat([z.gather(1, best), z.scatter(1, best, -torch.inf).amax(1, keepdim=True)], 1)
-            for z in (mine, theirs)
-        )
-        steady = chances.topk(2, 1).values.sum(1) * _kl(next(pairs), next(pairs), 1.0) / 2
-        return (given_up.mean() + steady.clamp_max(1).mean()) / 2  # No answer loses more than all.
+        temperature = 1.0 if isinstance(reference, TokenReference) else self.overconfidence
+        return self.divergence(outputs, reference, temperature) / temperature**2 / 2
 
     def calibrated(self, labelled: Iterable[tuple[Any, Tensor]]) -> Self:
         """With the `overconfidence` that best fits these outputs of the original and their labels.
