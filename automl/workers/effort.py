@@ -29,7 +29,7 @@ _CPUS_PER_GPU = 50
 """About how many CPU workers do as much training as one GPU."""
 _STEPS = (50, 20_000)
 _STEPS_PER_CANDIDATE_STEP, _CANDIDATE_STEPS = 100, (4, 100)
-_MOST_SCREENING = 512
+_MOST_SCREENING = _ENOUGH_TEXTS = 512
 _FEWEST_TO_COMPARE = 16
 """With fewer reward samples, two models have too few batches to be told apart."""
 _ROWS_PER_COLUMN = 3
@@ -124,13 +124,12 @@ def planned_samples(job: Job, layers: Sequence[Layer], flops: float, filled: flo
         whole = int(min(wanted, most))
         return max(whole if whole < 8 else whole // 8 * 8, least)
 
+    for_reward = max(_REWARD / flops, min(_REWARD / flops / filled, _ENOUGH_TEXTS))
     for_rows = min(_samples_for_rows(layers), _MOST_FOR_ROWS)
     return {
         "samples.calibration": count(max(_CALIBRATION / flops, for_rows), 32, MOST_CALIBRATION),
         "samples.screening": count(_SCREENING / flops, fewest, _MOST_SCREENING),
-        "samples.reward": count(
-            _REWARD / flops / filled, max(2 * fewest, _FEWEST_TO_COMPARE), MOST_REWARD
-        ),
+        "samples.reward": count(for_reward, max(2 * fewest, _FEWEST_TO_COMPARE), MOST_REWARD),
         "samples.test": count(_TEST / flops, 4 * fewest),
     }
 
