@@ -11,6 +11,9 @@ from automl.searching.goals import SAME_SIZE, WithinBudget
 from automl.searching.planner import Planner
 from automl.workers.candidates import Screen
 
+_Tried = tuple[str, tuple[int, ...], float | None, float | None]
+"""A policy's name, values, score and divergence."""
+
 _SHARES = (-0.6, -0.3, 0.25, 0.5)
 """Of the way from the budget down to the lowest cost, or up to the highest."""
 
@@ -24,29 +27,35 @@ def trade_off_front(
 ) -> list[Point]:
     """The front, cheapest first. It goes by divergence, as scores on few samples are noisy."""
     found = [(f"episode-{e.episode}", e.values, e.score, e.divergence) for e in episodes]
-    if context.has_time("the trade-off at other sizes", {Screen.kind: 4 * len(_SHARES)}):
-        others = _other_sizes(context, goal, planner)
-        screened = context.gather([context.screen(values) for values in others.values()], 0)
-        pairs = zip(others.items(), screened, strict=True)
-        found += [(name, values, s.score, s.divergence) for (name, values), s in pairs if s]
-    return _front_of(context, found)
+    return _front_of(context, [*found, *_screened_sizes(context, goal, planner)])
 
 
-def front_so_far(goal: WithinBudget) -> list[Point]:
-    """The front of what a search without episodes has tried anyway. One point makes none."""
-    built = {each.values: each.scores for each in goal.race.entered}
-    found = [
+def front_so_far(goal: WithinBudget, planner: Planner) -> list[Point]:
+    """The front of what a search without episodes has built anyway. One point makes none.
+
+    Where the search has chosen the size, that choice is then shown beside screens of others.
+    """
+    context, built = goal.context, {each.values: each.scores for each in goal.race.entered}
+    found: list[_Tried] = [
         (f"built-{number}", values, scores.score, scores.divergence)
         for number, (values, scores) in enumerate(built.items(), 1)
     ]
-    front = _front_of(goal.context, found)
+    if context.job.budget.within and len(_front_of(context, found)) < 2:
+        found += _screened_sizes(context, goal, planner)
+    front = _front_of(context, found)
     return front if len(front) > 1 else []
 
 
-def _front_of(
-    context: RunContext, found: Iterable[tuple[str, tuple[int, ...], float | None, float | None]]
-) -> list[Point]:
-    """From each policy's name, values, score and divergence."""
+def _screened_sizes(context: RunContext, goal: WithinBudget, planner: Planner) -> list[_Tried]:
+    if not context.has_time("the trade-off at other sizes", {Screen.kind: 4 * len(_SHARES)}):
+        return []
+    others = _other_sizes(context, goal, planner)
+    screened = context.gather([context.screen(values) for values in others.values()], 0)
+    pairs = zip(others.items(), screened, strict=True)
+    return [(name, values, s.score, s.divergence) for (name, values), s in pairs if s]
+
+
+def _front_of(context: RunContext, found: Iterable[_Tried]) -> list[Point]:
     points = [
         Point(
             name=name, values=values, cost=context.space.cost(values), score=score, divergence=far

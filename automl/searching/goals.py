@@ -296,7 +296,7 @@ class _Sized(WithinBudget):
 
         def test(error: float) -> float | None:
             levels = solve(error)
-            if not (is_draft or self._is_too_dear(levels) or self._stops_before(levels, False)):
+            if not (is_draft or self._is_too_dear(levels)):
                 levels = planner.probed(lambda: solve(error))
             if self._is_too_dear(levels) or self._stops_before(levels, is_draft):
                 return None

@@ -105,10 +105,14 @@ def run_stages(
             _search_rounds(goal, planner, agent, work)
         goal.refine(planner)
     goal.require_met()
-    front = trade_off_front(context, goal, planner, agent.episodes) if agent else front_so_far(goal)
+    front = (
+        trade_off_front(context, goal, planner, agent.episodes)
+        if agent
+        else front_so_far(goal, planner)
+    )
 
     winner = race.incumbent
-    if steps > goal.steps and winner.steps < steps:
+    if winner.steps < steps and (goal.steps < steps or winner.is_draft):
         workers.stop()
         winner = _trained(goal, steps)
     rivals = race.rivals

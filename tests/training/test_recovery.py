@@ -3,7 +3,7 @@
 import pytest
 import torch
 from building import noise
-from conftest import striped_images
+from tiny import striped_images
 from torch import nn
 
 import automl
