@@ -111,6 +111,8 @@ class Plan:
     """For each module, its matrix products that are no layer's, at the original input size."""
     module_flop_scales: Amounts
     """For each module, the factor by which the planned input size changes those."""
+    module_tokens: Amounts
+    """For each module, the share of the tokens that still pass through its matrices."""
     module_params: Amounts
     """For each module, its biases and other parameters that are not a layer's weight."""
     module_bytes: Amounts
@@ -244,6 +246,7 @@ class CostModel:
             activation_bits=np.full(len(layers), FLOAT_BITS),
             module_flops=other_flops_by_module(model, layers, module_flops),
             module_flop_scales=np.ones(len(modules)),
+            module_tokens=np.ones(len(modules)),
             module_params=params,
             module_bytes=stored,
             module_stays=np.ones(len(modules), dtype=bool),
@@ -294,7 +297,8 @@ class CostModel:
             nonzeros = round(size * plan.matrix_density.get(matrix.name, 1.0))
             cost["nonzeros"] += nonzeros
             cost["bytes"] += math.ceil(nonzeros * bits / 8) - size * given / 8
-            cost["bitops"] -= size * matrix.positions * (FLOAT_BITS - bits) * FLOAT_BITS
+            positions = matrix.positions * plan.module_tokens[plan.layout.modules.row(matrix.name)]
+            cost["bitops"] -= size * positions * (FLOAT_BITS - bits) * FLOAT_BITS
             count, total_bits = count + size, total_bits + size * bits
             cost["bits"] = float(total_bits / count)
         return cost

@@ -110,6 +110,7 @@ class Merge(_Edit):
     drops: bool = False
     restores: bool
     is_causal: bool = False
+    tokens_first: bool = False
 
     @model_validator(mode="after")
     def _only_falls(self) -> Self:
@@ -122,7 +123,7 @@ class Merge(_Edit):
 
     @property
     def rule(self) -> Rule:
-        return Rule(self.leading, self.by_first, self.drops, self.restores, self.is_causal)
+        return Rule(*(getattr(self, name) for name in Rule._fields))
 
 
 Edit = Factorise | Remove | Resize | Merge

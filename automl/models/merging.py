@@ -36,6 +36,12 @@ class Rule(NamedTuple):
     """
     is_causal: bool = False
     """Whether a token sees only those before it. They then keep their order, and the last stays."""
+    tokens_first: bool = False
+    """Whether the blocks pass on [token, sample, channel], as torch's own do by default."""
+
+    def turned(self, stream: Tensor) -> Tensor:
+        """A view of the blocks' tokens as [sample, token, channel], or of those as the blocks'."""
+        return stream.transpose(0, 1) if self.tokens_first else stream
 
     def kept(self, count: Any, share: int) -> Any:
         """How many of so many tokens stay. `count` may be a number, a traced size or a tensor."""
@@ -51,7 +57,7 @@ class Tokens(NamedTuple):
     whole: int
     """Their number before any merge, with padding."""
     lengths: Tensor | None = None
-    """[sample, 1]: the same without padding, if there may be any."""
+    """[sample, 1]: the same without padding, if there may be any. Leading tokens always count."""
     share: int = WHOLE
     sizes: Tensor | None = None
     """[sample, token]. None while all are 1."""
@@ -122,15 +128,17 @@ class _Parts(NamedTuple):
 
 def _parted(ranks: Tensor, tokens: Tokens, rule: Rule, share: int) -> _Parts:
     count, device = ranks.shape[1], ranks.device
-    # No rank comes near this, so the leading tokens stay first, and in order.
-    ranks = ranks - MASKED * (rule.leading - _places(ranks)).clamp_min(0)
     if tokens.lengths is not None and tokens.sizes is not None:
         ranks = ranks.masked_fill(tokens.sizes == 0, -1)
+    # No rank comes near this, so the leading tokens stay first, and in order, even as padding.
+    ranks = ranks - MASKED * (rule.leading - _places(ranks)).clamp_min(0)
     order, kept = ranks.topk(count).indices, rule.kept(tokens.whole, share)
     if isinstance(kept, int):
         kept = min(kept, count)
         if tokens.lengths is None and kept < count:
             return _Parts(order[:, :kept], order[:, kept:])
+    else:  # A trace assumes that a size is above 1, and its file would refuse any other.
+        kept = torch.sym_max(kept, 2)
     # A text keeps a share of its own length, whatever its batch is padded to.
     lengths = tokens.lengths
     if lengths is None:
@@ -138,13 +146,14 @@ def _parted(ranks: Tensor, tokens: Tokens, rule: Rule, share: int) -> _Parts:
     own, places = rule.kept(lengths, share), torch.arange(kept, device=device)
     leaving = own + torch.arange(most_leaving(tokens.whole, tokens.share - share), device=device)
     stays, leaves = (places < own) & (places < lengths), leaving < count
-    staying = order.gather(1, places.expand(order.shape[0], -1))
+    staying = order.gather(1, (places * (places < count)).expand(order.shape[0], -1))
     return _Parts(staying, order.gather(1, leaving * leaves), stays, leaves)
 
 
 def _in_order(parts: _Parts, count: int) -> _Parts:
     """The tokens that stay, as they came. The places that a sample does not need remain last."""
-    keys = parts.staying if parts.stays is None else parts.staying + count * ~parts.stays
+    keys = parts.staying
+    keys = keys if parts.stays is None else torch.where(parts.stays, keys, keys + count)
     order = keys.float().topk(keys.shape[1], largest=False).indices
     return parts._replace(staying=parts.staying.gather(1, order))
 

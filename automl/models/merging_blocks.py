@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from automl.models.merging import MASKED, WHOLE, Rule, Seen, Tokens, merged, rows_at
+from automl.models.multi_head import multi_head_call, spelt_out
 
 FUSED_ATTENTION, SOFTMAX = "scaled_dot_product_attention", "softmax"
 SUMS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__"})
@@ -54,17 +56,18 @@ class MergingForward:
         self._is_first, self._is_last = is_first, is_last
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = stream_in(args, kwargs)
-        tokens = Tokens(given.shape[1]) if self._is_first else getattr(given, _CARRIED, None)
+        given, turned = stream_in(args, kwargs), self._rule.turned
+        is_first = self._is_first
+        tokens = Tokens(turned(given).shape[1]) if is_first else getattr(given, _CARRIED, None)
         if tokens is None:
             raise RuntimeError("A block that merges tokens must get the last one's own output.")
-        with _BlockPass(self._rule, self._share, tokens, self._is_first) as running:
+        with _BlockPass(self._rule, self._share, tokens, is_first) as running:
             result = type(self._block).forward(self._block, *args, **kwargs)
         stream, tokens = stream_out(result), running.tokens
         if not self._is_last:
             setattr(stream, _CARRIED, tokens)
         elif tokens.homes is not None:
-            return with_stream(result, rows_at(stream, tokens.homes))
+            return with_stream(result, turned(rows_at(turned(stream), tokens.homes)))
         return result
 
 
@@ -81,27 +84,35 @@ class _BlockPass(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == FUSED_ATTENTION:
-            return self._fused(func, attention_arguments(args, kwargs))
+            return self._fused(*args, **kwargs)
+        if call := multi_head_call(func, args, kwargs):
+            return spelt_out(call, self._fused), None
         if name == SOFTMAX and args[0].ndim == 4:
             return self._written_out(func, args, kwargs)
+        if name == "linear" and self._rule.tokens_first and args and args[0].ndim == 3:
+            # The same product. Traced with the samples second, it would refuse a batch of one.
+            return func(args[0].transpose(0, 1), *args[1:], **kwargs).transpose(0, 1).contiguous()
         result = func(*args, **kwargs)
         is_sum = name in SUMS and all(getattr(each, "ndim", 0) == 3 for each in args)
         if is_sum and self._seen and self._share < WHOLE:
-            result, self.tokens = merged(result, self.tokens, self._seen, self._rule, self._share)
-            self._seen = None
+            stream = self._rule.turned(result)
+            stream, self.tokens = merged(stream, self.tokens, self._seen, self._rule, self._share)
+            result, self._seen = self._rule.turned(stream), None
         return result
 
-    def _fused(self, func: Callable[..., Any], call: dict[str, Any]) -> Any:
+    def _fused(self, *args: Any, **kwargs: Any) -> Tensor:
+        call = attention_arguments(args, kwargs)
         query, key, value = map(call.pop, _ARGUMENTS[:3])
         if self._is_first and (mask := call.get("attn_mask")) is not None:
             real = visible(mask[:, 0, -1]).expand(query.shape[0], -1)
-            lengths = real.sum(1, keepdim=True)
+            is_leading = torch.arange(real.shape[1], device=real.device) < self._rule.leading
+            lengths = (real | is_leading).sum(1, keepdim=True)
             self.tokens = self.tokens._replace(lengths=lengths, sizes=real.float())
         elif not self._is_first:
             call |= {"attn_mask": self._mask(query), "is_causal": False}
         attention = partial(_first_row, query, key, call.get("scale"), self.tokens.sizes)
         self._seen = Seen(attention, lambda: _by_token(key).sum(2))
-        return func(query, key, value, **call)
+        return functional.scaled_dot_product_attention(query, key, value, **call)
 
     def _mask(self, query: Tensor) -> Tensor | None:
         """The model's own is for tokens that are no longer there."""

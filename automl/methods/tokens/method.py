@@ -39,7 +39,7 @@ _READ_ONLY = 0
 """The value at which a last block goes on with only the tokens that the outputs read."""
 _MEASURED_WORK, _FEWEST_SAMPLES, _MOST_SAMPLES = 2e11, 24, 128
 """Calibration takes as many samples as have so many multiplications between them."""
-_EDIT_BYTES, _BLOCK_BYTES = 160, 10
+_EDIT_BYTES, _BLOCK_BYTES = 190, 10
 _NO_STACK = "it has no run of blocks with a self-attention that can be intercepted"
 
 
@@ -75,7 +75,7 @@ class Tokens(Method):
     def _slot(self, stack: Stack, block: Block, pin: float | None) -> Slot:
         shares = [each for each in _SHARES if each >= self._settings.min * WHOLE]
         shares = [_READ_ONLY, WHOLE] if block.name in self._reading else shares
-        names = tuple(self._layers[row].name for row in block.rows_before)
+        names = tuple(self._layers[row].name for row in block.rows_before or block.rows)
         values = np.array([WHOLE] if stack.frozen else shares)
         slot = Slot(self.name, block.name, names, WHOLE, values, values / WHOLE, stack.frozen)
         if pin is not None:
@@ -198,7 +198,7 @@ class Tokens(Method):
 
 def _write(stack: Stack, shares: dict[str, int], plan: Plan, *, is_padded: bool) -> None:
     """A stack that drops its tokens is costed as one that merges them, which is a little more."""
-    count = whole = round(plan.positions[stack.merging[0].rows_before[0]] / stack.sequences)
+    count = whole = round(plan.positions[stack.merging[0].rows[0]] / stack.sequences)
     left, modules = WHOLE, plan.layout.modules
     for block in (each for each in stack.blocks if each.name in shares):
         before, share = count, shares[block.name]
@@ -206,9 +206,11 @@ def _write(stack: Stack, shares: dict[str, int], plan: Plan, *, is_padded: bool)
         plan.positions[list(block.rows_before)] *= before / whole
         plan.positions[list(block.rows_after)] *= count / whole
         if block.attention:
-            plan.module_flop_scales[modules.row(block.attention)] *= (before / whole) ** 2
+            work = (before + block.projections) / (whole + block.projections)
+            plan.module_flop_scales[modules.row(block.attention)] *= work * before / whole
+            plan.module_tokens[modules.within(block.attention)] *= before / whole
         if _READ_ONLY < share < WHOLE:
-            plan.merges[row := block.rows_before[0]] = True
+            plan.merges[row := block.rows[0]] = True
             is_exact = before > count and not is_padded
             pairs = (before - count if is_exact else most_leaving(whole, left - share)) * count
             width, left = plan.sizes[row, 1], share

@@ -69,8 +69,9 @@ def _with_ends(model: nn.Module, example: Batch, stack: Stack) -> Rule:
     first, last = (model.get_submodule(stack.blocks[end].name) for end in (0, -1))
     seen: list[Tensor] = []
     noisy = example.map(lambda each: each + _noise(each) if each.is_floating_point() else each)
-    with _on_entry(first, lambda stream: seen.append(stream.clone())):
-        expected, _ = _outputs(model, example), _outputs(model, noisy)
+    turned = stack.rule.turned
+    with _on_entry(first, lambda stream: seen.append(turned(stream).clone())):
+        _outputs(model, example), _outputs(model, noisy)
     if torch.equal(*seen):  # It reads texts, and two of those may begin with the same words.
         leading = int(torch.allclose(seen[0][0, 0], seen[0][-1, 0], atol=1e-5))
     else:
@@ -78,9 +79,12 @@ def _with_ends(model: nn.Module, example: Batch, stack: Stack) -> Rule:
     read = max(leading, 1)
 
     def spoil(module: nn.Module, args: Any, result: Any) -> Any:
-        stream = stream_out(result)
-        return with_stream(result, torch.cat([stream[:, :read], _noise(stream[:, read:])], 1))
+        stream = turned(stream_out(result))
+        stream = torch.cat([stream[:, :read], _noise(stream[:, read:])], 1)
+        return with_stream(result, turned(stream).contiguous())
 
+    with last.register_forward_hook(lambda *_: None):  # Torch fuses a block that has no hook.
+        expected = _outputs(model, example)
     with last.register_forward_hook(spoil):
         reads_others = stack.rule.is_causal or not _agree(_outputs(model, example), expected, 0.0)
     leading = leading if reads_others else read
@@ -95,16 +99,24 @@ def _fault(model: nn.Module, example: Batch, stack: Stack) -> str | None:
     steps |= {} if stack.rule.restores else {own[-1]: 0}
     shares = {each.name: steps.get(each.name, WHOLE) for each in stack.blocks}
     merged, counts = share_model(model), list[int]()
-    apply_edit(merged, Merge(shares=shares, **stack.rule._asdict()))
+    # Attention shows that it knows places only by the share that it gives to a token that differs.
+    rule = (
+        stack.rule if stack.rule.is_causal else stack.rule._replace(leading=stack.rule.leading or 1)
+    )
+    apply_edit(merged, Merge(shares=shares, **rule._asdict()))
     # Under causal attention, each token would get another share of the leading ones.
-    start = 0 if stack.rule.is_causal else stack.rule.leading
+    start = 0 if rule.is_causal else rule.leading
 
     def equalise(stream: Tensor) -> None:
+        stream = stack.rule.turned(stream)
         stream[:, start:] = stream[:, start : start + 1].clone()
+
+    def count(stream: Tensor) -> None:
+        counts.append(stack.rule.turned(stream).shape[1])
 
     def outputs(model: nn.Module) -> list[Tensor]:
         first, last = (model.get_submodule(own[end]) for end in (0, -1))
-        with _on_entry(first, equalise), _on_entry(last, lambda e: counts.append(e.shape[1])):
+        with _on_entry(first, equalise), _on_entry(last, count):
             return _outputs(model, example)
 
     if not _agree(outputs(merged), outputs(model), _TOLERANCE):

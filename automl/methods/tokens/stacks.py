@@ -6,12 +6,13 @@ A *stack* is a run of blocks, each of which has one self-attention and hands its
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from automl.analysis.dataflow import Dataflow, Step
 from automl.analysis.layers import Layer
@@ -26,6 +27,7 @@ from automl.models.merging_blocks import (
     stream_out,
     visible,
 )
+from automl.models.multi_head import multi_head_call, spelt_out
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class Block:
     rows_after: tuple[int, ...]
     key_width: int | None = None
     """Of one head, where the attention shows its keys."""
+    projections: float = 0.0
+    """Those that are no layers, as the number of tokens at which they cost what attention does."""
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return self.rows_before + self.rows_after
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,7 @@ class Stack:
     @cached_property
     def merging(self) -> list[Block]:
         """The blocks that have a slot."""
-        return [each for each in self.blocks if each.rows_before]
+        return [each for each in self.blocks if each.attention and each.rows]
 
     def shares(
         self, values: Mapping[str, int], is_removed: Callable[[str], bool] = lambda name: False
@@ -68,7 +76,7 @@ class Stack:
         A block merges if it still has its attention, and keeps less than those before it. Where
         the last keeps only what is read, the last that still has its attention does so.
         """
-        live = [b.name for b in self.merging if b.attention and not is_removed(b.attention)]
+        live = [b.name for b in self.merging if not is_removed(str(b.attention))]
         wanted = {name: values.get(name, WHOLE) for name in live}
         if live and values.get(self.merging[-1].name) == 0:
             wanted[live[-1]] = 0
@@ -85,6 +93,19 @@ class _Call(NamedTuple):
     result: Tensor
 
 
+class _OpenedFlow(Dataflow):
+    """It also has the steps inside `nn.MultiheadAttention`."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if (call := multi_head_call(func, args, kwargs)) is None:
+            return super().__torch_function__(func, types, args, kwargs)
+        _, weights = func(*args, **(kwargs or {}))
+        with self:
+            return spelt_out(call, functional.scaled_dot_product_attention), weights
+
+
 def find_stacks(model: nn.Module, layers: Sequence[Layer], example: Batch) -> list[Stack]:
     """The stacks that have at least two blocks with attention."""
     calls: dict[str, _Call] = {}
@@ -92,7 +113,7 @@ def find_stacks(model: nn.Module, layers: Sequence[Layer], example: Batch) -> li
         for name, module in model.named_modules():
             hook = partial(_note, calls, name)
             hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-        flow = Dataflow.of(model, example)
+        flow = _OpenedFlow.of(model, example)
     attentions = [step for step in flow.steps if _is_attention(step)]
     counts = Counter(name for step in attentions for name in step.modules)
     calls = {name: each for name, each in calls.items() if len(flow.module_calls[name]) == 1}
@@ -106,8 +127,11 @@ def find_stacks(model: nn.Module, layers: Sequence[Layer], example: Batch) -> li
         blocks = tuple(_block(name, found.get(name), flow, rows) for name in names)
         own = [(found[name], calls[name].given) for name in names if name in found]
         rule = Rule(0, by_first=False, drops=False, restores=True, is_causal=_is_causal(own[0][0]))
-        faults = (_fault(*each, rule.is_causal) for each in own)
-        sequences = len(own[0][1]) / len(example)
+        if own[0][1].shape[:2] == (len(example),) * 2:  # Its two axes could not be told apart.
+            return find_stacks(model, layers, example.resized(len(example) + 1))
+        rule = rule._replace(tokens_first=len(own[0][0].arguments[0]) != len(own[0][1]))
+        faults = (_fault(step, rule.turned(stream), rule.is_causal) for step, stream in own)
+        sequences = len(rule.turned(own[0][1])) / len(example)
         name = names[0].rpartition(".")[0]
         name = names[0] if not name or any(each.name == name for each in stacks) else name
         stacks.append(Stack(name, blocks, rule, sequences, next(filter(None, faults), None)))
@@ -157,8 +181,13 @@ def _block(name: str, attention: Step | None, flow: Dataflow, rows: dict[int, in
     later = enumerate(steps[(start := steps.index(attention)) :], start)
     sums = (n for n, s in later if s.operation in SUMS and [e.ndim for e in s.arguments] == [3, 3])
     end = next(sums, len(steps))
-    width = attention.arguments[1].shape[-1] if attention.operation == FUSED_ATTENTION else None
-    return Block(name, attention.modules[-1], rows_in(steps[:end]), rows_in(steps[end:]), width)
+    block = Block(name, attention.modules[-1], rows_in(steps[:end]), rows_in(steps[end:]))
+    if attention.operation != FUSED_ATTENTION:
+        return block
+    linears = (s for s in steps if (s.operation, s.modules) == ("linear", attention.modules))
+    weights = sum(s.arguments[1].numel() for s in linears if not rows_in([s]))
+    _, heads, _, width = (1, 1, 1, *attention.arguments[1].shape)[-4:]
+    return replace(block, key_width=width, projections=weights / (2 * heads * width))
 
 
 def _is_causal(attention: Step) -> bool:

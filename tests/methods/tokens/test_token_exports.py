@@ -7,16 +7,26 @@ import onnxruntime
 import pytest
 import torch
 from building import build, evaluator_of
-from token_models import embedder, pictures, text_batch, texts, vit
+from token_models import (
+    OwnEncoder,
+    clip_text,
+    embedder,
+    pictures,
+    text_batch,
+    texts,
+    torchvision_vit,
+    vit,
+)
 
 from automl.config.schema import ExportSettings
-from automl.data.batch import run_model, tensors_in
+from automl.data.batch import Batch, run_model, tensors_in
 from automl.export.format import ExportSource
 from automl.export.registry import format_named
 
 pytestmark = pytest.mark.slow
 
-TEXTS = [text_batch(*sizes) for sizes in ((1, 2), (1, 3), (5, 9), (3, 40))]
+TEXTS = [text_batch(*sizes) for sizes in ((1, 1), (4, 1), (1, 2), (1, 3), (5, 9), (3, 70))]
+TEXTS += [{name: each.flip(1) for name, each in text_batch(5, 9).items()}]
 IMAGES = [pictures(count).tensors[0] for count in (1, 5)]
 
 
@@ -33,6 +43,13 @@ def written(folder, name, model, data, **settings):
     ("name", "model", "data", "others"),
     [
         ("onnx", embedder, texts, TEXTS),
+        (
+            "onnx",
+            lambda: OwnEncoder(batch_first=False, tags=True),
+            texts,
+            [*TEXTS, text_batch(4, 300)],
+        ),
+        ("onnx", clip_text, texts, TEXTS),
         ("pt2", vit, pictures, IMAGES),
     ],
 )
@@ -41,14 +58,20 @@ def test_a_file_takes_any_batch_and_length(tmp_path, name, model, data, others):
     for inputs in others:
         with torch.no_grad():
             expected = tensors_in(run_model(built, inputs))
-        torch.testing.assert_close(tensors_in(run(inputs)), expected, atol=1e-4, rtol=1e-4)
+        actual, mask = tensors_in(run(inputs)), Batch(inputs).token_mask
+        if expected[0].ndim == 3:  # A tagger's outputs for padding mean nothing.
+            actual, expected = actual[0][mask], expected[0][mask]
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     if name == "onnx":
         assert {node.domain for node in onnx.load(tmp_path / "model.onnx").graph.node} == {""}
 
 
-def test_int8_kernels_and_fused_attention_survive_and_nothing_moves_the_keys(tmp_path):
+@pytest.mark.parametrize(("model", "layers"), [(vit, 13), (torchvision_vit, 7)])
+def test_int8_kernels_and_fused_attention_survive_and_nothing_moves_the_keys(
+    tmp_path, model, layers
+):
     bits = {"activations": "dynamic", "min": 8, "max": 8}
-    evaluator = evaluator_of(vit(), pictures(), compress=["tokens", "bits"], bits=bits)
+    evaluator = evaluator_of(model(), pictures(), compress=["tokens", "bits"], bits=bits)
     space, example = evaluator.workload.space, evaluator.workload.example
     built = build(evaluator, [85, 40, 0, *(slot.values[0] for slot in space.slots[3:])], "cached")[
         0
@@ -60,7 +83,7 @@ def test_int8_kernels_and_fused_attention_survive_and_nothing_moves_the_keys(tmp
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "ran.onnx"), 3
     onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
     kernels = Counter(node.op_type for node in onnx.load(tmp_path / "ran.onnx").graph.node)
-    assert (kernels["MultiHeadAttention"], kernels["DynamicQuantizeMatMul"]) == (3, 13)
+    assert (kernels["MultiHeadAttention"], kernels["DynamicQuantizeMatMul"]) == (3, layers)
     run = format_named("onnx").open(tmp_path, torch.device("cpu"), 1)
     assert [len(run(each)[0]) for each in IMAGES] == [1, 5]
     assert kernels["Transpose"] <= 3  # Of the patches, and of one row of scores for each merge.

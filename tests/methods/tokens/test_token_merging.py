@@ -6,6 +6,7 @@ import torch
 from building import build, evaluator_of, space_of
 from token_models import (
     PICTURE,
+    OwnEncoder,
     Towers,
     bert,
     embedder,
@@ -13,8 +14,12 @@ from token_models import (
     pictures,
     text_batch,
     texts,
+    torchvision_vit,
     vit,
 )
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import StackDataset, TensorDataset
 
 import automl
@@ -25,6 +30,8 @@ from automl.export.weights_file import dump_weights, restore_weights
 from automl.methods.tokens.measuring import Meter
 from automl.models.cloning import clone_model
 from automl.models.edits import Merge, apply_edit, edits_of, parse_edits
+from automl.models.multi_head import multi_head_call, spelt_out
+from automl.models.randomised import randomised_copy
 from automl.task.objective import TEMPERATURE
 
 
@@ -81,6 +88,10 @@ def edit_of(model, data, **tokens):
         (written_out, pictures, 1, False),
         (bert, texts, 1, False),
         (embedder, texts, 1, True),
+        (torchvision_vit, pictures, 1, False),
+        (OwnEncoder, texts, 1, False),
+        (lambda: OwnEncoder(batch_first=False, tags=True), texts, 1, True),
+        (lambda: OwnEncoder(batch_first=False, own_blocks=True), texts, 1, False),
     ],
 )
 def test_the_tokens_that_stay_and_those_that_are_read_are_found(model, data, leading, restores):
@@ -152,6 +163,31 @@ def test_a_text_gives_the_same_alone_and_among_longer_ones(model, drops):
     assert not torch.allclose(together, tensors_in(original(**batch))[0], atol=1e-2)
 
 
+@pytest.mark.parametrize("tags", [False, True])
+@torch.no_grad()
+def test_left_padding_and_an_empty_text_lose_nothing_where_tokens_are_equal(tags):
+    original = bert("BertForTokenClassification" if tags else "BertForSequenceClassification")
+    original.bert.embeddings.position_embeddings.weight.zero_()
+    mask = (torch.arange(20) >= torch.tensor([[0], [7], [18], [19], [20]])).long()
+    batch = {"input_ids": 7 * mask, "attention_mask": mask}
+    model = merged(original, [70, 40, 20 * tags], restores=tags)
+    actual, expected = (each(**batch).logits for each in (model, original))
+    assert actual.isfinite().all()
+    real = mask.bool() if tags else mask.any(1)
+    torch.testing.assert_close(actual[real], expected[real], atol=1e-4, rtol=1e-4)
+
+
+def test_the_proof_catches_attention_that_works_out_places_itself():
+    def by_place(_, __, keys):
+        return keys * torch.arange(keys.shape[2])[:, None].cos()
+
+    model = vit(class_token=False, global_pool="avg")
+    for block in model.blocks:
+        block.attn.k_norm.register_forward_hook(by_place)
+    slot = space_of(model, pictures(), compress=["tokens"])[0].slots[0]
+    assert "depend on the tokens' places" in slot.frozen
+
+
 @torch.no_grad()
 def test_equal_tokens_find_each_other_and_come_back_to_their_places():
     model = vit(class_token=False, global_pool="avg", pos_embed="none")
@@ -162,6 +198,37 @@ def test_equal_tokens_find_each_other_and_come_back_to_their_places():
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("is_one_input", [False, True])
+@pytest.mark.parametrize(
+    "pairs", [None, torch.ones(6, 6).triu(1) > 0, torch.rand(8, 6, 6).triu(1) > 0.5]
+)
+def test_torchs_attention_is_the_same_when_spelt_out(pairs, is_one_input):
+    class SpeltOut(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if call := multi_head_call(func, args, kwargs):
+                return spelt_out(call, functional.scaled_dot_product_attention), None
+            return func(*args, **(kwargs or {}))
+
+    attention = randomised_copy(nn.MultiheadAttention(8, 2, dropout=0.5)).eval()
+    inputs = [torch.randn(6, 4, 8)] * 3 if is_one_input else torch.randn(3, 6, 4, 8)
+    masks = {"key_padding_mask": text_batch(4, 6)["attention_mask"] == 0, "attn_mask": pairs}
+    with SpeltOut():
+        actual, weights = attention(*inputs, **masks)
+    assert weights is None
+    torch.testing.assert_close(actual, attention(*inputs, **masks)[0])
+
+
+def test_the_bit_operations_of_torchs_attention_fall_with_its_tokens():
+    bits = {"min": 4, "max": 4}
+    space = space_of(torchvision_vit(), pictures(), compress=["tokens", "bits"], bits=bits)[0]
+    whole, few = (
+        space.cost([n, n, 100, *(s.values[0] for s in space.slots[3:])]) for n in (100, 10)
+    )
+    saved = [each["flops"] * 32 - each["bitops"] / 32 for each in (whole, few)]
+    # Of 37 tokens 5 are left, for three MLPs and for the projections of two attentions.
+    assert saved[0] - saved[1] == pytest.approx((32 - 4) * (37 - 5) * (3 * 4096 + 2 * 4096))
+
+
 def by_frame():
     """Each picture is two frames, which are encoded one by one."""
     model = vit(img_size=(12, 24), global_pool="avg")
@@ -170,7 +237,7 @@ def by_frame():
     return model
 
 
-@pytest.mark.parametrize("model", [vit, by_frame])
+@pytest.mark.parametrize("model", [vit, by_frame, torchvision_vit])
 def test_costs_are_exact_beside_the_other_methods(model):
     methods = ["channels", "depth", "tokens", "rank", "bits"]
     evaluator = evaluator_of(model(), pictures(), compress=methods, tokens={"merge": True})
@@ -206,7 +273,8 @@ def test_calibration_merges_where_tokens_repeat_unless_the_job_says_to_drop():
 
 
 @pytest.mark.parametrize(
-    ("model", "inputs"), [(vit, pictures(4).tensors[0]), (bert, text_batch(4))]
+    ("model", "inputs"),
+    [(vit, pictures(4).tensors[0]), (bert, text_batch(4)), (OwnEncoder, text_batch(4))],
 )
 def test_it_trains_in_bfloat16(model, inputs):
     model = merged(model(), [70, 40, 0]).train()
