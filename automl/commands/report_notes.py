@@ -23,6 +23,7 @@ from automl.runs.result import RunResult
 from automl.searching.context import RunContext
 from automl.searching.finalists import Finalist
 from automl.units import with_unit
+from automl.workers.finetune import Finetune
 
 
 def warnings_about(result: RunResult, context: RunContext, winner: Finalist) -> Iterator[str]:
@@ -83,6 +84,7 @@ def notes_about(
         yield f"Recovery distilled it from the original for {winner.steps:,} steps, without labels."
     elif context.workload.recipe.recovers:
         tried = " Recovery did not improve on that." * _had_time_to_train(context)
+        tried = " Recovery failed." if Finetune.kind in context.worker_log.given_up else tried
         yield f"Nothing was fine-tuned: the model was only repaired, which uses no labels.{tried}"
     elif context.job.delivery_steps == 0:
         yield "Nothing was fine-tuned: the model was only repaired, which uses no labels."

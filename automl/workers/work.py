@@ -14,7 +14,7 @@ import torch
 
 from automl.config.schema import Job
 from automl.config.section import number
-from automl.errors import AutomlError, is_out_of_memory
+from automl.errors import AutomlError, first_line, is_out_of_memory
 from automl.models.products import LEAST_WORK, is_onednn_faster, onednn_products
 from automl.models.torch_state import keep_freed_memory, release_freed_memory, torch_threads
 from automl.runs.artifacts import Artifact
@@ -129,6 +129,18 @@ class LocalPool(Pool):
         keep_freed_memory()
 
     def submit(self, work: Work[R]) -> Future[R]:
+        try:
+            return self._with_retries(work)
+        except Exception as error:  # The run goes on, as a model needs no recovery to be delivered.
+            if work.kind != "tune" or not self._workload.recipe.recovers:
+                raise
+            name, failed = activity(work.kind), Future[R]()
+            cause = first_line(error).removeprefix(f"{name} failed: ")
+            self._log.record(name, cause, traceback.format_exc())
+            failed.set_exception(WorkFailed(self._log.give_up(work.kind, cause)))
+            return failed
+
+    def _with_retries(self, work: Work[R]) -> Future[R]:
         first = self._divisor
         for attempt in range(self._workload.job.workers.retries + 1):
             if attempt:
