@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from automl.analysis.counting import count_params
 from automl.analysis.statistics import BLOCK_COLUMNS
 from automl.config.schema import Job
 from automl.config.section import number
@@ -30,6 +31,8 @@ _EXPORTING_A_FORMAT, _TIMING_A_FORMAT = 4.0, 4.0
 # Measured sizes of processes that hold no model yet, and of a repair's working memory.
 _DRIVER_BYTES, _RAY_BYTES, _WORKER_BYTES = 0.9e9, 0.6e9, 0.45e9
 _ACTIVATION_COPIES, _MOST_REPAIR_BYTES = 12, 0.9e9
+_TRAINING_COPIES = 5
+"""Of the weights: their gradient, Adam's two moments, and those again in a checkpoint."""
 
 
 class Estimate(NamedTuple):
@@ -118,8 +121,19 @@ def _peak_bytes(workload: Workload, workers: int) -> float:
     samples = counts * workload.example.nbytes / len(workload.example)
     activations = len(workload.calibration) * workload.activation_bytes
     repairing = min(_ACTIVATION_COPIES * activations, _MOST_REPAIR_BYTES)
-    working = 3 * weights + moments + samples + repairing
+    working = 3 * weights + moments + samples + max(repairing, _training_bytes(workload))
     if not workers:
         return _DRIVER_BYTES + working
     shared = _DRIVER_BYTES + _RAY_BYTES + 2 * weights + moments + samples
     return shared + workers * (_WORKER_BYTES + working)
+
+
+def _training_bytes(workload: Workload) -> float:
+    """In float32. The backward pass keeps about each layer's inputs and outputs."""
+    if not workload.job.training_steps:
+        return 0.0
+    settings = workload.job.finetune
+    at_once = settings.batch_size / (settings.micro_batches * settings.workers)
+    layers = (*workload.space.layers, *workload.space.matrices)
+    kept = sum(e.positions * (e.weight_shape[0] + e.weight_shape[1] * e.groups) for e in layers)
+    return 4 * (_TRAINING_COPIES * count_params(workload.model) + at_once * kept)

@@ -19,6 +19,7 @@ from automl.config.section import number, with_settings
 from automl.config.training import AugmentSettings, FinetuneSettings
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.models.cloning import share_model
+from automl.models.edits import Merge, Resize, edits_of
 from automl.models.torch_state import autocast, half_precision, seeded
 from automl.task.task import Task
 
@@ -104,7 +105,14 @@ def recorded_states(model: Any, block: str | None) -> Iterator[list[Tensor]]:
         yield states
 
 
-def hidden_loss(states: Sequence[Tensor], taught: Sequence[Tensor], batch: Batch) -> Tensor | float:
+def may_lose_tokens(model: nn.Module) -> bool:
+    """Otherwise a shorter second axis of its states is that of a convolution's cut channels."""
+    return any(isinstance(each, Merge | Resize) for each in edits_of(model))
+
+
+def hidden_loss(
+    states: Sequence[Tensor], taught: Sequence[Tensor], batch: Batch, *, loses_tokens: bool = False
+) -> Tensor | float:
     """One minus the correlation of the two models' features, over the positions that they share."""
     if not states or len(states) != len(taught) or states[-1].ndim != taught[-1].ndim:
         return 0.0
@@ -113,8 +121,8 @@ def hidden_loss(states: Sequence[Tensor], taught: Sequence[Tensor], batch: Batch
         mine, theirs = (each.flatten(2).mT for each in (mine, theirs))
         if mine.shape != theirs.shape:  # Smaller maps do not match cell by cell.
             mine, theirs = mine.mean(1), theirs.mean(1)
-    elif mine.ndim == 3 and mine.shape[1] != theirs.shape[1]:  # Any class token is still first.
-        mine, theirs = mine[:, 0], theirs[:, 0]
+    elif loses_tokens and mine.ndim == 3 and mine.shape[1] != theirs.shape[1]:
+        mine, theirs = mine[:, 0], theirs[:, 0]  # Any class token is still first.
     if mine.shape != theirs.shape or mine.ndim < 2:  # Its channels were cut.
         return 0.0
     mine, theirs = (functional.layer_norm(each, each.shape[-1:]) for each in (mine, theirs))

@@ -143,8 +143,9 @@ class Trainer:
             recording = recovery.recorded_states(self._model, self._recipe.hidden)
             with process_group.sharing_norms(), recording as states:
                 outputs = run_model(forward, part.batch.inputs)
-            hidden = recovery.HIDDEN_WEIGHT * recovery.hidden_loss(states, part.states, part.batch)
-            loss = self._loss(outputs, part) + hidden
+            is_shorter = recovery.may_lose_tokens(self._model)
+            hidden = recovery.hidden_loss(states, part.states, part.batch, loses_tokens=is_shorter)
+            loss = self._loss(outputs, part) + recovery.HIDDEN_WEIGHT * hidden
             loss = loss * (len(part.batch) / len(training_batch.batch))
             penalty = self._penalty(progress) if is_last else torch.zeros_like(loss)
             # All parts go back through the stand-ins' graph. A part's own ends with this call.

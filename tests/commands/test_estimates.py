@@ -3,6 +3,7 @@
 import io
 import re
 
+import pytest
 from building import noise, space_of
 from rich.console import Console
 from torch import nn
@@ -34,6 +35,19 @@ def test_inspect_counts_recovery():
     )
     assert (none["effort"]["finetune_steps"], long["effort"]["finetune_steps"]) == (0, 10**9)
     assert long["estimate"]["seconds"] > 5 * none["estimate"]["seconds"]
+
+
+def test_the_memory_includes_what_a_step_of_training_keeps():
+    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+    def peak(**finetune):
+        facts = automl.inspect(
+            model, noise(8), compress=["bits"], effort="quick", finetune=finetune
+        )
+        return facts["estimate"]["bytes"]
+
+    kept = 4 * (8 + 16 + 16 + 8) * 2**20
+    assert peak(steps=9, batch_size=2**20) - peak(steps=0) == pytest.approx(kept, rel=0.01)
 
 
 def test_inspect_keeps_to_the_efforts_own_time(monkeypatch):

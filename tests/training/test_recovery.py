@@ -11,11 +11,12 @@ from automl.api.arguments import gather_inputs
 from automl.commands.prepare import prepare
 from automl.config.training import FinetuneSettings
 from automl.data.batch import Batch
+from automl.models.edits import Merge, apply_edit
 from automl.searching.progress import ProgressTracker
 from automl.task.objective import Classification
 from automl.training.batches import DistillationBatches
 from automl.training.recipe import Recipe
-from automl.training.recovery import hidden_loss, last_block
+from automl.training.recovery import hidden_loss, last_block, may_lose_tokens
 
 QUIET = {"export": {"formats": []}, "progress": False}
 CPU = torch.device("cpu")
@@ -38,8 +39,17 @@ def test_hidden_states_are_compared_where_they_correspond():
     assert hidden_loss([other], [states], texts) == pytest.approx(1, abs=0.3)
     assert hidden_loss([3 * states.where(mask[..., None], other)], [states], texts) < 1e-6
     merged = torch.cat([states[:, :1], other[:, :2]], 1)
-    assert hidden_loss([merged], [states], Batch(states)) < 1e-6
+    assert hidden_loss([merged], [states], Batch(states), loses_tokens=True) < 1e-6
     assert hidden_loss([states[..., :4]], [states], Batch(states)) == 0
+
+
+def test_a_convolutions_first_channel_is_no_class_token():
+    blocks = (nn.Sequential(nn.Conv1d(size, 8, 1), nn.ReLU()) for size in (2, 8))
+    states = (model := nn.Sequential(*blocks))(torch.randn(4, 2, 30))
+    is_shorter = may_lose_tokens(model)
+    assert hidden_loss([states[:, 3:]], [states], Batch(states), loses_tokens=is_shorter) == 0
+    apply_edit(model, Merge(shares={"0": 50}, leading=1, by_first=True, restores=False))
+    assert may_lose_tokens(model)
 
 
 def test_the_teacher_sees_repeated_batches_once():
@@ -98,6 +108,28 @@ def test_recovery_that_does_harm_is_not_kept(tiny_job, monkeypatch):
     tried = automl.apply(tiny_job, "uniform", finetune={"recovery": 30}, **QUIET)
     torch.testing.assert_close(tried.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
     assert "Recovery did not improve" in " ".join(tried.summary["notes"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [(MemoryError(), "ran out of memory"), (RuntimeError("No kernel"), "No kernel")],
+)
+def test_a_search_whose_recovery_fails_delivers_the_repaired_model(tmp_path, error, cause):
+    class Frail(nn.Linear):
+        def forward(self, x):
+            if self.weight.grad is not None:  # Only in training.
+                raise error
+            return super().forward(x)
+
+    model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 8), nn.ReLU(), Frail(8, 3))
+    settings = {"compress": ["channels"], "budget": {"flops": 0.5}, "workers": {"count": 0}}
+    settings |= {"search": {"episodes": 0}, "finetune": {"recovery": 20}, **QUIET}
+    found = automl.search(model, noise(4), out=tmp_path / "run", **settings)
+    assert found.summary["best"]["finetune_steps"] == 0
+    assert found.model(torch.randn(2, 4)).shape == (2, 3)
+    assert cause in " ".join(found.summary["warnings"])
+    assert "Recovery failed" in " ".join(found.summary["notes"])
 
 
 class InNumPy(nn.Linear):
