@@ -1,6 +1,7 @@
 """Reading whatever was given as a policy, before the model is loaded."""
 
 import json
+import math
 import os
 import re
 from collections import Counter
@@ -62,11 +63,17 @@ def _from_objects(given: Any, kind: type[ForeignPolicy] | None) -> GivenPolicy:
             return _parsed(",".join(f"{k}={v}" for k, v in given.items()), "The policy", kind)
     try:
         if kind is None:
-            return RatioList([float(ratio) for ratio in given])
+            return RatioList([_ratio(each) for each in given])
         text = json.dumps(given, default=lambda each: each.tolist())
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"A policy is a file, `uniform` or a list of numbers: {error}.") from None
     return _parsed(text, "The policy", kind)
+
+
+def _ratio(given: Any) -> float:
+    if not 0 <= (ratio := float(given)) < math.inf:
+        raise ValueError(f"{ratio:g} is not a number from 0 up")
+    return ratio
 
 
 def _parsed(text: str, origin: str, kind: type[ForeignPolicy] | None) -> GivenPolicy:

@@ -211,3 +211,9 @@ def test_noise_is_refused_or_gives_usable_values(read):
             continue
     assert len(lists) > 50
     assert all(each.values and all(0 <= v < float("inf") for v in each.values) for each in lists)
+
+
+@pytest.mark.parametrize("ratio", [float("nan"), float("inf"), -0.001])
+def test_a_python_list_takes_only_the_numbers_that_a_file_does(ratio):
+    with pytest.raises(InputError, match="not a number from 0 up"):
+        read_given_policy([1, ratio])
