@@ -19,7 +19,6 @@ from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
 from automl.config.schema import Job
 from automl.data.batch import Batch, briefly
-from automl.data.typical import tokens_in
 from automl.errors import InputError
 from automl.methods.cost import Plan
 from automl.methods.method import COMPUTE, HeaderUse, Method, MethodStats, Slot
@@ -63,7 +62,6 @@ class Tokens(Method):
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         self._settings, self._objective, self._layers = job.tokens, task.objective, layers
-        self._is_padded = tokens_in(task.example) is not None
         example = with_padding(briefly(task.model, task.example))
         self._stacks = prove_stacks(task.model, example, find_stacks(task.model, layers, example))
         blocks = {b.name: (stack, b) for stack in self._stacks for b in stack.merging}
@@ -96,7 +94,7 @@ class Tokens(Method):
         given, modules = dict(zip(self._by_name, values.tolist(), strict=True)), plan.layout.modules
         for stack in self._stacks:
             shares = stack.shares(given, lambda name: not plan.module_stays[modules.row(name)])
-            _write(stack, shares, plan, is_padded=self._is_padded)
+            _write(stack, shares, plan)
 
     def _styles(self, stack: Stack) -> list[_Style]:
         """Only where the outputs read other tokens too may the first be a poor judge of them."""
@@ -196,7 +194,7 @@ class Tokens(Method):
         return self._require_share(slot, round(ratio * WHOLE))
 
 
-def _write(stack: Stack, shares: dict[str, int], plan: Plan, *, is_padded: bool) -> None:
+def _write(stack: Stack, shares: dict[str, int], plan: Plan) -> None:
     """A stack that drops its tokens is costed as one that merges them, which is a little more."""
     count = whole = round(plan.positions[stack.merging[0].rows[0]] / stack.sequences)
     left, modules = WHOLE, plan.layout.modules
@@ -211,7 +209,7 @@ def _write(stack: Stack, shares: dict[str, int], plan: Plan, *, is_padded: bool)
             plan.module_tokens[modules.within(block.attention)] *= before / whole
         if _READ_ONLY < share < WHOLE:
             plan.merges[row := block.rows[0]] = True
-            is_exact = before > count and not is_padded
+            is_exact = before > count and not stack.is_masked
             pairs = (before - count if is_exact else most_leaving(whole, left - share)) * count
             width, left = plan.sizes[row, 1], share
             keys = pairs * (block.key_width or width)

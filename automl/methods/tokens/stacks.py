@@ -62,6 +62,8 @@ class Stack:
     """For each sample, as where it is cut into windows or frames."""
     frozen: str | None = None
     """Why its tokens cannot be merged."""
+    is_masked: bool = False
+    """Whether its attention has a mask, so that each sample may have a length of its own."""
 
     @cached_property
     def merging(self) -> list[Block]:
@@ -134,7 +136,8 @@ def find_stacks(model: nn.Module, layers: Sequence[Layer], example: Batch) -> li
         sequences = len(rule.turned(own[0][1])) / len(example)
         name = names[0].rpartition(".")[0]
         name = names[0] if not name or any(each.name == name for each in stacks) else name
-        stacks.append(Stack(name, blocks, rule, sequences, next(filter(None, faults), None)))
+        frozen, is_masked = next(filter(None, faults), None), _mask_of(own[0][0]) is not None
+        stacks.append(Stack(name, blocks, rule, sequences, frozen, is_masked))
     return [each for each in stacks if len(each.merging) > 1]
 
 
@@ -167,6 +170,10 @@ def _runs(found: dict[str, Step], calls: dict[str, _Call]) -> Iterator[list[str]
 def _arguments(step: Step) -> dict[str, Any]:
     named = {key: each for key, each in step.options.items() if isinstance(key, str)}
     return attention_arguments([e for key, e in step.options.items() if key not in named], named)
+
+
+def _mask_of(step: Step) -> Tensor | None:
+    return _arguments(step).get("attn_mask") if step.operation == FUSED_ATTENTION else None
 
 
 def _block(name: str, attention: Step | None, flow: Dataflow, rows: dict[int, int]) -> Block:
@@ -204,10 +211,7 @@ def _fault(attention: Step, stream: Tensor, is_causal: bool) -> str | None:
     parts = parts if attention.operation == FUSED_ATTENTION else [parts[0], parts[0].mT]
     if {(each.ndim, len(each), each.shape[-2]) for each in parts} != {(4, *stream.shape[:2])}:
         return "its attention does not run over all of a block's tokens"
-    mask = (
-        _arguments(attention).get("attn_mask") if attention.operation == FUSED_ATTENTION else None
-    )
-    if mask is not None:
+    if (mask := _mask_of(attention)) is not None:
         if mask.ndim != 4 or (mask.dtype != torch.bool and mask[visible(mask)].any()):
             return "its attention adds a bias that depends on the tokens' places"
         plain = (seen := visible(mask))[:, :1, -1:].expand_as(seen)

@@ -248,6 +248,15 @@ def test_costs_are_exact_beside_the_other_methods(model):
         assert space.cost(values)["flops"] == count_flops(built, evaluator.workload.example)
 
 
+def test_costs_are_exact_where_a_model_finds_its_own_padding():
+    model = OwnEncoder()
+    model.register_forward_pre_hook(lambda _, args: (args[0], args[0] > 0))
+    data = TensorDataset(text_batch(32)["input_ids"])
+    evaluator = evaluator_of(model, data, compress=["tokens"], tokens={"merge": True})
+    flops = count_flops(build(evaluator, [75, 40, 0], "none")[0], evaluator.workload.example)
+    assert evaluator.workload.space.cost([75, 40, 0])["flops"] == flops
+
+
 @torch.no_grad()
 def test_calibration_measures_what_a_whole_pass_over_the_padded_texts_would():
     _, task, _ = space_of(bert(), texts(), compress=["tokens"])
