@@ -205,7 +205,7 @@ class WithinBudget:
             return {**limits, "latency": max(latency, lowest)}
 
         def test(latency: float) -> float | None:
-            levels = planner.guess(BudgetedSpace(space, limits_at(latency))) if drafts else prior
+            levels = planner.prior(BudgetedSpace(space, limits_at(latency))) if drafts else prior
             if self._stops_before(levels, True) or not (draft := self._timed_draft(levels)):
                 return None
             drafts[latency] = draft
