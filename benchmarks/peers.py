@@ -40,11 +40,12 @@ def outside(script: str, *arguments: object, python: object = sys.executable) ->
     return ended.returncode == 0
 
 
-def peer_files(folder: Path, about: dict[str, Any], nncf: Path | None) -> dict[str, Path]:
+def peer_files(folder: Path, about: dict[str, Any], given: argparse.Namespace) -> dict[str, Path]:
     """Where the file of each peer that suits the model is. One that failed has none there."""
     files = {}
-    for name, peer in PEERS.items():
-        python = nncf if peer.tool == "NNCF" else sys.executable
+    for name in given.peers:
+        peer = PEERS[name]
+        python = given.nncf if peer.tool == "NNCF" else sys.executable
         if python is None or peer.for_transformers not in (None, about["is_transformer"]):
             continue
         files[name] = folder / f"{name}.onnx"
@@ -80,7 +81,7 @@ def rows_of(model: str, root: Path, given: argparse.Namespace) -> list[list[str]
     files, took = {"original": folder / "original.onnx"}, {}
     if not given.peers_only:
         files["automl"], took["automl"] = our_run(source, folder, about["data"], given)
-    files |= peer_files(folder, about, given.nncf)
+    files |= peer_files(folder, about, given)
     present = [f"{name}={path}" for name, path in files.items() if path.exists()]
     if not outside("peers_judge.py", folder, *present):
         return [[model, "judging failed", *[""] * 6]]
@@ -134,6 +135,7 @@ def main() -> None:
         default=[each for each in MODELS if each != "vit-base"],
         help=f"{', '.join(MODELS)}, timm:NAME, hf:NAME",
     )
+    options.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     options.add_argument("--speedup", help="the goal, in place of --within 1%%")
     options.add_argument("--effort", help="as automl compress takes it")
     options.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="job overrides")

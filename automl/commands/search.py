@@ -50,9 +50,9 @@ from automl.searching.context import RunContext, SearchCallbacks
 from automl.searching.deadline import Deadline
 from automl.searching.episodes import forget_hopeless_episodes
 from automl.searching.finalists import Finalist
-from automl.searching.goals import make_goal
 from automl.searching.progress import ProgressTracker
 from automl.searching.search import SearchOutcome, Workers, run_stages
+from automl.searching.sizing_goals import make_goal
 from automl.searching.stages import STARTING
 from automl.task.task import Task
 from automl.workers.caching import CachingPool, Ledger

@@ -7,7 +7,7 @@ from building import context_of
 
 import automl
 from automl.runs.work_results import BatchScores
-from automl.searching.goals import make_goal
+from automl.searching.sizing_goals import make_goal
 
 QUIET = {"export": {"formats": []}, "progress": False}
 
