@@ -79,11 +79,11 @@ class Planner:
         priced = BudgetedSpace(space, {measure: space.original[measure]})
         return self._solver.least_cost(priced, self._curves(shift=shift), error)
 
-    def only_rounded(self, measure: str) -> Levels:
-        """The cheapest policy whose only error is that of rounding, however large."""
+    def only_rounded(self) -> Levels:
+        """The fastest policy whose only error is that of rounding, however large."""
         slots = self._opened.slots
         return self.cheapest(
-            measure, _NO_ERROR, np.array([-np.inf if s.rounds else 0 for s in slots])
+            "latency", _NO_ERROR, np.array([-np.inf if s.rounds else 0 for s in slots])
         )
 
     def error(self, levels: Levels, fidelity: Fidelity | None = None) -> float:

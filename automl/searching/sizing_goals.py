@@ -1,7 +1,7 @@
 """The goals that decide a model's size themselves: the cheapest within a drop, or a trade-off."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from automl.envs.protocol import Levels
@@ -25,6 +25,7 @@ _ROOM = 0.7
 """A model that loses less than this share of what it may is worth making cheaper."""
 _WORTH_A_BUILD = 1.02
 """How much cheaper than the incumbent a policy must be."""
+_UNSEEN, _MOST_RISK = 10, 0.1
 _TRADE_OFF_STEP = 3.0
 
 
@@ -127,15 +128,22 @@ class TradeOff(_Sized):
 class WithinDrop(_Sized):
     """The goal of the cheapest model that loses no more than the job allows."""
 
+    _rounded: Levels | None = None
+    """If the goal is speed: the fastest policy that only rounds."""
+
     def _first(self, planner: Planner) -> None:
         """Drafts find the size. A better repair would only lose less, unless `refine` uses that."""
         planner.fidelity = Fidelity.SCREENED
+        rounded = self._rounded = planner.only_rounded() if self.measure == "latency" else None
         self._resize(planner, self._judged, _FIRST_ERROR, is_draft=True, tries=TRIES + 1)
-        if self.measure == "latency":  # Sizing may have stepped over it, into layers left in float.
-            rounded = planner.only_rounded(self.measure)
-            is_open = self._given.budget_fraction(rounded) <= 1 and not self._is_too_dear(rounded)
-            if is_open and not self._stops_before(rounded, True):
-                self._build_prior(rounded, is_draft=True)
+        # Sizing may have stepped over it, into layers left in float or into cuts that gain little.
+        is_open = rounded and self._given.budget_fraction(rounded) <= 1
+        if (
+            rounded
+            and is_open
+            and not (self._is_too_dear(rounded) or self._stops_before(rounded, True))
+        ):
+            self._build_prior(rounded, is_draft=True)
         self._aim(planner)
         if not self.race.entered or self.excess(self.race.incumbent) > 1:
             self._build_prior(planner.probed(lambda: self._within(planner, 0.0)))
@@ -171,8 +179,23 @@ class WithinDrop(_Sized):
     def _is_too_dear(self, levels: Levels) -> bool:
         if not self.race.entered or self.excess(best := self.race.incumbent) > 1:
             return False
-        size = self.context.space.cost(self._given.values(levels))[self.measure]
-        return _WORTH_A_BUILD * size > self._size(best)
+        values = self._given.values(levels)
+        size = self.context.space.cost(values)[self.measure] * self._risk(values)
+        return _WORTH_A_BUILD * size > self._size(best) * self._risk(best.values)
+
+    def _risk(self, values: Sequence[int]) -> float:
+        """How many times faster than rounding alone a policy must be, if it cuts.
+
+        Rounding adds a little noise to every answer. A cut may ruin a few, as where it takes a rare
+        class's channel, and few samples do not show that.
+        """
+        if self._rounded is None:
+            return 1.0
+        slots = zip(
+            self.context.space.slots, values, self._given.values(self._rounded), strict=True
+        )
+        cuts = any(value < plain for slot, value, plain in slots if not slot.rounds)
+        return 1 + cuts * min(_UNSEEN / self.context.workload.sample_counts["reward"], _MOST_RISK)
 
     def _is_worth_timing(self, finalist: Finalist) -> bool:
         return not finalist.is_draft and super()._is_worth_timing(finalist)
@@ -183,6 +206,7 @@ class WithinDrop(_Sized):
         mine, theirs = self._size(own), self._size(other)
         if self.measure == "latency" and own.timing and other.timing:
             mine, theirs = own.timing.share, other.timing.share
+        mine, theirs = mine * self._risk(own.values), theirs * self._risk(other.values)
         return mine < theirs if max(mine, theirs) > SAME_SIZE * min(mine, theirs) else None
 
     def excess(self, finalist: Finalist) -> float:

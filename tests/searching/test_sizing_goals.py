@@ -57,3 +57,17 @@ def test_a_drop_within_the_budget_fails_if_its_sampling_error_is_not(tiny_job):
 
     assert excess([-0.005, -0.005]) == pytest.approx(0.5, abs=0.05)
     assert excess([-0.055, 0.045]) > 2
+
+
+def test_on_few_samples_a_cut_must_gain_more_than_a_little_over_rounding(tiny_job):
+    budget = {"flops": None, "score_drop": 0.9}
+    context = context_of(tiny_job, budget=budget, samples={"reward": 100})
+    goal = make_goal(context, {})
+    space, whole = goal.space, goal.space.highest
+    policies = [whole, (*whole[:-1], whole[-1] - 4), tuple(each * 2 // 3 for each in whole)]
+    plain, slight, bold = goal.build([("prior", each) for each in policies])
+    assert 0.9 < space.budget_fraction(policies[1]) < 0.99
+    assert goal.prefers(slight, plain)
+    goal._rounded = whole
+    assert goal.prefers(plain, slight)
+    assert goal.prefers(bold, plain)
