@@ -11,9 +11,7 @@ from automl.methods.budgeted import BudgetedSpace, lowest_cost
 from automl.runs.work_results import Scores
 from automl.searching.context import RunContext, worst_if_none
 from automl.searching.correction import Fidelity
-from automl.searching.finalists import (
-    Finalist,
-)
+from automl.searching.finalists import Finalist
 from automl.searching.goals import SAME_SIZE, TRIES, WithinBudget
 from automl.searching.planner import Planner
 from automl.searching.sizing import largest_passing
@@ -26,6 +24,7 @@ _ROOM = 0.7
 _WORTH_A_BUILD = 1.02
 """How much cheaper than the incumbent a policy must be."""
 _UNSEEN, _MOST_RISK = 10, 0.1
+"""On n reward samples, cuts must gain 10 / n of the speed, or at most a tenth."""
 _TRADE_OFF_STEP = 3.0
 
 
@@ -57,8 +56,8 @@ class _Sized(WithinBudget):
         *,
         is_draft: bool = False,
         tries: int = TRIES,
-    ) -> float | None:
-        """Builds priors at ever better sizes, and returns the largest error that passed.
+    ) -> None:
+        """Builds priors at ever better sizes. `judge` gives each model's excess.
 
         The planner's scale moves as it learns. So an error counts from the nearest policy that was
         built, or from the `anchor`, whose divergence stands for its own.
@@ -84,7 +83,7 @@ class _Sized(WithinBudget):
             known[error] = levels, None
             return judge(self._build_prior(levels, is_draft=is_draft))
 
-        return largest_passing(test, first, math.inf, power=1, tries=tries, enough=_ROOM)
+        largest_passing(test, first, math.inf, power=1, tries=tries, enough=_ROOM)
 
     def _is_too_dear(self, levels: Levels) -> bool:
         """Whether a policy could not win, whatever its model turned out to be."""
@@ -137,13 +136,10 @@ class WithinDrop(_Sized):
         rounded = self._rounded = planner.only_rounded() if self.measure == "latency" else None
         self._resize(planner, self._judged, _FIRST_ERROR, is_draft=True, tries=TRIES + 1)
         # Sizing may have stepped over it, into layers left in float or into cuts that gain little.
-        is_open = rounded and self._given.budget_fraction(rounded) <= 1
-        if (
-            rounded
-            and is_open
-            and not (self._is_too_dear(rounded) or self._stops_before(rounded, True))
-        ):
-            self._build_prior(rounded, is_draft=True)
+        if rounded and self._given.budget_fraction(rounded) <= 1:
+            is_spared = self._is_too_dear(rounded) or self._stops_before(rounded, True)
+            if not is_spared:
+                self._build_prior(rounded, is_draft=True)
         self._aim(planner)
         if not self.race.entered or self.excess(self.race.incumbent) > 1:
             self._build_prior(planner.probed(lambda: self._within(planner, 0.0)))
@@ -234,7 +230,7 @@ class WithinDrop(_Sized):
             return at_most / scale / budget.within
         has_labels = self.context.workload.example.target is not None
         at_least = drop(original, scores, -1) / scale if has_labels else 0.0
-        expected = scores.expected_loss + (scores.expected_loss_margin or 0.0) / 2  # One error.
+        expected = scores.expected_loss + (scores.expected_loss_margin or 0.0) / 2  # 1 std. error
         return max(expected, at_least) / budget.within
 
     def require_met(self) -> None:
