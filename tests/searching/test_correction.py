@@ -25,9 +25,9 @@ def planted(space):
     return -np.log(3) * is_rank - np.array(depths) / len(rows)
 
 
-def fitted(space, log_factors, builds):
+def fitted(space, log_factors, builds, sizes=(0.1, 2)):
     correction, rng = Correction(space), np.random.default_rng(0)
-    parts = [rng.uniform(0.1, 2) * rng.dirichlet([0.1] * len(log_factors)) for _ in range(builds)]
+    parts = [rng.uniform(*sizes) * rng.dirichlet([0.1] * len(log_factors)) for _ in range(builds)]
     correction.fit([Measurement(each, 0.3 * each @ np.exp(log_factors), BUILT) for each in parts])
     return correction
 
@@ -40,13 +40,14 @@ def test_it_recovers_planted_factors_up_to_a_constant(space, planted):
 
 
 def test_its_doubts_come_in_opposite_pairs_and_close_in_as_builds_come(space, planted):
-    def greatest(builds):
-        correction = fitted(space, planted, builds)
+    def greatest(builds, *sizes):
+        correction = fitted(space, planted, builds, *sizes)
         up, down, *_ = correction.doubts(np.ones(len(planted)), BUILT)
         assert up == pytest.approx(-down)
         return np.std(up - down)
 
-    assert 0 < greatest(8) < greatest(0) / 2
+    assert 0 < greatest(4, (1, 1)) < greatest(0) / 2
+    assert 0 < greatest(8) < greatest(0) / 2  # Builds of very different sizes count less.
 
 
 def test_at_first_only_a_sequential_repair_is_expected_to_undo_early_errors(space):
