@@ -23,7 +23,7 @@ from automl.export.format import ExportSource
 from automl.export.registry import Files, format_named, open_files, write_formats
 from automl.latency.measure import clock_for, model_times
 from automl.latency.profiling import varied_policy
-from automl.latency.runtimes import run_on
+from automl.latency.runtimes import calls_on
 from automl.searching.progress import ProgressTracker
 from automl.training.batches import local_feed
 from automl.training.recipe import Recipe
@@ -76,7 +76,7 @@ def measure(name: str, source: str, data: Path) -> list[str]:
     typical, device = task.typical_input(job).resized(settings.batch_size), torch.device("cpu")
     opened = partial(open_files, format_named(settings.format), device=device, threads=1)
     times = model_times(
-        list(files), lambda n: run_on(opened(files[n]), [typical], device), clock, int
+        list(files), lambda n: calls_on(opened(files[n]), [typical], device)[0], clock, int
     )
     measured = np.array([times[each] for each in files])
     predicted = np.array([timed.cost(values)["latency"] for values in policies])

@@ -69,7 +69,7 @@ class Bench(Lab):
 
     def share_of_time(self, file: bytes) -> float:
         original, own = time_in_turns(
-            [open_onnx(each, TARGET) for each in (self.original, file)], 1
+            [[open_onnx(each, TARGET)] for each in (self.original, file)], 1
         )
         return quartiles(own, original)[1]
 

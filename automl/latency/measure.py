@@ -31,7 +31,7 @@ _PROBES_AT_ONCE, _MODELS_AT_ONCE = 16, 4
 _MODEL_ROUNDS, _MODEL_MILLISECONDS = 4, 12
 _QUIET_WITHIN = 1.15
 _FEWEST_ROUNDS = 3
-_BURST, _BURST_MILLISECONDS = 3, 100
+_SLOW_MILLISECONDS = 100
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
@@ -68,22 +68,25 @@ def open_onnx(
 
 
 def time_in_turns(
-    runs: Sequence[Run], seconds: float, clock: Clock = time.perf_counter
+    models: Sequence[Sequence[Run]], seconds: float, clock: Clock = time.perf_counter
 ) -> list[list[float]]:
-    """Milliseconds by run and quiet round. Taking turns lets drift reach all alike."""
+    """A call's milliseconds, by model and quiet round. Taking turns lets drift reach all alike."""
     rounds: list[list[float]] = []
-    deadline = time.perf_counter() + seconds * len(runs)
+    deadline = time.perf_counter() + seconds * len(models)
     while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        rounds.append([_turn(run, clock) for run in runs])
+        rounds.append([_turn(calls, clock) for calls in models])
     return quiet_times(rounds)
 
 
-def _turn(run: Run, clock: Clock) -> float:
-    """A first call refills the caches that the others emptied, which a slow one hardly feels."""
-    times = [_milliseconds(run, clock)]
-    while len(times) < _BURST and sum(times) < _BURST_MILLISECONDS:
-        times.append(_milliseconds(run, clock))
-    return min(times)
+def _turn(calls: Sequence[Run], clock: Clock) -> float:
+    """The mean of the calls, after one that refills the caches, which a slow one hardly feels.
+
+    More repeats would flatter a model whose weights just fit a cache that nothing else is using.
+    """
+    first = _milliseconds(calls[0], clock)
+    if first < _SLOW_MILLISECONDS:
+        first = _milliseconds(calls[0], clock)
+    return (first + sum(_milliseconds(call, clock) for call in calls[1:])) / len(calls)
 
 
 def quiet_times(rounds: Sequence[Sequence[float]]) -> list[list[float]]:

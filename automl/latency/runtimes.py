@@ -49,24 +49,23 @@ def _has_gpu(runtime: str) -> bool:
     return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
 
-def run_on(runner: Runner, batches: Sequence[Batch], device: torch.device) -> Run:
-    """A pass over the batches, as something to time.
+def calls_on(runner: Runner, batches: Sequence[Batch], device: torch.device) -> list[Run]:
+    """A call on each batch, as something to time.
 
     Texts are padded only to the longest of their batch, unless the runner needs one length.
     """
 
     def bound(batch: Batch) -> Run:
         inputs = batch.to(device).inputs
-        return runner.bound(inputs) if isinstance(runner, OnnxRunner) else partial(runner, inputs)
-
-    def over(calls: Sequence[Run]) -> Run:
-        return _finished(lambda: [call() for call in calls], device)
+        call = runner.bound(inputs) if isinstance(runner, OnnxRunner) else partial(runner, inputs)
+        return _finished(call, device)
 
     try:
-        (run := over([bound(unpadded(each)) for each in batches]))()
+        for call in (calls := [bound(unpadded(each)) for each in batches]):
+            call()
     except Exception:  # A file of one length refuses others, with no common error.
-        return over([bound(each) for each in batches])
-    return run
+        return [bound(each) for each in batches]
+    return calls
 
 
 def open_probe(settings: LatencySettings, probe: Probe) -> Run:

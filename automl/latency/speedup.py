@@ -17,7 +17,7 @@ from automl.export.format import Runner
 from automl.export.pt2 import Pt2
 from automl.export.registry import Files, format_named, open_files
 from automl.latency.measure import Clock, clock_for, quartiles, time_in_turns
-from automl.latency.runtimes import run_on
+from automl.latency.runtimes import calls_on
 from automl.models.cloning import share_model
 from automl.models.placing import moved
 from automl.models.precision import as_dtype, dtypes_of, in_own_dtypes
@@ -44,10 +44,10 @@ def timings(
     seconds: float,
 ) -> list[Timing]:
     """Each runner after the first, against that one. Each gets about so many seconds."""
-    runs = [run_on(each, batches, torch.device(target.device)) for each in runners]
+    calls = [calls_on(each, batches, torch.device(target.device)) for each in runners]
     with torch_threads(target.threads):
-        reference, *others = time_in_turns(runs, seconds, clock)
-    original_ms = statistics.median(reference) / len(batches)
+        reference, *others = time_in_turns(calls, seconds, clock)
+    original_ms = statistics.median(reference)
     return [
         Timing(original_ms=original_ms, share=share, low=low, high=high)
         for low, share, high in (quartiles(each, reference) for each in others)

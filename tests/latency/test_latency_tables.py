@@ -14,7 +14,7 @@ from torch import nn
 import automl
 from automl.config.budget import parse_limit
 from automl.errors import BudgetError, InputError
-from automl.latency.measure import quiet_times
+from automl.latency.measure import quiet_times, time_in_turns
 from automl.latency.prediction import LatencyModel
 from automl.latency.widths import with_fast_widths, with_round_widths
 from automl.runs.latency import LatencyTable
@@ -204,3 +204,16 @@ def test_an_old_table_of_integers_serves_both_kinds_of_range_and_keeps_its_float
     predict = LatencyModel(LatencyTable.parse(table.dump(), ""), space)
     assert predict(space.plan(space.full_values)) == 9
     assert predict(space.plan(lowest)) == pytest.approx(3, rel=1e-3)
+
+
+def test_a_model_that_only_long_repetition_speeds_up_is_timed_at_its_usual_speed():
+    now, streak = [0.0], {"name": None, "calls": 0}
+
+    def call(name):
+        """It takes 3 ms cold, then 2, and 1 once nothing else has run for long."""
+        streak["calls"] = streak["calls"] + 1 if streak["name"] == name else 0
+        streak["name"] = name
+        now[0] += 0.003 if streak["calls"] == 0 else 0.002 if streak["calls"] <= 8 else 0.001
+
+    models = [[lambda name=name: call(name)] * 8 for name in "ab"]
+    assert time_in_turns(models, 0, lambda: now[0]) == [pytest.approx([2] * 3)] * 2
