@@ -47,7 +47,7 @@ def task_results(task: Task) -> dict[str, Numbers]:
     def score(given: Any) -> float:
         metric = objective.new_metric()
         metric.add(given, target, len(samples))
-        return metric.result() * (1 if objective.higher_is_better else -1)
+        return metric.result() * (1 if objective.metric.higher_is_better else -1)
 
     measures: dict[str, Callable[[Any], Any]] = {}
     if objective.own_score is not None:

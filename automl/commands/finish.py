@@ -40,7 +40,6 @@ from automl.runs.result import (
     Failure,
     Figures,
     Goal,
-    MetricInfo,
     Origin,
     RunResult,
     SlotSummary,
@@ -50,18 +49,9 @@ from automl.runs.storage.store import MemoryStore, Store
 from automl.searching.context import RunContext
 from automl.searching.delivery import Delivery, deliver, measure_baseline
 from automl.searching.finalists import Finalist
-from automl.task.objective import Objective
 from automl.task.task import Task
 from automl.units import with_unit
 from automl.workers.candidates import Score
-
-
-def metric_of(objective: Objective) -> MetricInfo:
-    return MetricInfo(
-        name=objective.metric,
-        higher_is_better=objective.higher_is_better,
-        is_share=objective.is_share,
-    )
 
 
 def conclude(
@@ -90,7 +80,7 @@ def conclude(
         {
             "command": command,
             "name": job.name or _name_of(job, type(workload.model).__name__),
-            "metric": metric_of(workload.objective),
+            "metric": workload.objective.metric,
             "original": Figures(
                 score=delivery.test_scores[None].score,
                 flops=round(space.original["flops"]),

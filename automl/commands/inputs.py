@@ -12,7 +12,6 @@ from torch import nn
 from automl.commands.remote_inputs import with_downloads
 from automl.config.inputs import ModelSettings, split_callable
 from automl.config.schema import Job
-from automl.data.decoder_inputs import with_decoder_inputs
 from automl.data.loading import data_from_objects, load_data
 from automl.data.tokens import TOKENIZER_FILE
 from automl.errors import InputError
@@ -27,6 +26,7 @@ from automl.models.pooling import pooled_for_job, pooling_of
 from automl.models.precision import DTYPES, Dtypes, make_working
 from automl.models.pretraining import has_weights, require_weights, with_library_weights
 from automl.runs.model_card import ModelCard
+from automl.task.registry import kind_of
 from automl.task.task import Task, make_task
 
 
@@ -61,6 +61,7 @@ class Inputs:
         mark_constants(model, job.model.keep)
         if job.model.dtype != "auto":
             make_working(model, Dtypes(DTYPES[job.model.dtype], computed_buffer_dtypes(model)))
+        kind = kind_of(model, job.task.score)
         if self.data is not None:
             data = data_from_objects(self.data, job.data, job.samples, model)
         else:
@@ -69,12 +70,12 @@ class Inputs:
             is_random = job.model.random_weights and not self.has_weights
             conventions = conventions and replace(
                 conventions,
-                score=job.task.score,
+                targets=kind.targets,
                 may_guess=is_training or job.task.allow_chance or is_random,
                 is_untrained=is_training and not self.has_weights,
             )
-            data = load_data(job.data, job.samples, conventions, model)
-        data = with_decoder_inputs(data, model)
+            data = load_data(job.data, job.samples, conventions, model, kind.read)
+        data = kind.collated(data, model)
         if data.label_problem and job.search.reward == "fidelity" and not job.budget.holds_score:
             logging.getLogger(__name__).warning(
                 note := f"Labels are not used. {data.label_problem}"

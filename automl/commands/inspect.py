@@ -6,7 +6,6 @@ from typing import Any
 from automl.analysis.counting import count_params
 from automl.analysis.survey import survey_of
 from automl.commands.estimates import estimate_search
-from automl.commands.finish import metric_of
 from automl.commands.inputs import Inputs
 from automl.commands.pools import STARTING_SECONDS
 from automl.commands.preflight import warn_of_randomness
@@ -53,7 +52,7 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
     has_allowance = sets_own_length(job, resolved)
     estimate = estimate_search(workload, workers, STARTING_SECONDS, has_allowance=has_allowance)
     return {
-        "metric": metric_of(task.objective).model_dump(),
+        "metric": task.objective.metric.brief(),
         "auto": list(describe_picks(space.picks)),
         "measure": space.measure,
         "original": space.original,
@@ -105,7 +104,7 @@ def evaluate_job(inputs: Inputs) -> dict[str, Any]:
     workload = make_workload(job, task, make_space(job, task), Recipe(job.finetune))
     scores = local_context(workload, task, ProgressTracker()).pool.submit(ScoreOnTest()).result()
     return {
-        "metric": metric_of(task.objective).model_dump(),
+        "metric": task.objective.metric.brief(),
         "score": scores.score,
         "samples": workload.test_samples,
         "flops": survey_of(task).flops,

@@ -14,7 +14,6 @@ from automl.data.splits import Split
 from automl.export.loader_files import loader_snippet
 from automl.export.pretrained import tokenizer_in
 from automl.export.registry import format_named
-from automl.export.usage import TextForm, Usage
 from automl.models.cloning import share_model
 from automl.models.conventions import stored_conventions
 from automl.models.huggingface import is_language_model, quiet_transformers
@@ -24,7 +23,9 @@ from automl.models.precision import dtypes_of, in_own_dtypes
 from automl.models.upcasting import float32_products
 from automl.runs.model_card import ModelCard
 from automl.runs.result import MODEL_FOLDER, ExportedFile, Generation, Snippet
+from automl.task.registry import kind_of
 from automl.task.task import Task
+from automl.task.usage import TextForm, Usage
 
 # Not the job's own texts, which may be private.
 _QUESTIONS = (
@@ -58,7 +59,8 @@ def snippets(
         batch_size=job.export.batch_size or 1,
         whites=pixels.whites if pixels else {},
     )
-    yield Snippet(title="Prepare the inputs", code=usage.preparation())
+    preparation = kind_of(task.model, job.task.score).preparation(usage)
+    yield Snippet(title="Prepare the inputs", code=preparation)
     for name, file in exports.items():
         if code := format_named(name).snippet(usage):
             yield Snippet(title=f"Run {MODEL_FOLDER}/{file.file}", code=code)

@@ -40,10 +40,10 @@ def require_sound_samples(workload: Workload, task: Task) -> None:
 
 def require_useful_score(workload: Workload) -> None:
     """Raises `InputError` if the search goes by a score on which the model only guesses."""
-    job, objective = workload.job, workload.objective
-    if job.search.reward == "flops" and objective.higher_is_better and not objective.is_share:
+    job, objective, metric = workload.job, workload.objective, workload.objective.metric
+    if job.search.reward == "flops" and metric.higher_is_better and not metric.is_share:
         raise InputError(
-            f"The flops reward needs an error or a share, and {objective.metric} is neither. "
+            f"The flops reward needs an error or a share, and {metric.name} is neither. "
             "Use budget.score_drop, or for a score of your own from 0 to 1 set task.is_share."
         )
     if job.delivery_steps and workload.recipe.distill < 1 and workload.example.target is not None:
@@ -59,9 +59,9 @@ def require_useful_score(workload: Workload) -> None:
         score, chance = _score_and_chance(workload, workload.reward.slice(0, samples))
         if chance is None or _gain(objective, score, chance) >= _needed(objective, chance, samples):
             return
-    shown = "{:.1%}" if objective.is_share else "{:.4g}"
+    shown = "{:.1%}" if metric.is_share else "{:.4g}"
     raise InputError(
-        f"The original model's {objective.metric} is {shown.format(score)} on {samples} samples, "
+        f"The original model's {metric.name} is {shown.format(score)} on {samples} samples, "
         f"and chance gives {shown.format(chance)}, so a search by the score would learn nothing. "
         "The likely causes: the inputs' normalisation or size (data.mean, data.std, data.size); "
         "labels in another order than the model's outputs (data.classes); or missing weights "
@@ -93,16 +93,16 @@ def _score_and_chance(workload: Workload, samples: Batch) -> tuple[float, float 
 
 
 def _gain(objective: Objective, score: float, chance: float) -> float:
-    perfect = 1.0 if objective.is_share and objective.higher_is_better else 0.0
-    gain = score - chance if objective.higher_is_better else chance - score
+    perfect = 1.0 if objective.metric.is_share and objective.metric.higher_is_better else 0.0
+    gain = objective.metric.drop(score, chance)
     if chance != perfect:
         return gain / abs(perfect - chance)
     # Either every sample has the same label, or a score with no upper bound is zero by chance.
-    return math.inf if gain > 0 or perfect == 1 or not objective.higher_is_better else 0.0
+    return math.inf if gain > 0 or perfect == 1 or not objective.metric.higher_is_better else 0.0
 
 
 def _needed(objective: Objective, chance: float, samples: int) -> float:
-    if not objective.is_share or not 0 <= chance < 1:
+    if not objective.metric.is_share or not 0 <= chance < 1:
         return _LEAST_GAIN
     luck = 3 * math.sqrt(chance / (1 - chance) / samples)
     return min(max(_LEAST_GAIN, luck), _GAIN_ALWAYS_ENOUGH)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from automl.commands.estimates import make_deadline, planned_work
-from automl.commands.finish import Finished, Run, conclude, metric_of
+from automl.commands.finish import Finished, Run, conclude
 from automl.commands.inputs import Inputs
 from automl.commands.pools import SearchPool
 from automl.commands.preflight import require_sound_samples, require_useful_score
@@ -235,7 +235,7 @@ def _status_files(
 
 def _warn_of_ruin(context: RunContext, first: Finalist) -> None:
     """Says at once what the rest of the search is unlikely to mend."""
-    original, metric = context.pool.submit(Score()).result(), metric_of(context.workload.objective)
+    original, metric = context.pool.submit(Score()).result(), context.workload.objective.metric
     before, after = original.score, first.scores.score
     job = context.job  # A recovery that is not thorough's is too short to undo a ruin.
     steps = job.training_steps if job.effort == "thorough" else job.delivery_steps
@@ -282,9 +282,9 @@ def _require_timed_format(job: Job) -> None:
 
 
 def _require_searchable(job: Job, task: Task, space: Space) -> None:
-    if job.search.reward == "sparsity" and not task.objective.higher_is_better:
+    if job.search.reward == "sparsity" and not task.objective.metric.higher_is_better:
         raise InputError(
-            f"The sparsity reward multiplies the score, and less {task.objective.metric} is "
+            f"The sparsity reward multiplies the score, and less {task.objective.metric.name} is "
             "better. Give budget.nonzeros and keep the accuracy reward."
         )
     if all(len(slot.values) == 1 for slot in space.slots):

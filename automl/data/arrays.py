@@ -23,7 +23,6 @@ Array = NDArray[Any]
 Rows = Array | StoredArray
 ArrayParts = Mapping[str, tuple[Rows, Rows | None]]
 _CHANNEL_COUNTS = (1, 3, 4)
-_IMAGE_SCORES, _CLASS_SCORES = ("psnr", "mse"), ("miou", "top1", "top5")
 _HIGHEST_NORMALISED = 16
 _ROWS_PROBED = 256
 _CHUNK_VALUES = 2**22
@@ -201,9 +200,9 @@ def _targets(
 ) -> tuple[dict[str, ArrayField], list[str] | None]:
     """Class numbers where the labels are classes in any form, and floats otherwise."""
     maps = [each for each in labels.values() if each.ndim > 2 and each.dtype.kind in "buif"]
-    if maps and model.score in _IMAGE_SCORES:
+    if maps and model.targets == "values":
         return {part: _real_targets(each, inputs) for part, each in labels.items()}, classes
-    if maps and model.score in _CLASS_SCORES and _are_masks(maps):
+    if maps and model.targets in ("classes", "masks") and _are_masks(maps):
         return {part: _mask_field(each) for part, each in labels.items()}, classes
     flat = {
         part: each[:][:, 0] if each.shape[1:] == (1,) else each for part, each in labels.items()

@@ -61,8 +61,4 @@ def with_decoder_inputs(data: Data, model: nn.Module) -> Data:
             "decoder_start_token_id."
         )
     pad = getattr(config, "pad_token_id", None) or 0
-    splits: dict[str, Any] = {
-        name: TeacherForced(getattr(data, name), None if takes_last else start, pad)
-        for name in ("train", "calibration", "reward", "test")
-    }
-    return replace(data, **splits)
+    return data.wrapped(lambda split: TeacherForced(split, None if takes_last else start, pad))

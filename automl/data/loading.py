@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -41,9 +41,15 @@ _MAX_WRAPPERS = 4
 MAX_HELD_OUT_TEST = 10_000
 MIN_SAMPLES = 2
 
+Reader = Callable[[Path, DataSettings, Conventions], DataSource]
 
-def open_files(settings: DataSettings, model: Conventions) -> DataSource:
-    """Opens `data.source` with the reader that its name or its content calls for."""
+
+def open_path(path: Path, settings: DataSettings, model: Conventions) -> DataSource:
+    """The general reader, which tells the form of the data by its names or its content."""
+    return (_open_folder if path.is_dir() else _open_file)(path, settings, model)
+
+
+def _open_source(settings: DataSettings, model: Conventions, read: Reader) -> DataSource:
     if is_uri(settings.source):
         raise InputError(f"{settings.source} is not local. Download it and set data.source to it.")
     path = Path(settings.source).expanduser().absolute()
@@ -51,7 +57,7 @@ def open_files(settings: DataSettings, model: Conventions) -> DataSource:
         if not path.exists():
             hint = did_you_mean(path.name, (each.name for each in path.parent.glob("*")))
             raise InputError(f"There is no data at {path}.{hint} Set data.source to {_FORMS}.")
-        source = (_open_folder if path.is_dir() else _open_file)(path, settings, model)
+        source = read(path, settings, model)
     except OSError as error:
         raise InputError(f"The data at {path} cannot be read ({error}). Check it.") from error
     # The notes go into the report, which is shared.
@@ -141,10 +147,13 @@ class Data:
     notes: tuple[str, ...] = ()
     tokenizer: Any = None
 
-    def without_labels(self) -> "Data":
+    def wrapped(self, wrap: Callable[[Split], Split]) -> "Data":
         names = ("train", "calibration", "reward", "test")
-        splits: dict[str, Any] = {name: Unlabelled(getattr(self, name)) for name in names}
-        return replace(self, label_problem=None, **splits)
+        splits: dict[str, Any] = {name: wrap(getattr(self, name)) for name in names}
+        return replace(self, **splits)
+
+    def without_labels(self) -> "Data":
+        return replace(self.wrapped(Unlabelled), label_problem=None)
 
 
 def load_data(
@@ -152,6 +161,7 @@ def load_data(
     samples: SampleSettings,
     conventions: Conventions | None = None,
     model: nn.Module | None = None,
+    read: Reader = open_path,
 ) -> Data:
     """Loads `data.source`. Files, but not a callable's data, get the model's preprocessing.
 
@@ -167,7 +177,7 @@ def load_data(
             "data.args are for a file.py:callable, and the source is not. Remove them."
         )
     conventions = conventions or Conventions()
-    source = open_files(settings, conventions)
+    source = _open_source(settings, conventions, read)
     if model is not None:
         if source.tokenizer is not None:
             use_padding(model, source.tokenizer.pad_token_id)

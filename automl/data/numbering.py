@@ -24,7 +24,6 @@ _Numbers = NDArray[np.integer]
 _SAMPLES, _SAMPLES_PER_CLASS, _SINGLE_SAMPLES, _BATCH = 128, 8, 24, 8
 _LEAST_GAIN, _GAIN_OF_ANOTHER_ORDER = 0.1, 0.5
 """Shares of the way from chance to a perfect score."""
-_CLASS_SCORES = ("auto", "top1", "top5")
 _ADVICE = (
     "List a name for each of the model's outputs, in order, in data.classes, or set "
     "data.label=false to do without labels."
@@ -63,7 +62,7 @@ def are_self_numbering(names: Sequence[str]) -> bool:
 def numbered_for(model: nn.Module, source: DataSource, known: Conventions) -> DataSource:
     """The source with the numbering that the model's predictions bear out, or without labels."""
     found = source.class_names
-    if found is None or known.embeds or known.score not in _CLASS_SCORES:
+    if found is None or known.targets not in ("auto", "classes"):
         return source
     first = next(iter(source.parts.values()))
     if (tried := _logits(model, first, [0, 0])) is None:

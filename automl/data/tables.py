@@ -129,14 +129,13 @@ def _of_one_kind(paths: list[Path]) -> list[Path]:
 def open_tables(
     paths: Mapping[str, Sequence[Path]], settings: DataSettings, model: Conventions
 ) -> DataSource:
-    labelled = not model.predicts_next_token
-    embeds = model.embeds or model.score == "neighbours"
+    labelled, apart = not model.predicts_next_token, model.targets == "none"
     if settings.pack and labelled:
         raise InputError(
             "data.pack is for a transformers model that predicts the next token. Remove it."
         )
     tokenizer = cache(partial(load_tokenizer, settings, model))
-    read = partial(Records, labelled=labelled, apart=embeds, lower_case=model.lower_case)
+    read = partial(Records, labelled=labelled, apart=apart, lower_case=model.lower_case)
     tables = {part: read(each, settings, tokenizer=tokenizer) for part, each in paths.items()}
     for records in tables.values():
         if len(records) == 0:

@@ -17,7 +17,6 @@ from automl.analysis.tracing import Axis
 from automl.config.schema import ExportSettings, Job
 from automl.data.batch import Batch
 from automl.export.axes import Comparison, Traced, trace_freely
-from automl.export.usage import Usage
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import Slot
 from automl.methods.space import Space
@@ -25,6 +24,7 @@ from automl.models.cloning import share_model
 from automl.models.precision import Dtypes, as_dtype, dtypes_of, in_own_dtypes
 from automl.task.outputs import plain_outputs
 from automl.task.task import Task
+from automl.task.usage import Usage
 
 Runner = Callable[[Any], Any]
 """Takes a batch's inputs and gives the outputs."""

@@ -11,13 +11,13 @@ from automl.data.tokens import TOKENIZER_FILE
 from automl.export.hf.folder import pooling_files
 from automl.export.hf.older_readers import with_older_keys, with_older_tokenizer_keys
 from automl.export.pretrained import companion_files
-from automl.export.usage import Usage
 from automl.models.hf_config import is_stock
 from automl.models.huggingface import is_language_model, quiet_transformers
 from automl.models.pooling import pooling_of
 from automl.runs.result import MODEL_FOLDER
 from automl.runs.sharing import shared_config, shared_files
 from automl.task.task import Task
+from automl.task.usage import Usage
 
 _OPTIMUM_CLASSES = (
     "SequenceClassification",

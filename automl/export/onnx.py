@@ -23,7 +23,6 @@ from automl.export.onnx_kernels import use_kernels, uses_n_bit
 from automl.export.onnx_size import OnnxSize
 from automl.export.onnx_speed import speed_up
 from automl.export.token_outputs import own_outputs
-from automl.export.usage import Usage
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import Slot
 from automl.methods.quantisation.onnx_ops import Widened, stand_in
@@ -34,6 +33,7 @@ from automl.models.pooling import EMBEDDING, pooling_of
 from automl.models.precision import Dtypes, as_dtype, dtype_name, dtypes_of, widen
 from automl.runs.result import MODEL_FOLDER
 from automl.task.task import Task
+from automl.task.usage import Usage
 
 _OWN_INPUT_TYPES = (torch.float16, torch.float64)
 """NumPy has no bfloat16, so the file of such a model takes float32."""

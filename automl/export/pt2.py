@@ -16,12 +16,12 @@ from automl.analysis.tracing import Axis, input_nodes, quietly
 from automl.config.schema import Job
 from automl.data.batch import Batch, run_model
 from automl.export.format import ExportSource, Format, Runner
-from automl.export.usage import Usage
 from automl.methods.cost import Cost, Plan
 from automl.methods.space import Space
 from automl.models.precision import as_dtype, dtypes_of
 from automl.runs.result import MODEL_FOLDER
 from automl.task.task import Task
+from automl.task.usage import Usage
 
 # The graph is known only once it is exported. These are the most that measured ones took.
 _FILE_BYTES, _STEP_BYTES, _TENSOR_BYTES = 8192, 2600, 1500

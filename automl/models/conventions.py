@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -17,6 +17,9 @@ _PIXEL_KEYS = ("mean", "std", "size", "resize", "crop", "interpolation", "channe
 IMAGENET_CLASSES = 1000
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _PILLOW_BICUBIC = 3
+
+Targets = Literal["auto", "classes", "masks", "values", "none", "other"]
+"""What a task takes the labels in files for. Under `none`, each text of a row is a sample."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,10 @@ class Conventions:
     """The most tokens that the model has positions for."""
     arguments: tuple[str, ...] = ()
     predicts_next_token: bool = False
-    embeds: bool = False
-    """Whether it gives a vector for each text, so that each text of a row is a sample."""
     lower_case: bool = False
     from_job: bool = False
     """Whether an earlier job normalised like this, whatever kind of array its inputs were."""
-    score: str = "auto"
-    """The job's, which tells images as targets from masks."""
+    targets: Targets = "auto"
     may_guess: bool = False
     """Whether the job lets it score no better than chance, as a training does."""
     is_untrained: bool = False
@@ -109,7 +109,7 @@ def _of_transformers(model: Any, **known: Any) -> Conventions:
         "predicts_next_token": any(kind.__name__ in causal for kind in type(model).__mro__),
     }
     if pooling := pooling_of(model):
-        found |= {"embeds": True, "longest": pooling.card.longest or found["longest"]}
+        found["longest"] = pooling.card.longest or found["longest"]
         found["lower_case"] = pooling.card.lower_case
     return Conventions(**(found | known))
 

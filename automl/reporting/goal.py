@@ -196,9 +196,7 @@ def changes_table(result: RunResult) -> Table | None:
     )
     if result.best.agreement is not None:
         caption = f"The answer changed on {1 - result.best.agreement:.1%} of the test samples."
-    elif result.metric.name == "neighbours kept":
-        caption = "Test samples that have another nearest neighbour than before."
     else:
-        caption = "The test samples whose output moved most."
+        caption = result.metric.changes
     header = ("sample", "original", "now", *["label"] * has_labels)
     return Table("Examples that changed", header, rows, caption, is_prose=True)

@@ -99,8 +99,8 @@ def _cost(result: RunResult, measure: str) -> Highlight:
 
 def comparison_table(results: Sequence[tuple[str, RunResult]]) -> Table:
     """A row for each labelled run."""
-    metrics = {result.metric for _, result in results}
-    scored_by = fmt.metric_name(next(iter(metrics))) if len(metrics) == 1 else "score"
+    metrics = {fmt.metric_name(result.metric) for _, result in results}
+    scored_by = next(iter(metrics)) if len(metrics) == 1 else "score"
     rows = tuple(_row(label, result, name_metric=len(metrics) > 1) for label, result in results)
     header = ("run", "score", "FLOPs", "params", "size", "speed-up", "from")
     caption = "Changes and shares are against each run's own original."
@@ -110,9 +110,9 @@ def comparison_table(results: Sequence[tuple[str, RunResult]]) -> Table:
 def comparison_warnings(results: Sequence[RunResult]) -> list[str]:
     """The reasons why these runs cannot be compared, if there are any."""
     warnings = []
-    metrics = dict.fromkeys(result.metric for result in results)
+    metrics = dict.fromkeys(fmt.metric_name(result.metric) for result in results)
     if len(metrics) > 1:
-        names = ", ".join(map(fmt.metric_name, metrics))
+        names = ", ".join(metrics)
         warnings.append(f"The metrics differ ({names}), so the scores cannot be compared.")
     if len({_costs(result.original) for result in results}) > 1:
         warnings.append("The original models differ, so changes and shares are not comparable.")

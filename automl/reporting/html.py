@@ -89,4 +89,4 @@ def render_report(result: RunResult, episodes: Sequence[Episode]) -> str:
     )
     quoted = r'<(style|pre|blockquote).*?</\1>|<table class="prose.*?</table>'
     prose = re.sub(rf"(?s){quoted}|<[^>]*>", " ", render(terms={}))
-    return render(terms=terms_in(prose))
+    return render(terms=terms_in(prose, result.metric))

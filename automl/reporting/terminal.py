@@ -120,7 +120,7 @@ def print_result(console: Console, result: RunResult) -> None:
     for part in (_print_goal, _print_what, _print_verdict, _print_details):
         part(copy, result)
     print_title(console, "Terms")
-    terms = terms_in(cast(io.StringIO, copy.file).getvalue()).items()
+    terms = terms_in(cast(io.StringIO, copy.file).getvalue(), result.metric).items()
     print_pairs(console, ((plain_text(term), plain_text(text, "dim")) for term, text in terms))
 
 

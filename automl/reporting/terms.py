@@ -2,6 +2,8 @@
 
 import re
 
+from automl.runs.result import MetricInfo
+
 _TERMS = {
     "agent": "What proposes policies in a search, and learns from their rewards.",
     "agreement": "The share of samples on which the model gives the original's answer.",
@@ -20,14 +22,8 @@ _TERMS = {
     "front": "The policies that no other beats on both cost and divergence.",
     "frozen": "A slot that cannot be compressed.",
     "K type": "One of llama.cpp's ways of storing weights, in blocks of 256.",
-    "map": "Mean average precision: how well predicted boxes match the true ones.",
-    "miou": "Intersection over union of the predicted and true pixels, averaged over classes.",
-    "mse": "Mean squared error.",
-    "neighbours kept": "The share of a sample's ten nearest neighbours that the original has too.",
-    "perplexity": "How many tokens a language model is in effect choosing among.",
     "policy": "A value for every slot: how far each part of the model is compressed.",
     "prior": "The policy suggested by compressing each slot alone. The agent has to beat it.",
-    "psnr": "Peak signal-to-noise ratio, in decibels.",
     "pt": "Percentage points.",
     "quartiles": "The range that holds the middle half of the repeated measurements.",
     "rank": "The width between the two thinner layers that replace one layer.",
@@ -39,21 +35,22 @@ _TERMS = {
     "soft divergence": "The divergence of flattened probabilities, steadier on few samples.",
     "sparsity": "Setting single weights to zero.",
     "standard error": "Other samples would give a figure within this, two times in three.",
-    "top1": "The share of samples whose label is the model's first choice.",
-    "top5": "The share of samples whose label is among the model's first five choices.",
     "uniform": "The policy that compresses every slot alike.",
     "worker": "A process that builds and scores candidates.",
 }
 
 
-def terms_in(text: str) -> dict[str, str]:
+def terms_in(text: str, metric: MetricInfo) -> dict[str, str]:
     """The terms that the text uses, and those that their meanings use in turn."""
+    terms = _TERMS | ({metric.name: metric.meaning} if metric.meaning else {})
     found = {
         term: meaning
-        for term, meaning in _TERMS.items()
+        for term, meaning in sorted(terms.items(), key=lambda each: each[0].lower())
         if re.search(
-            rf"(?<![\w./-]){re.sub('y$', '(y|ie)', term)}(e?s)?(?![\w/]|\.\w)", text, re.IGNORECASE
+            rf"(?<![\w./-]){re.sub('y$', '(y|ie)', re.escape(term))}(e?s)?(?![\w/]|\.\w)",
+            text,
+            re.IGNORECASE,
         )
     }
     meanings = " ".join(each for each in found.values() if each not in text)
-    return terms_in(f"{text} {meanings}") if meanings else found
+    return terms_in(f"{text} {meanings}", metric) if meanings else found

@@ -13,10 +13,7 @@ from automl.units import with_unit
 
 Loss = Literal["unknown", "none", "unclear", "small", "possibly-large", "large"]
 
-_LARGE_DROPS = {"neighbours kept": 0.3, "agreement": 0.15, "top5 agreement": 0.15, "psnr": 1.0}
-"""Those that compare with the original count every change, harmful or not."""
 _LARGE_SHARE_DROP, _LARGE_RELATIVE_LOSS = 0.05, 0.25
-_EXACT_PSNR, _VISIBLE_PSNR = 100, 30
 _FILES_AGREE_WITHIN = 0.01
 _ROUNDING = 1e-9
 _RULE_OF_THREE = 3
@@ -70,7 +67,7 @@ def _lost_variance(result: RunResult) -> Loss:
 def _measured_loss(result: RunResult, before: float, after: float) -> Loss:
     """The loss on the test samples, with no regard to their sampling error."""
     metric = result.metric
-    drop = before - after if metric.higher_is_better else after - before
+    drop = metric.drop(before, after)
     if drop <= 0:
         return "none"
     if drop <= result.budget.get("score_drop", 0):
@@ -81,16 +78,15 @@ def _measured_loss(result: RunResult, before: float, after: float) -> Loss:
 
 
 def is_large_loss(metric: MetricInfo, before: float, after: float) -> bool:
-    if (metric.name, before) == ("psnr", _EXACT_PSNR):
-        return after < _VISIBLE_PSNR
-    drop = before - after if metric.higher_is_better else after - before
-    return bool(before) and drop > _large_drop(metric, before)
+    if metric.decibels and before == metric.decibels[0]:
+        return after < metric.decibels[1]
+    return bool(before) and metric.drop(before, after) > _large_drop(metric, before)
 
 
 def _large_drop(metric: MetricInfo, before: float) -> float:
     large = _LARGE_RELATIVE_LOSS * abs(before)
     large = min(large, _LARGE_SHARE_DROP) if metric.is_share else large
-    return _LARGE_DROPS.get(metric.name, large)
+    return metric.large_drop or large
 
 
 def ruin_of(result: RunResult) -> float:
@@ -114,7 +110,7 @@ def loss_against_goal(result: RunResult) -> tuple[float, float | None] | None:
     scored = None
     if fmt.known(before) and fmt.known(best.score):
         scale = 1.0 if metric.is_share else abs(before) or 1.0
-        drop = (before - best.score) * (1 if metric.higher_is_better else -1)
+        drop = metric.drop(before, best.score)
         scored = drop / scale, None if best.margin is None else best.margin / scale
     # Training is meant to move the outputs.
     if best.expected_loss is None or result.command == "train":
@@ -128,13 +124,13 @@ def loss_against_goal(result: RunResult) -> tuple[float, float | None] | None:
 def unseen_loss(result: RunResult) -> float:
     """The loss that so few answers cannot rule out, even if none of them changed."""
     count = result.samples.get("test")
-    counts_answers = result.metric.is_share and result.metric.name != "neighbours kept"
+    counts_answers = result.metric.is_share and result.metric.counts_answers
     return _RULE_OF_THREE / count if count and counts_answers else 0.0
 
 
 def loss_amount(result: RunResult, loss: float) -> str:
     """A loss in the units of `within`: points of a share, and else a share of the score."""
-    is_in_points = result.metric.is_share and result.metric.name != "neighbours kept"
+    is_in_points = result.metric.is_share and result.metric.counts_answers
     return fmt.difference(result.metric, loss) if is_in_points else f"{loss:.2%}"
 
 
@@ -143,8 +139,7 @@ def excess_drop(result: RunResult) -> float:
     before, after = result.original.score, result.best.score
     if "score_drop" not in result.budget or not (fmt.known(before) and fmt.known(after)):
         return 0.0
-    drop = before - after if result.metric.higher_is_better else after - before
-    return max(drop - result.budget["score_drop"] - _ROUNDING, 0.0)
+    return max(result.metric.drop(before, after) - result.budget["score_drop"] - _ROUNDING, 0.0)
 
 
 def counts_over_budget(result: RunResult) -> Iterator[str]:
@@ -180,10 +175,10 @@ def change_sentence(result: RunResult) -> str:
     text = f"{where}, {metric.name} {moves if change else 'stays the same'}"
     if best.margin is not None:
         text += f", give or take {fmt.difference(metric, best.margin)} of sampling error"
-    if not metric.is_share and before and change and metric.name != "psnr":
+    if not metric.is_share and before and change and not metric.decibels:
         text += f". The change is {abs(change / before):.1%} of the original's score"
-    if metric.name == "neighbours kept" and best.divergence is not None:
-        text += f". The mean cosine to the original's vectors is {1 - best.divergence:.3f}"
+    if metric.closeness and best.divergence is not None:
+        text += f". {metric.closeness} is {1 - best.divergence:.3f}"
     if best.agreement is not None and "agreement" not in metric.name:
         text += f". {best.agreement:.1%} of the answers are the original's"
     if best.expected_loss is not None and result.command != "train":

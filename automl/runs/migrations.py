@@ -185,6 +185,40 @@ PolicySettings = Annotated[dict[str, dict[str, Any]], AfterValidator(_upgraded_p
 """Each method's settings in policy.json. One that format 1 did not record was off."""
 
 
+def upgraded_metric(metric: Any) -> Any:
+    """Formats 1 and 2 stored a score's name, by which the report knew the rest."""
+    if not isinstance(metric, dict) or "meaning" in metric:
+        return metric
+    meanings = {
+        "map": "Mean average precision: how well predicted boxes match the true ones.",
+        "miou": "Intersection over union of the predicted and true pixels, averaged over classes.",
+        "mse": "Mean squared error.",
+        "neighbours kept": (
+            "The share of a sample's ten nearest neighbours that the original has too."
+        ),
+        "perplexity": "How many tokens a language model is in effect choosing among.",
+        "psnr": "Peak signal-to-noise ratio, in decibels.",
+        "top1": "The share of samples whose label is the model's first choice.",
+        "top5": "The share of samples whose label is among the model's first five choices.",
+        "top5 agreement": (
+            "The share of samples whose original answer is among the model's first five."
+        ),
+    }
+    verdicts: dict[str, dict[str, Any]] = {
+        "agreement": {"large_drop": 0.15},
+        "top5 agreement": {"large_drop": 0.15},
+        "psnr": {"large_drop": 1.0, "decibels": (100.0, 30.0)},
+        "neighbours kept": {
+            "large_drop": 0.3,
+            "counts_answers": False,
+            "closeness": "The mean cosine to the original's vectors",
+            "changes": "Test samples that have another nearest neighbour than before.",
+        },
+    }
+    name = str(metric.get("name"))
+    return {"meaning": meanings.get(name, "")} | verdicts.get(name, {}) | metric
+
+
 def upgraded_latency_table(table: Any) -> Any:
     """Formats 1 and 2 timed each layer in one precision, and whole models for all else.
 

@@ -1,9 +1,12 @@
 """result.json: every figure that a report shows."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from automl.errors import AutomlError, BudgetError
 from automl.runs.latency import LatencyTarget, Machine
+from automl.runs.migrations import upgraded_metric
 from automl.runs.record import Part, Record
 
 RESULT_FILE = "result.json"
@@ -19,12 +22,31 @@ Quantiser = Literal["quantize_dynamic", "quantize_static"]
 
 
 class MetricInfo(Part):
-    """What the scores measure, and how to read them."""
+    """What the scores measure, and how a report reads them. Each task declares its own."""
 
     name: str
     higher_is_better: bool
     is_share: bool
     """Whether scores lie in 0..1 and read best as percentages."""
+    meaning: str = ""
+    """Its entry among the report's terms."""
+    large_drop: float | None = None
+    """The least large loss, where the verdict's rule for all scores would misjudge it."""
+    counts_answers: bool = True
+    """Whether a share is one of right answers, so that its losses are in points."""
+    decibels: tuple[float, float] | None = None
+    """For a score in decibels: an exact copy's, and the lowest that still passes for one."""
+    closeness: str = ""
+    """What one minus the divergence is, if that has a name."""
+    changes: str = "The test samples whose output moved most."
+    """The caption of the examples that changed, where answers are not classes."""
+
+    def brief(self) -> dict[str, Any]:
+        return self.model_dump(include={"name", "higher_is_better", "is_share"})
+
+    def drop(self, before: float, after: float) -> float:
+        """How much worse the score has become."""
+        return before - after if self.higher_is_better else after - before
 
 
 class Timing(Part):
@@ -244,7 +266,7 @@ class RunResult(Record):
 
     command: Literal["search", "apply", "train"]
     name: str
-    metric: MetricInfo
+    metric: Annotated[MetricInfo, BeforeValidator(upgraded_metric)]
     original: Figures
     uniform: Figures | None = None
     prior: Figures | None = None

@@ -99,7 +99,7 @@ class RunContext:
             divergence=scores.divergence,
             flops=cost["flops"],
             sparsity=1 - cost["nonzeros"] / max(self.space.original["nonzeros"], 1),
-            higher_is_better=self.workload.objective.higher_is_better,
+            higher_is_better=self.workload.objective.metric.higher_is_better,
         )
         search = self.job.search
         return reward(search.reward, outcome, final=final, tolerance=search.tolerance)

@@ -216,7 +216,7 @@ class WithinDrop(_Sized):
         Under `within` the paired outputs decide, and labels only if they show clearly more.
         """
         budget, objective = self.context.job.budget, self.context.workload.objective
-        sign, original = 1 if objective.higher_is_better else -1, self._original
+        sign, original = 1 if objective.metric.higher_is_better else -1, self._original
 
         def drop(before: Scores, after: Scores, margins: int) -> float:
             fall = sign * ((before.score or 0.0) - (after.score or 0.0))
@@ -225,7 +225,7 @@ class WithinDrop(_Sized):
         at_most = max(drop(original, scores, 0), drop(original.smoothed(), scores.smoothed(), 1))
         if budget.within is None:
             return at_most / max(budget.score_drop or 0.0, _LEAST_ERROR)
-        scale = 1.0 if objective.is_share else abs(original.score or 0.0) or 1.0
+        scale = 1.0 if objective.metric.is_share else abs(original.score or 0.0) or 1.0
         if scores.expected_loss is None:
             return at_most / scale / budget.within
         has_labels = self.context.workload.example.target is not None

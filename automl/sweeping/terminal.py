@@ -31,7 +31,7 @@ def sweep_summary(store: Store) -> dict[str, Any]:
         "command": "sweep",
         "name": stored.record.name,
         "location": stored.location,
-        "metric": finished[0][1].metric.model_dump() if finished else None,
+        "metric": finished[0][1].metric.brief() if finished else None,
         "measure": stored.record.measure,
         "front": [each.trial.name for each, _ in finished if each.on_front],
         "trials": trial_rows(stored),

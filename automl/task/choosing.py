@@ -5,51 +5,36 @@ from typing import Any
 
 from automl.config.inputs import IN_MEMORY
 from automl.config.task import CODE_KEYS, SCORES, TaskSettings
-from automl.data.batch import Batch, tensors_in
+from automl.data.batch import tensors_in
 from automl.errors import InputError
 from automl.models.user_code import blamed_on_input, import_callable
-from automl.task.detections import detection
-from automl.task.embeddings import embedding
-from automl.task.language import language
-from automl.task.objective import Objective, Trial
-from automl.task.prediction import prediction
-from automl.task.restoration import restoration
-from automl.task.segmentation import segmentation
+from automl.runs.result import MetricInfo
+from automl.task import registry
+from automl.task.kind import Trial
+from automl.task.objective import Objective
 from automl.task.user_objective import Unscored, UserObjective
 
-_TASKS = (detection, embedding, restoration, language, segmentation)
-"""Each gives its objective if the job is its own, or else None. The first that does is taken."""
 
-
-def choose_objective(
-    outputs: Any,
-    labelled: Batch,
-    settings: TaskSettings,
-    passed: Mapping[str, Any],
-    samples: int = 0,
-) -> Objective:
+def choose_objective(trial: Trial, passed: Mapping[str, Any]) -> Objective:
     """The objective that the job names, or else the one that fits the outputs and labels.
 
-    `labelled` may cover more than the `samples` of `outputs`. `passed` is code given from Python.
+    `passed` is code given from Python.
     """
+    outputs, settings = trial.outputs, trial.settings
     if not tensors_in(outputs):
         raise InputError(f"The model returns {type(outputs).__name__}; it must return tensors.")
     code = {key: _users_code(key, getattr(settings, key), passed) for key in CODE_KEYS}
     score = code["score"]
-    base: Objective
     try:
-        trial = Trial(outputs, labelled, settings, samples)
-        base = next(filter(None, (task(trial) for task in _TASKS)), None) or prediction(trial)
+        base = next(filter(None, (each.objective(trial) for each in registry.TASKS)))
     except InputError:
         if score is None:
             raise
         base = Unscored()
     if all(each is None for each in code.values()):
         return base
-    described = (base.metric, base.higher_is_better, base.is_share)
-    if score is not None:
-        described = (_name_of(score), _direction(score, settings), settings.is_share)
-    return UserObjective(base, *described, score, code["loss"], code["divergence"])
+    metric = base.metric if score is None else _described(score, settings)
+    return UserObjective(base, metric, score, code["loss"], code["divergence"])
 
 
 def _users_code(key: str, written: str | None, passed: Mapping[str, Any]) -> Any:
@@ -67,9 +52,12 @@ def _users_code(key: str, written: str | None, passed: Mapping[str, Any]) -> Any
     return code
 
 
-def _name_of(score: Any) -> str:
+def _described(score: Any, settings: TaskSettings) -> MetricInfo:
     name = str(getattr(score, "__name__", type(score).__name__))
-    return name if name.isidentifier() and name != "partial" else "score"
+    name = name if name.isidentifier() and name != "partial" else "score"
+    known = {each.name: dict(each) for task in registry.TASKS for each in task.scores}
+    own = {"higher_is_better": _direction(score, settings), "is_share": settings.is_share}
+    return MetricInfo.model_validate(known.get(name, {"name": name}) | own)
 
 
 def _direction(score: Any, settings: TaskSettings) -> bool:

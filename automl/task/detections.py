@@ -12,8 +12,11 @@ from torch import Tensor
 
 from automl.data.batch import tensors_in
 from automl.errors import InputError
-from automl.task.objective import Answer, Metric, Regression, Trial
+from automl.runs.result import MetricInfo
+from automl.task.kind import TaskKind, Trial
+from automl.task.objective import Answer, Metric
 from automl.task.outputs import mean_square
+from automl.task.regression import Regression
 
 Found = Mapping[str, Tensor]
 """One image's objects. A box is its left, top, right and bottom."""
@@ -25,6 +28,12 @@ _OVERLAPS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
 _COMPARED = 10
 """The detections of an image whose masks or keypoints are compared."""
+_MAP = MetricInfo(
+    name="map",
+    higher_is_better=True,
+    is_share=True,
+    meaning="Mean average precision: how well predicted boxes match the true ones.",
+)
 
 
 def detection(trial: Trial) -> "Detections | None":
@@ -51,8 +60,7 @@ def _are_dicts(items: Any, keys: set[str]) -> bool:
 class Detections(Regression):
     """Decoded boxes, scored by COCO's mean average precision (Lin et al., 2014)."""
 
-    metric: ClassVar[str] = "map"
-    higher_is_better = is_share = True
+    metric = _MAP
     answer: ClassVar[Answer] = None
     reads_labels: bool = True
     """False under a user's own score, whose labels may have any form."""
@@ -151,3 +159,6 @@ class _MeanAveragePrecision:
         precisions = found / np.arange(1, len(found) + 1)[:, None]
         reached = found / self._objects[label] >= _RECALLS[:, None, None]
         return float((precisions * reached).max(1, initial=0).mean())
+
+
+TASK = TaskKind(detection, (_MAP,))

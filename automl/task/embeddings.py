@@ -1,24 +1,38 @@
-"""The objective of an embedding model, which gives one vector for each sample."""
+"""Embedding: the model gives one vector for each sample."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from automl.data.batch import Batch
 from automl.errors import InputError
-from automl.models.pooling import EMBEDDING
-from automl.task.objective import Answer, Metric, Regression, Trial
+from automl.models.huggingface import is_transformers_model
+from automl.models.pooling import EMBEDDING, pooling_of
+from automl.runs.result import MetricInfo
+from automl.task.kind import TaskKind, Trial
+from automl.task.objective import Answer, Metric
 from automl.task.outputs import main_output, side_divergence, side_outputs
+from automl.task.regression import Regression
 
 NEIGHBOURS = 10
 """How many of each sample's nearest neighbours count, among at least ten times as many samples."""
 _ROWS_AT_ONCE = 1024
 _TIE = 1e-6
 _FEWEST_FOR_PAIRS = 3
+_KEPT = MetricInfo(
+    name="neighbours kept",
+    higher_is_better=True,
+    is_share=True,
+    meaning="The share of a sample's ten nearest neighbours that the original has too.",
+    large_drop=0.3,  # Every change counts, harmful or not.
+    counts_answers=False,
+    closeness="The mean cosine to the original's vectors",
+    changes="Test samples that have another nearest neighbour than before.",
+)
 
 
 @dataclass(frozen=True)
@@ -28,12 +42,8 @@ class Embeddings(Regression):
     The original's vectors are the only targets.
     """
 
-    higher_is_better = is_share = True
+    metric = _KEPT
     answer: ClassVar[Answer] = "neighbour"
-
-    @property
-    def metric(self) -> str:
-        return "neighbours kept"
 
     def loss(self, outputs: Any, target: Any) -> Tensor:
         """One minus the mean cosine."""
@@ -118,3 +128,10 @@ class _NeighboursKept:
 
 def _unit(vectors: Tensor) -> Tensor:
     return functional.normalize(vectors.float(), dim=1)
+
+
+def _recognises(model: nn.Module, score: str) -> bool:
+    return score == "neighbours" or (is_transformers_model(model) and bool(pooling_of(model)))
+
+
+TASK = TaskKind(embedding, (_KEPT,), _recognises, targets="none")

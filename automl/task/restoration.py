@@ -6,14 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from automl.task.objective import (
-    Regression,
-    Trial,
-)
-from automl.task.prediction import prediction
+from automl.runs.result import MetricInfo
+from automl.task.kind import TaskKind, Trial
+from automl.task.regression import Regression, regression
 
 _HIGHEST_PSNR = 100.0
 """What an exact image scores, where the formula gives infinity."""
+_PSNR = MetricInfo(
+    name="psnr",
+    higher_is_better=True,
+    is_share=False,
+    meaning="Peak signal-to-noise ratio, in decibels.",
+    large_drop=1.0,
+    decibels=(_HIGHEST_PSNR, 30.0),
+)
 
 
 @dataclass(frozen=True)
@@ -21,11 +27,7 @@ class Psnr(Regression):
     """The mean over images of each one's peak signal-to-noise ratio, in decibels."""
 
     peak: float = 1.0
-    higher_is_better = True
-
-    @property
-    def metric(self) -> str:
-        return "psnr"
+    metric = _PSNR
 
     def _sample_scores(self, outputs: Any, target: Tensor, samples: int) -> Tensor:
         errors = self._errors(outputs, target).reshape(samples, -1).square().mean(1)
@@ -34,5 +36,7 @@ class Psnr(Regression):
 
 
 def restoration(trial: Trial) -> Psnr | None:
-    is_own = trial.score == "psnr" and isinstance(prediction(trial), Regression)
-    return Psnr(trial.settings.peak) if is_own else None
+    return Psnr(trial.settings.peak) if trial.score == "psnr" and regression(trial) else None
+
+
+TASK = TaskKind(restoration, (_PSNR,), lambda model, score: score == "psnr", targets="values")

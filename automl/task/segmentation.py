@@ -6,24 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from automl.task.objective import (
-    NO_LABEL,
-    Binary,
-    Classification,
-    Metric,
-    SumMetric,
-    Trial,
+from automl.runs.result import MetricInfo
+from automl.task.classification import Binary, Classification, classification
+from automl.task.kind import TaskKind, Trial
+from automl.task.objective import NO_LABEL, Metric, SumMetric
+
+_MIOU = MetricInfo(
+    name="miou",
+    higher_is_better=True,
+    is_share=True,
+    meaning="Intersection over union of the predicted and true pixels, averaged over classes.",
 )
-from automl.task.prediction import prediction
 
 
 @dataclass(frozen=True)
 class MeanIou(Classification):
     """Intersection over union of each class across the split; absent classes do not count."""
 
-    @property
-    def metric(self) -> str:
-        return "miou"
+    metric = _MIOU
 
     def new_metric(self) -> Metric:
         return SumMetric(self._overlaps, lambda sums: (sums[0] / sums[1]).nanmean())
@@ -52,10 +52,13 @@ class BinaryIou(MeanIou, Binary):
 
 
 def segmentation(trial: Trial) -> MeanIou | None:
-    if not isinstance(found := prediction(trial), Classification):
+    if (found := classification(trial)) is None:
         return None
     if isinstance(found, Binary):
         return BinaryIou(**asdict(found)) if trial.score == "miou" else None
     has_masks = found.labels == "indices" and trial.labelled.target.ndim > 2
     is_own = trial.score == "miou" or (trial.score == "auto" and has_masks)
     return MeanIou(**asdict(found)) if is_own else None
+
+
+TASK = TaskKind(segmentation, (_MIOU,), lambda model, score: score == "miou", targets="masks")

@@ -18,6 +18,7 @@ from automl.errors import AutomlError, InputError
 from automl.models.precision import is_large, make_working
 from automl.models.torch_state import channels_last
 from automl.task.choosing import choose_objective
+from automl.task.kind import Trial
 from automl.task.objective import Objective
 from automl.task.outputs import main_output
 from automl.task.randomness import randomness_warning
@@ -116,7 +117,9 @@ def make_task(
         ) from error
     if not all(map(torch.equal, tensors_in(given.inputs), tensors_in(trial.inputs))):
         model.register_forward_pre_hook(_copy_inputs, with_kwargs=True)
-    objective = choose_objective(outputs, labelled, settings, code, len(trial))
+    objective = choose_objective(
+        Trial(model, outputs, labelled, settings, len(trial), data.tokenizer), code
+    )
     prediction = main_output(outputs)
     if not prediction.isfinite().all():
         raise InputError(

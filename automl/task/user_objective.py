@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from automl.data.batch import Batch, tensors_in
 from automl.errors import InputError
 from automl.models.user_code import blamed_on_input
-from automl.task.objective import Answer, Metric, Objective, Regression, SumMetric
+from automl.runs.result import MetricInfo
+from automl.task.objective import Answer, Metric, Objective, SumMetric
 from automl.task.outputs import main_output, mean_square, side_outputs
+from automl.task.regression import Regression
 
 Compare = Callable[[Any, Any], Any]
 _HALVES = (torch.bfloat16, torch.float16)
@@ -47,9 +49,7 @@ class UserObjective:
     """An objective with the user's own score, loss or divergence, and the rest from `base`."""
 
     base: Objective
-    metric: str
-    higher_is_better: bool
-    is_share: bool
+    metric: MetricInfo
     own_score: Any = None
     own_loss: Compare | None = None
     own_divergence: Compare | None = None

@@ -29,7 +29,8 @@ from automl.models.torch_state import autocast, half_precision, release_freed_me
 from automl.models.upcasting import Upcast
 from automl.runs.artifacts import Artifact
 from automl.runs.work_results import BatchScores, Scores
-from automl.task.objective import TEMPERATURE, Classification, Objective
+from automl.task.classification import Classification
+from automl.task.objective import TEMPERATURE, Objective
 from automl.task.outputs import has_nan, main_output
 from automl.task.top_logits import TokenReference
 from automl.task.user_objective import UserObjective

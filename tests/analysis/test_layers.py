@@ -14,7 +14,7 @@ from automl.analysis.stored_statistics import pack_statistics, unpack_statistics
 from automl.analysis.tracing import trace
 from automl.data.batch import Batch
 from automl.errors import InputError
-from automl.task.objective import Regression
+from automl.task.regression import Regression
 from automl.zoo.catalog import build
 
 

@@ -18,7 +18,7 @@ from automl.data.batch import Batch
 from automl.runs.artifacts import Artifact
 from automl.searching.delivery import measure_baseline
 from automl.task.embeddings import Embeddings
-from automl.task.objective import Regression
+from automl.task.regression import Regression
 from automl.workers.exports import Export
 from automl.workers.paired import Answers, ExpectedLoss
 

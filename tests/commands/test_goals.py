@@ -11,8 +11,9 @@ from torch.nn import functional
 
 import automl
 from automl.config.budget import Budget
+from automl.task.classification import Classification
 from automl.task.embeddings import Embeddings
-from automl.task.objective import Classification, Regression
+from automl.task.regression import Regression
 
 LOCAL = {"workers": {"count": 0}, "effort": "quick", "progress": False}
 

@@ -18,9 +18,9 @@ from automl.config.inputs import DataSettings
 from automl.data.batch import Batch, tensors_in
 from automl.data.pixels import ImageTransform
 from automl.export.pretrained import write_files
-from automl.export.usage import Usage
 from automl.runs.work_results import Scores
-from automl.task.objective import Classification
+from automl.task.classification import Classification
+from automl.task.usage import Usage
 
 JOB = {"budget": {"flops": 0.8}, "progress": False}
 

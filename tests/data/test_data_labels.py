@@ -220,7 +220,7 @@ def test_folders_of_numbers_are_quantities_for_one_output(tmp_path):
     write(tmp_path, {n: str(n) for n in (9, 18, 40)})
     model = nn.Sequential(Shade(1).mix, nn.AdaptiveAvgPool2d(1), nn.Flatten())
     task = gather_inputs(model, str(tmp_path), {}, ()).load()
-    assert task.objective.metric == "mse"
+    assert task.objective.metric.name == "mse"
     torch.testing.assert_close(model(task.example.inputs)[:, 0], task.example.target)
 
 

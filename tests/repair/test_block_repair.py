@@ -22,7 +22,8 @@ from automl.repair import least_squares, sequential
 from automl.repair.candidate import Candidate
 from automl.repair.sequential import THOROUGH, SequentialRepair
 from automl.repair.targets import target_rows
-from automl.task.objective import Classification, Regression
+from automl.task.classification import Classification
+from automl.task.regression import Regression
 from automl.zoo.resnet import demo
 
 

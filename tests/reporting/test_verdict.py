@@ -13,9 +13,10 @@ from automl.reporting.verdict import (
     warnings_of,
 )
 from automl.runs.result import ExportedFile, Latency
+from automl.task.embeddings import Embeddings
+from automl.task.restoration import Psnr
 
-NEIGHBOURS = changed(ACCURACY, name="neighbours kept")
-PSNR = changed(PERPLEXITY, name="psnr", higher_is_better=True)
+NEIGHBOURS, PSNR = Embeddings.metric, Psnr.metric
 
 
 def result_of(metric, before, after, margin=None, **changes):
@@ -96,8 +97,9 @@ def test_noisy_timings_are_named_once_even_if_the_run_stored_the_warning():
 
 
 def test_terms_are_explained_down_to_plain_words():
-    assert list(terms_in("Two finalists; see model.pt2 and policy.json.")) == [
+    assert list(terms_in("Two finalists; see model.pt2 and policy.json.", PSNR)) == [
         "finalist",
         "policy",
         "slot",
     ]
+    assert terms_in("Its psnr falls.", PSNR) == {"psnr": PSNR.meaning}

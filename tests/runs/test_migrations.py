@@ -4,9 +4,11 @@ import pytest
 
 from automl.config.reading import dump_job, job_from_mapping, read_job
 from automl.errors import InputError
-from automl.runs.migrations import FORMAT, forget_old_work
+from automl.runs.migrations import FORMAT, forget_old_work, upgraded_metric
+from automl.runs.result import MetricInfo
 from automl.runs.state import Identity
 from automl.runs.storage.store import Journal, MemoryStore
+from automl.task.registry import TASKS
 
 FIRST_RUN = Path(__file__).parents[1] / "release" / "format1" / "finished" / "mix"
 LEAST = {"model": {"source": "zoo:demo"}, "data": {"source": "lines.txt"}}
@@ -80,3 +82,9 @@ def test_a_job_without_a_format_is_todays():
 def test_a_mistake_in_an_old_job_is_reported_under_its_key():
     with pytest.raises(InputError, match=r"search\.random"):
         job_of(format=1, search={"agent": "random", "random": 3, "ddpg": {"noise": 0.3}})
+
+
+@pytest.mark.parametrize("name", ["top1", "agreement", "psnr", "neighbours kept", "perplexity"])
+def test_a_score_that_was_stored_by_its_name_is_judged_as_todays(name):
+    [metric] = (each for task in TASKS for each in task.scores if each.name == name)
+    assert MetricInfo(**upgraded_metric(metric.brief())) == metric

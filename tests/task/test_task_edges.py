@@ -21,6 +21,7 @@ from automl.export.registry import format_named, write_formats
 from automl.models.loading import with_weights
 from automl.runs.storage.store import MemoryStore
 from automl.task.choosing import choose_objective
+from automl.task.kind import Trial
 from automl.training.batches import Shard, local_feed, read_shard
 from automl.training.recipe import Recipe, Teacher
 from automl.workers.evaluator import Evaluator, _outputs
@@ -47,10 +48,12 @@ def write_folders(root, suffix="png"):
 
 
 def score(outputs, batch, name="auto"):
-    objective = choose_objective(outputs, batch, TaskSettings(score=name), {})
+    objective = choose_objective(
+        Trial(torch.nn.Identity(), outputs, batch, TaskSettings(score=name)), {}
+    )
     metric = objective.new_metric()
     metric.add(outputs, batch.target, len(batch))
-    return objective.metric, metric.result()
+    return objective.metric.name, metric.result()
 
 
 @pytest.mark.parametrize("command", ["search", "apply", "train"])

@@ -11,6 +11,7 @@ from automl.config.task import TaskSettings
 from automl.config.training import FinetuneSettings
 from automl.data.batch import Batch
 from automl.task.choosing import choose_objective
+from automl.task.kind import Trial
 from automl.task.outputs import has_nan
 from automl.training.batches import DistillationBatches
 from automl.training.recipe import Recipe
@@ -30,7 +31,7 @@ def text(classes, padded=True):
 
 def objective_of(outputs, batch, score="auto", **code):
     settings = TaskSettings(**{"score": score} | dict.fromkeys(code, IN_MEMORY))
-    return choose_objective(outputs, batch, settings, code)
+    return choose_objective(Trial(torch.nn.Identity(), outputs, batch, settings), code)
 
 
 def exact_kl(mine, theirs, temperature=1.0):

@@ -13,7 +13,7 @@ from automl.config.training import FinetuneSettings
 from automl.data.batch import Batch
 from automl.models.edits import Merge, apply_edit
 from automl.searching.progress import ProgressTracker
-from automl.task.objective import Classification
+from automl.task.classification import Classification
 from automl.training.batches import DistillationBatches
 from automl.training.recipe import Recipe
 from automl.training.recovery import hidden_loss, last_block, may_lose_tokens

@@ -12,7 +12,7 @@ from automl.config.execution import WorkerSettings
 from automl.errors import InputError
 from automl.models.huggingface import load_pretrained, make_compressible
 from automl.models.placing import allow_gradients_in_evaluation, moved
-from automl.task.objective import Regression
+from automl.task.regression import Regression
 from automl.task.user_objective import UserObjective
 from automl.training import recipe
 from automl.workers.devices import cuda_arithmetic, gpu_or_cpu
@@ -59,7 +59,7 @@ def test_users_code_gets_float32_from_autocast():
     def loss(outputs, target):
         return nn.BCELoss()(outputs["logits"], target)
 
-    objective = UserObjective(Regression(), "error", False, False, score, loss)
+    objective = UserObjective(Regression(), Regression.metric, score, loss)
     outputs, target = {"logits": torch.full((4,), 0.5, dtype=torch.bfloat16)}, torch.ones(4)
     metric = objective.new_metric()
     metric.add(outputs, target, 4)

@@ -20,7 +20,6 @@ from automl.export.gguf.architecture import Architecture, StoredTensor, require_
 from automl.export.gguf.runner import LlamaRunner
 from automl.export.gguf.vocabulary import vocabulary_of
 from automl.export.pretrained import companion_files, tokenizer_in
-from automl.export.usage import Usage
 from automl.methods.cost import Cost, ModuleRows, Plan
 from automl.methods.gguf.ggml import SMALL_BLOCK, SUPER_BLOCK, gguf_package, llama_library
 from automl.methods.method import EVEN_GRIDS, FEWER_BLOCKS, NARROWER_LAYERS, Slot
@@ -28,6 +27,7 @@ from automl.methods.space import Space
 from automl.models.precision import dtypes_of
 from automl.runs.result import MODEL_FOLDER
 from automl.task.task import Task
+from automl.task.usage import Usage
 
 TYPES_FILE = "tensor-types.txt"
 _SETTINGS_BYTES = 1024

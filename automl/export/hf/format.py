@@ -25,7 +25,6 @@ from automl.export.hf.folder import own_state, pooling_files, save_model
 from automl.export.hf.size import FolderSize
 from automl.export.hf.structure import Structure
 from automl.export.pretrained import companion_files, write_files
-from automl.export.usage import Usage
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import EVEN_GRIDS, FEWER_BLOCKS, NARROWER_LAYERS, ZEROS, Slot
 from automl.methods.space import Space
@@ -35,6 +34,7 @@ from automl.models.pooling import pooled_for_job, pooling_of
 from automl.runs.result import MODEL_FOLDER
 from automl.task.outputs import plain_outputs
 from automl.task.task import Task
+from automl.task.usage import Usage
 
 _GROUP_SIZES = (64, 32, 16)
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"))

@@ -27,8 +27,8 @@ from automl.methods.cost import CostModel
 from automl.models.huggingface import make_compressible
 from automl.repair.candidate import Candidate
 from automl.repair.sequential import THOROUGH, SequentialRepair
-from automl.task.objective import Regression
 from automl.task.outputs import main_output
+from automl.task.regression import Regression
 
 TINY_VIT = {"img_size": 8, "patch_size": 4, "embed_dim": 16, "depth": 1, "num_heads": 4}
 

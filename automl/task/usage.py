@@ -68,6 +68,7 @@ class Usage:
         return f"*[{tensor} for x in inputs]"
 
     def preparation(self) -> str:
+        """The snippet for the general readers' inputs: text, images, or else arrays."""
         if self.text is not None:
             return self._text(self.text)
         if self._is_image():
