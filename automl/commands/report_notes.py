@@ -1,22 +1,23 @@
-"""The warnings and notes of a run's report."""
+"""The warnings and notes of a report that need more than the result: the run, model and data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from automl.commands.model_notes import model_notes
-from automl.commands.run_warnings import run_warnings
-from automl.commands.search_notes import search_notes
+from torch import nn
+
 from automl.data.loading import Data
 from automl.export.pt2 import Pt2
 from automl.export.registry import formats_named
 from automl.methods.auto import describe_picks
-from automl.reporting.headline import fastest_rows
+from automl.methods.quantisation.weight_method import listed
+from automl.methods.space import Space
+from automl.models.constants import constants_of
+from automl.models.folding import folded_weights
+from automl.reporting.notes import odd_width_notes, search_notes
 from automl.reporting.verdict import (
-    CLEARLY_FASTER,
     counts_over_budget,
     excess_drop,
     is_no_faster,
-    is_noisy,
 )
 from automl.runs.model_card import WEIGHTS_FILE
 from automl.runs.result import RunResult
@@ -25,12 +26,18 @@ from automl.searching.finalists import Finalist
 from automl.units import with_unit
 from automl.workers.finetune import Finetune
 
+_CLEAR_CHANGE = 0.05
+"""Of a score that is no share, relative to its size."""
+_LEAST_CLEAR_SHARE = 0.02
+_ONLY_REPAIRED = "Nothing was fine-tuned: the model was only repaired, which uses no labels."
+_NO_FASTER = "The model is not faster than the original here."
+
 
 def warnings_about(result: RunResult, context: RunContext, winner: Finalist) -> Iterator[str]:
     if _wants_speed(result):
         yield from _no_speed_up(result, context)
     elif result.goal and "latency" in result.budget and result.latency and is_no_faster(result):
-        yield "The model is not faster than the original here. Allow more loss, or keep that."
+        yield f"{_NO_FASTER} Allow more loss, or keep that."
     yield from counts_over_budget(result)
     predicted, limit = result.best.latency or 0, result.budget.get("latency", math.inf)
     if result.best.timing is None and predicted > limit:
@@ -50,7 +57,7 @@ def warnings_about(result: RunResult, context: RunContext, winner: Finalist) -> 
         )
     elif result.best.bytes > result.original.bytes:
         yield "The model is larger than the original: its ranges cost more than its weights save."
-    yield from run_warnings(result, context, winner)
+    yield from _run_warnings(result, context, winner)
 
 
 def notes_about(
@@ -77,7 +84,7 @@ def notes_about(
         yield from odd_width_notes(result)
     yield from winner.notes
     yield from describe_picks(context.space.picks)
-    yield from model_notes(context.workload.model, context.space, winner.values)
+    yield from _model_notes(context.workload.model, context.space, winner.values)
     for method, choices in context.space.by_method(winner.policy):
         yield from method.report_notes(choices)
     if context.workload.recipe.recovers and winner.steps:
@@ -85,9 +92,9 @@ def notes_about(
     elif context.workload.recipe.recovers:
         tried = " Recovery did not improve on that." * _had_time_to_train(context)
         tried = " Recovery failed." if Finetune.kind in context.worker_log.given_up else tried
-        yield f"Nothing was fine-tuned: the model was only repaired, which uses no labels.{tried}"
+        yield _ONLY_REPAIRED + tried
     elif context.job.delivery_steps == 0:
-        yield "Nothing was fine-tuned: the model was only repaired, which uses no labels."
+        yield _ONLY_REPAIRED
     elif winner.steps == 0 and not winner.diverged and _had_time_to_train(context):
         yield (
             "Fine-tuning made the model worse on the reward samples, so it is delivered without. "
@@ -103,7 +110,7 @@ def _wants_speed(result: RunResult) -> bool:
 def _no_speed_up(result: RunResult, context: RunContext) -> Iterator[str]:
     if is_no_faster(result) and result.latency_basis is None:
         advice = " ".join(dict.fromkeys(method.speed_advice for method in context.space.methods))
-        yield f"The model is not faster than the original here. {advice}"
+        yield f"{_NO_FASTER} {advice}"
 
 
 def _data_notes(result: RunResult, context: RunContext, data: Data) -> Iterator[str]:
@@ -122,19 +129,58 @@ def _data_notes(result: RunResult, context: RunContext, data: Data) -> Iterator[
         )
 
 
-def odd_width_notes(result: RunResult) -> Iterator[str]:
-    """A note for a model that is faster, but saves under half as much time as FLOPs."""
-    if not result.latency or result.latency_basis is not None or not result.original.flops:
-        return
-    slowest = max(fastest_rows(result), key=lambda row: row.best_ms / row.original_ms)
-    time, flops = slowest.best_ms / slowest.original_ms, result.best.flops / result.original.flops
-    if (1 + flops) / 2 < time <= 1 / CLEARLY_FASTER and not is_noisy(slowest):
-        yield (
-            f"With {flops:.0%} of the FLOPs, the {slowest.format} file still takes {time:.0%} of "
-            "the time. Runtimes favour round widths: for speed, search with budget.latency, or "
-            "set channels.multiple=8."
-        )
-
-
 def _had_time_to_train(context: RunContext) -> bool:
     return context.deadline is None or not context.deadline.cuts
+
+
+def _model_notes(model: nn.Module, space: Space, values: Sequence[int]) -> Iterator[str]:
+    if constants := constants_of(model):
+        names = dict.fromkeys(
+            name.removesuffix(".weight").removesuffix(".bias") for name in constants
+        )
+        yield (
+            f"Left exactly as they are, as constants: {listed(list(names))}. "
+            "model.keep=[] lets them be compressed and trained too."
+        )
+    others = [name for name in space.other_weights if name not in constants]
+    if others and any(method.measure in ("bytes", "nonzeros") for method in space.methods):
+        yield f"Neither quantised nor masked, and counted as they are stored: {listed(others)}."
+    if folded := folded_weights(model):
+        yield (
+            "Weight norm, spectral norm, pruning hooks or parametrisations were folded into plain "
+            f"weights: {listed(folded)}. The model no longer has them."
+        )
+    if values:
+        yield from space.inherited.report_notes(space.plan(values))
+
+
+def _run_warnings(result: RunResult, context: RunContext, winner: Finalist) -> Iterator[str]:
+    log = context.worker_log
+    yield from log.warnings
+    yield from (text + log.pointer for text in log.failures())
+    if winner.diverged and Finetune.kind in log.given_up:
+        yield "Fine-tuning did not finish; the last good model was kept."
+    elif winner.diverged:
+        yield "Fine-tuning diverged or failed; the last good model was kept. Lower finetune.lr."
+    if winner.steps:
+        yield from _harm_of_training(result, context, winner)
+
+
+def _harm_of_training(result: RunResult, context: RunContext, winner: Finalist) -> Iterator[str]:
+    """Weights are delivered whatever they score under `keep: last`, and by luck under `best`."""
+    before, after = result.best.score_before_finetuning, result.best.score
+    if before is None:
+        return
+    gain = -math.inf if after is None else -result.metric.drop(before, after)
+    clear = _CLEAR_CHANGE * abs(before)
+    if result.metric.is_share:
+        luck = 2 * math.sqrt(max(before * (1 - before), 0) / max(result.samples["test"], 1))
+        clear = max(luck, _LEAST_CLEAR_SHARE)
+    if gain < (clear if winner.exploded else -clear):
+        what = "The loss exploded in fine-tuning" if winner.exploded else "Fine-tuning did harm"
+        now = "NaN" if after is None else f"{after:.4g}"
+        keep = ", or set finetune.keep=best" if context.job.finetune.keep == "last" else ""
+        yield (
+            f"{what}: {result.metric.name} went from {before:.4g} to {now} on the test split, and "
+            f"those weights are the ones delivered. Lower finetune.lr{keep}."
+        )

@@ -11,6 +11,8 @@ from automl.reporting.verdict import (
     loss_amount,
     loss_of,
     ruin_of,
+    score_goes,
+    speedup_in_onnx,
     unseen_loss,
 )
 from automl.runs.result import Goal, RunResult
@@ -112,8 +114,7 @@ def _speedup(result: RunResult, wanted: float) -> Finding:
 
 
 def _harm(result: RunResult, goal: Goal) -> Iterator[Finding]:
-    before, after = (fmt.score(result.metric, m.score) for m in (result.original, result.best))
-    change = f"{result.metric.name} goes from {before} to {after}"
+    change = score_goes(result)
     if ruin_of(result):
         nearest = [f"--speedup {goal.nearest['speedup']:g}"] if "speedup" in goal.nearest else []
         nearest += [f"--size {int(goal.nearest['size'])}"] if "size" in goal.nearest else []
@@ -126,12 +127,6 @@ def _harm(result: RunResult, goal: Goal) -> Iterator[Finding]:
         yield Finding("not proven", f"The test samples are too few to rule out ruin: {change}.")
     elif estimate := loss_against_goal(result):
         yield Finding("met", f"It loses about {loss_amount(result, max(estimate[0], 0))}.")
-
-
-def speedup_in_onnx(result: RunResult) -> float | None:
-    """The delivered file's, at the batch size that the baseline is timed at."""
-    rows = (row for row in result.latency if row.format == "onnx")
-    return next((row.original_ms / row.best_ms for row in rows), None)
 
 
 def baseline_table(result: RunResult) -> Table | None:

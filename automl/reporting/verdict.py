@@ -202,9 +202,7 @@ def _remedy(result: RunResult) -> str:
         return f"Do not deploy this as it is. Ask for less{more}."
     if result.failures:
         return "This is not what the job asked for; the first warning says why."
-    if result.command == "train":
-        return ""
-    if result.goal:  # Its verdict has said what is missing.
+    if result.command == "train" or result.goal:  # A goal's verdict has said what is missing.
         return ""
     if (loss := loss_of(result)) == "large":
         ways = ["loosen the budget", "raise finetune.steps"]
@@ -227,13 +225,14 @@ def warnings_of(result: RunResult) -> list[str]:
     return list(dict.fromkeys([*failures, *figures, *result.warnings]))
 
 
+def score_goes(result: RunResult) -> str:
+    before, after = (fmt.score(result.metric, m.score) for m in (result.original, result.best))
+    return f"{result.metric.name} goes from {before} to {after}"
+
+
 def _large_loss(result: RunResult) -> Iterator[str]:
     if verb := {"large": "is", "possibly-large": "may be"}.get(loss_of(result)):
-        before, after = (fmt.score(result.metric, m.score) for m in (result.original, result.best))
-        yield (
-            f"The model {verb} much worse than the original: {result.metric.name} goes from "
-            f"{before} to {after}."
-        )
+        yield f"The model {verb} much worse than the original: {score_goes(result)}."
 
 
 def _disagreements(result: RunResult) -> Iterator[str]:
@@ -250,15 +249,21 @@ def _disagreements(result: RunResult) -> Iterator[str]:
             )
 
 
+def speedup_in_onnx(result: RunResult) -> float | None:
+    """The delivered file's, at the batch size that the baseline is timed at."""
+    rows = (row for row in result.latency if row.format == "onnx")
+    return next((row.original_ms / row.best_ms for row in rows), None)
+
+
 def _beaten(result: RunResult) -> Iterator[str]:
     """Where the five lines would have served the goal better."""
     theirs, goal, best = result.baseline, result.goal, result.best
-    row = next((each for each in result.latency if each.format == "onnx"), None)
-    if not (theirs and theirs.speedup and goal and row) or theirs.expected_loss is None:
+    ours = speedup_in_onnx(result)
+    if not (theirs and theirs.speedup and goal and ours) or theirs.expected_loss is None:
         return
     at_most = theirs.expected_loss + (theirs.expected_loss_margin or 0.0)
     holds = at_most <= (goal.within or best.expected_loss or 0.0)
-    is_faster = theirs.speedup > _NOISY_SPREAD * row.original_ms / row.best_ms
+    is_faster = theirs.speedup > _NOISY_SPREAD * ours
     if holds and is_faster and theirs.bytes <= (goal.size or math.inf):
         yield (
             f"ONNX Runtime's own {theirs.quantiser} does better here: it is "

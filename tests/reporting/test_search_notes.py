@@ -3,7 +3,7 @@
 import pytest
 from report_samples import changed, search_result
 
-from automl.commands.search_notes import search_notes
+from automl.reporting.notes import search_notes
 from automl.runs.result import Gain
 
 

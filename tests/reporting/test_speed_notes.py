@@ -1,7 +1,7 @@
 import pytest
 from report_samples import search_result
 
-from automl.commands.report_notes import odd_width_notes
+from automl.reporting.notes import odd_width_notes
 from automl.runs.result import Latency
 
 

@@ -1,8 +1,10 @@
-"""What a report says of the search itself: what it gained, and how it ended."""
+"""The notes that follow from a result alone: what the search gained, and why it is not faster."""
 
 from collections.abc import Iterator
 
 from automl.envs.rewards import needs_budget
+from automl.reporting.headline import fastest_rows
+from automl.reporting.verdict import CLEARLY_FASTER, is_noisy
 from automl.runs.result import CLEAR_ERRORS, Gain, RunResult
 
 
@@ -36,3 +38,17 @@ def _gain_note(gain: Gain, *, by_divergence: bool) -> str:
     note += "not used." if gain.unused else "used, as there are too few to keep any back."
     is_clear = abs(gain.share) >= CLEAR_ERRORS * gain.error
     return note if is_clear else f"{note} That may be chance."
+
+
+def odd_width_notes(result: RunResult) -> Iterator[str]:
+    """A note for a model that is faster, but saves under half as much time as FLOPs."""
+    if not result.latency or result.latency_basis is not None or not result.original.flops:
+        return
+    slowest = max(fastest_rows(result), key=lambda row: row.best_ms / row.original_ms)
+    time, flops = slowest.best_ms / slowest.original_ms, result.best.flops / result.original.flops
+    if (1 + flops) / 2 < time <= 1 / CLEARLY_FASTER and not is_noisy(slowest):
+        yield (
+            f"With {flops:.0%} of the FLOPs, the {slowest.format} file still takes {time:.0%} of "
+            "the time. Runtimes favour round widths: for speed, search with budget.latency, or "
+            "set channels.multiple=8."
+        )
