@@ -1,6 +1,7 @@
 """Formatting counts, times and shares for messages and reports."""
 
 import re
+from collections.abc import Sequence
 
 _MEASURE_NAMES = {
     "flops": "FLOPs",
@@ -39,6 +40,13 @@ def share_text(part: int, whole: int) -> str:
 def minutes_and_seconds(seconds: float) -> str:
     """A duration, such as 3:05."""
     return "{}:{:02d}".format(*divmod(round(seconds), 60))
+
+
+def listed(names: Sequence[str], shown: int = 6) -> str:
+    """The names for a sentence, with a long list cut short."""
+    if len(names) <= shown + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:shown])} and {len(names) - shown} more"
 
 
 def without_numbers(name: str) -> str:

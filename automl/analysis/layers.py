@@ -177,6 +177,12 @@ def require_few_layers(model: nn.Module) -> None:
     require_few(count, "convolutions and linear layers")
 
 
+def predicts_tokens(model: nn.Module, layers: Sequence[Layer]) -> bool:
+    """Whether the last layer has an output for each entry of an embedding."""
+    vocabularies = {len(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
+    return any(e.kind == "linear" and e.weight_shape[0] in vocabularies for e in layers[-1:])
+
+
 def find_layers(model: nn.Module, example: Batch) -> list[Layer]:
     """The layers that run on the example. Those of a task's own model are in its `Survey`."""
     require_few_layers(model)

@@ -1,10 +1,10 @@
 """What a job's goals mean for its model: the formats, and the limits that the search works with."""
 
+from automl.analysis.layers import predicts_tokens
 from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.config.section import with_settings
-from automl.methods.quantisation.weight_method import is_language_model
-from automl.models.huggingface import is_language_model as continues_texts
+from automl.models.huggingface import is_language_model
 from automl.task.task import Task
 
 
@@ -15,7 +15,7 @@ def with_limits(job: Job, task: Task) -> Job:
     """
     budget, formats = job.budget, job.export.formats
     if formats == ["auto"]:
-        formats = ["hf" if continues_texts(task.model) else "onnx"]
+        formats = ["hf" if is_language_model(task.model) else "onnx"]
     settings: dict[str, object] = {"export.formats": formats}
     if budget.speedup is not None:
         settings["budget.latency"] = 1 / budget.speedup
@@ -26,7 +26,7 @@ def with_limits(job: Job, task: Task) -> Job:
     job = with_settings(job, settings)
     if budget.within is None:
         return job
-    is_timed = job.latency.format in formats and not is_language_model(
+    is_timed = job.latency.format in formats and not predicts_tokens(
         task.model, survey_of(task).layers
     )
     measure = "latency" if is_timed else "bytes"

@@ -79,9 +79,7 @@ def inspect_job(inputs: Inputs) -> dict[str, Any]:
 
 
 def _describe(space: Space, index: int, slot: Slot) -> dict[str, Any]:
-    values = space.full_values
-    values[index] = int(slot.values[0])
-    alone = space.cost(values)
+    alone = space.cost(space.alone(index, slot.values[0]))
     return {
         "method": slot.method,
         "name": slot.name,

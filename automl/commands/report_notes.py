@@ -9,7 +9,6 @@ from automl.data.loading import Data
 from automl.export.pt2 import Pt2
 from automl.export.registry import formats_named
 from automl.methods.auto import describe_picks
-from automl.methods.quantisation.weight_method import listed
 from automl.methods.space import Space
 from automl.models.constants import constants_of
 from automl.models.folding import folded_weights
@@ -23,7 +22,7 @@ from automl.runs.model_card import WEIGHTS_FILE
 from automl.runs.result import RunResult
 from automl.searching.context import RunContext
 from automl.searching.finalists import Finalist
-from automl.units import with_unit
+from automl.units import listed, with_unit
 from automl.workers.finetune import Finetune
 
 _CLEAR_CHANGE = 0.05
@@ -80,7 +79,7 @@ def notes_about(
         )
     if not _wants_speed(result):
         yield from _no_speed_up(result, context)
-    if "channels" in context.job.compress and context.job.channels.multiple == 1:
+    if context.job.cut_multiple == 1:
         yield from odd_width_notes(result)
     yield from winner.notes
     yield from describe_picks(context.space.picks)

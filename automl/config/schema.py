@@ -194,6 +194,20 @@ class Job(Section):
     def trains_from_scratch(self) -> bool:
         return "sparsity" in self.compress and self.sparsity.training == "scratch"
 
+    @property
+    def learns_masks(self) -> bool:
+        return "sparsity" in self.compress and self.sparsity.training != "fixed"
+
+    @property
+    def cut_multiple(self) -> int:
+        """What widths are cut to multiples of. With no cuts it is 0, which any number divides."""
+        return self.channels.multiple if "channels" in self.compress else 0
+
+    @property
+    def quantiser(self) -> str | None:
+        """The method that sets the weights' levels."""
+        return min({"bits", "codebook"} & set(self.compress), default=None)
+
     @model_validator(mode="after")
     def _trains_on_the_device(self) -> Self:
         if self.workers.offload is True and self.training_steps:

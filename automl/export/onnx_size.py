@@ -12,6 +12,7 @@ from automl.config.methods import FLOAT_BITS, MAX_BITS, BitsSettings
 from automl.config.schema import Job
 from automl.export.onnx_kernels import ROW_BLOCK, SMALLEST_BLOCK, block_size, uses_n_bit
 from automl.methods.cost import Amounts, Cost, Plan
+from automl.methods.method import EVEN_GRIDS
 from automl.methods.quantisation.onnx_ops import PACKED_WIDTHS
 from automl.methods.space import Space
 
@@ -28,22 +29,17 @@ class OnnxSize:
     """Prices plans. Weights are counted as the file stores them, and the graph generously."""
 
     def __init__(self, job: Job, model: nn.Module, graph: Graph, space: Space) -> None:
+        grids = next((each for each in space.methods if each.makes == EVEN_GRIDS), None)
         tables = sum(isinstance(each, nn.Embedding) for each in model.modules())
         self._graph = _FILE_BYTES + _STEP_BYTES * graph.steps + graph.constant_bytes
-        self._graph += _TABLE_BYTES * tables * ("bits" in job.compress)
+        self._graph += _TABLE_BYTES * tables * bool(grids)
         self._matrices, n_bit = space.matrices, uses_n_bit(model, job.export)
         # Levels that the model came with may have any range.
-        self._range: int | str = SMALLEST_BLOCK
-        if "bits" in job.compress:
-            self._range = space.method("bits").recorded_settings["range"]
+        self._range: int | str = grids.recorded_settings["range"] if grids else SMALLEST_BLOCK
         kinds = ("linear", "embedding") if n_bit else ("embedding",)
-        self._is_n_bit = np.array(
-            [w.kind in kinds and "codebook" not in job.compress for w in space.weights]
-        )
-        self._is_static = "bits" in job.compress and job.bits.activations not in (
-            FLOAT_BITS,
-            "dynamic",
-        )
+        has_tables = any(slot.rounds and not slot.on_grid for slot in space.slots)
+        self._is_n_bit = np.array([w.kind in kinds and not has_tables for w in space.weights])
+        self._is_static = bool(grids) and job.bits.activations not in (FLOAT_BITS, "dynamic")
         self._meet_integers = {
             slot.name.removesuffix(":input") for slot in space.slots if slot.name.endswith(":input")
         }

@@ -32,7 +32,6 @@ from automl.latency.probes import (
 )
 from automl.latency.runtimes import open_probe, require_device, target_of
 from automl.latency.sketch import PRODUCTS, Node, sketch_of, without_folded_norms
-from automl.latency.widths import alone
 from automl.methods.cost import Plan
 from automl.methods.space import Space
 from automl.models.tensors import architecture_fingerprint
@@ -198,7 +197,7 @@ class Planner:
         space, may_merge = self._space, self._whole.merges.copy()
         for index, slot in enumerate(space.slots):
             if slot.chain:
-                may_merge |= space.plan(alone(space, index, slot.values[0])).merges
+                may_merge |= space.plan(space.alone(index, slot.values[0])).merges
         for node in self._nodes:
             if node.kind == "layer" and may_merge[node.row]:
                 probes = merge_probes(node.shape, self._batch_size, is_padded=self._is_padded)
@@ -264,9 +263,9 @@ def _rank_ranges(space: Space) -> dict[int, tuple[int, int]]:
     """By row, the lowest and the highest rank of each layer that may be factorised."""
     ranges = {}
     for index, slot in enumerate(space.slots):
-        lowest = space.plan(alone(space, index, slot.values[0])).ranks
+        lowest = space.plan(space.alone(index, slot.values[0])).ranks
         if lowest.any():
-            plans = (space.plan(alone(space, index, value)).ranks for value in slot.values[::-1])
+            plans = (space.plan(space.alone(index, value)).ranks for value in slot.values[::-1])
             highest = next(ranks for ranks in plans if ranks.any())
             for row in np.flatnonzero(lowest).tolist():
                 ranges[row] = int(lowest[row]), int(max(highest[row], lowest[row]))

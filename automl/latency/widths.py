@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from automl.config.methods import FLOAT_BITS, MAX_BITS
+from automl.envs.budget import with_level
 from automl.methods.method import Slot, leaders_of
 from automl.methods.space import Space
 
@@ -25,10 +26,10 @@ def with_round_widths(space: Space, multiple: int) -> Space:
     full = _widths(space, space.full_values)
     slots = []
     for index, slot in enumerate(space.slots):
-        changed = _widths(space, alone(space, index, slot.values[0])) != full
+        changed = _widths(space, space.alone(index, slot.values[0])) != full
         if changed.any():
             step = step_for(int(full[changed].min()), multiple)
-            sizes = np.array([_widths(space, alone(space, index, v))[changed] for v in slot.values])
+            sizes = np.array([_widths(space, space.alone(index, v))[changed] for v in slot.values])
             is_round = (sizes % step == 0).all(1)
             if not is_round[:-1].any():  # A narrow layer, or one joined to others of odd widths.
                 is_round = ((full[changed] - sizes) % step == 0).all(1)
@@ -43,7 +44,7 @@ def with_fast_widths(space: Space) -> Space:
     slots, start = [], _in_integers(space)
     for index, slot in enumerate(space.slots):
         if space.method(slot.method).measure == "flops":
-            policies = ([*start[:index], value, *start[index + 1 :]] for value in slot.values)
+            policies = (with_level(start, index, value) for value in slot.values)
             times = np.array([space.cost(values)["latency"] for values in policies])
             fastest_wider = np.append(np.minimum.accumulate(times[::-1])[::-1][1:], np.inf)
             slot = _only(slot, times < fastest_wider)
@@ -88,7 +89,7 @@ def only_integers(space: Space) -> Space:
 
 
 def _is_int8_or_float(slot: Slot) -> bool:
-    return slot.method == "bits" and slot.values.tolist() == [MAX_BITS, FLOAT_BITS]
+    return slot.on_grid and slot.values.tolist() == [MAX_BITS, FLOAT_BITS]
 
 
 def _in_integers(space: Space) -> list[int]:
@@ -100,13 +101,6 @@ def _widths(space: Space, values: list[int]) -> NDArray[np.float64]:
     """Each layer's outputs, inputs and rank."""
     plan = space.plan(values)
     return np.column_stack([plan.sizes, plan.ranks])
-
-
-def alone(space: Space, index: int, value: int) -> list[int]:
-    """The values that change only one slot."""
-    values = space.full_values
-    values[index] = int(value)
-    return values
 
 
 def _only(slot: Slot, stays: NDArray[np.bool_]) -> Slot:

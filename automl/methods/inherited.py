@@ -72,11 +72,11 @@ class Inherited:
 def _why_dropped(job: Job, attachments: Sequence[Attachment]) -> str | None:
     if not any(each.weight_bits for each in attachments):
         return None
-    if quantisers := {"bits", "codebook"} & set(job.compress):
-        return f"levels are replaced by those of {min(quantisers)}"
+    if job.quantiser:
+        return f"levels are replaced by those of {job.quantiser}"
     if any(isinstance(each, GgufWeights) for each in attachments):
         return "GGUF types are not kept unless `compress` has bits"
-    if "sparsity" in job.compress and job.sparsity.training != "fixed":
+    if job.learns_masks:
         return (
             f"levels are not kept, as sparsity.training={job.sparsity.training} needs free weights"
         )

@@ -55,6 +55,8 @@ class Slot:
     """Whether its value is the width of its layers' outputs."""
     rounds: bool = False
     """Whether its value is the precision of a tensor."""
+    on_grid: bool = False
+    """Whether it rounds to integers, which a runtime may have kernels for."""
     factorises: bool = False
     """Whether its value is a rank, of which a layer that lost channels needs less."""
     is_repaired: bool = True

@@ -46,7 +46,7 @@ METHODS: tuple[type[Method], ...] = (
 def require_sensible_mix(job: Job) -> None:
     """Raises InputError for methods and settings that cannot work together."""
     methods, sparsity = set(job.compress), job.sparsity
-    quantises = bool(methods & {"bits", "codebook"})
+    quantises = job.quantiser is not None
     sides = [side for block in (sparsity.block, *sparsity.blocks.values()) for side in block]
     tile = math.lcm(sparsity.run or 1, *(side for side in sides if side != WHOLE_DIMENSION))
     refusals = (
@@ -65,7 +65,7 @@ def require_sensible_mix(job: Job) -> None:
             f"Set channels.multiple={tile}.",
         ),
         (
-            "sparsity" in methods and quantises and sparsity.training not in ("fixed", "scratch"),
+            quantises and job.learns_masks and not job.trains_from_scratch,
             f"sparsity.training={sparsity.training} changes which weights stay, and their levels "
             "are fitted before training. Use `fixed`, or " + _IN_TWO_JOBS,
         ),
@@ -123,6 +123,11 @@ def _methods_of(job: Job) -> list[Any]:
     """For a GGUF file, `bits` chooses among that format's own types."""
     is_gguf = "gguf" in job.export.formats
     return [TensorTypes if is_gguf and each is Bits else each for each in METHODS]
+
+
+def makes(job: Job, what: str) -> bool:
+    """Whether one of the job's methods leaves this in a model, as `Method.makes` says."""
+    return any(each.makes == what and each.name in job.compress for each in METHODS)
 
 
 def method_named(name: str) -> type[Method]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from automl.analysis.layers import Layer
 from automl.config.budget import Budget
+from automl.envs.budget import with_level
 from automl.methods.cost import Cost, CostModel, Plan
 from automl.methods.inherited import Inherited
 from automl.methods.method import Method, Pick, Slot
@@ -88,6 +89,10 @@ class Space:
 
     def method(self, name: str) -> Method:
         return next(method for method in self.methods if method.name == name)
+
+    def alone(self, index: int, value: int) -> list[int]:
+        """The values that change only one slot."""
+        return list(with_level(self.full_values, index, int(value)))
 
     def only(self, names: Collection[str], picks: Sequence[Pick] = ()) -> Self:
         """The same space, with only some of its methods."""

@@ -26,7 +26,6 @@ from automl.policies.reading import GivenPolicy
 from automl.runs.policy import Choice, Policy, PolicyFile
 
 _NO_MATRICES = {"matrices": False}
-_WITH_MATRICES = ("bits", "codebook", "sparsity")
 
 
 def job_for_policy(job: Job, given: GivenPolicy) -> Job:
@@ -52,7 +51,7 @@ def job_for_policy(job: Job, given: GivenPolicy) -> Job:
     elif not isinstance(given, str):
         methods = [given.method]
         # Other tools list only convolutions and linear layers.
-        plain = _NO_MATRICES if given.method in _WITH_MATRICES else {}
+        plain = _NO_MATRICES if given.method in _with_matrices(job) else {}
         sections = {given.method: {**own.get(given.method, {}), **plain, **given.settings(job)}}
     if unknown := {*methods, *sections} - set(get_args(MethodName)):
         raise InputError(
@@ -101,8 +100,12 @@ def without_constants(given: RatioList, space: Space, unprotected: Space) -> Rat
 
 def without_matrices(job: Job) -> Job:
     """The job with no slots for embeddings, recurrent weights or attention's projections."""
-    sections = {n: getattr(job, n).model_copy(update=_NO_MATRICES) for n in _WITH_MATRICES}
+    sections = {n: getattr(job, n).model_copy(update=_NO_MATRICES) for n in _with_matrices(job)}
     return job.model_copy(update=sections)
+
+
+def _with_matrices(job: Job) -> list[str]:
+    return [name for name in get_args(MethodName) if hasattr(getattr(job, name), "matrices")]
 
 
 def is_for_unfolded(given: GivenPolicy, model: nn.Module) -> bool:

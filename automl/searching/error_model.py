@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from automl.envs.budget import with_level
 from automl.methods.budgeted import BudgetedSpace
 from automl.methods.cost import Amounts, Plan
 from automl.searching.chains import chains_of, stretches
@@ -90,7 +91,7 @@ class ErrorModel:
         if is_simple and not self._space.slots[slot].factorises:
             tried = tried[:1]
         tried += [len(curve) - 1] * (not is_simple)
-        parts = np.array([self.parts((*levels[:slot], n, *levels[slot + 1 :])) for n in tried])
+        parts = np.array([self.parts(with_level(levels, slot, n)) for n in tried])
         shares = parts[:, slot] / np.maximum(curve[tried], _LEAST_ERROR)
         others = parts.sum(1) - parts[:, slot]
         return np.array([np.interp(positions, positions[tried], each) for each in (shares, others)])

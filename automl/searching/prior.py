@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from automl.envs.budget import spend, top_up
+from automl.envs.budget import spend, top_up, with_level
 from automl.envs.protocol import Levels
 from automl.methods.budgeted import BudgetedSpace
 from automl.searching.chains import chains_of, cheapest_levels
@@ -128,7 +128,7 @@ def _costs_around(space: BudgetedSpace, around: Levels) -> list[Curve]:
     for index, positions in enumerate(space.positions):
         tried = spread_levels(len(positions))
         levels = unchained if space.slots[index].chain else around
-        fractions = [fraction((*levels[:index], level, *levels[index + 1 :])) for level in tried]
+        fractions = [fraction(with_level(levels, index, level)) for level in tried]
         costs.append(np.interp(positions, positions[tried], fractions))
     return [each / max(fraction(space.highest), 1e-30) for each in costs]
 
@@ -148,7 +148,7 @@ def _upgraded(
     too_dear = set[int]()
     for _, slot, level in sorted(offers, reverse=True):
         if level > levels[slot] and slot not in too_dear:
-            raised = (*levels[:slot], level, *levels[slot + 1 :])
+            raised = with_level(levels, slot, level)
             if space.budget_fraction(raised) <= 1.0:
                 levels = raised
             else:

@@ -60,7 +60,7 @@ class Calibrate(Work[WorkResult]):
 
 def _measured_matrices(space: Space) -> list[Layer]:
     """A table's statistics only guide the choice of its bits, and its gradients take long."""
-    decided = (each for each in space.slots if each.method != "bits" or len(each.values) > 1)
+    decided = (each for each in space.slots if not each.on_grid or len(each.values) > 1)
     wanted = {name for slot in decided for name in slot.layers}
     return [each for each in space.matrices if each.kind != "embedding" or each.name in wanted]
 

@@ -92,8 +92,7 @@ def planned_search(job: Job, hardware: Hardware, trainable: Trainable | None) ->
 def leaves_training_open(job: Job) -> bool:
     """Whether the job compresses a model and says nothing of how to train it. It then recovers."""
     says = job.finetune.model_dump(exclude_defaults=True).keys() - _NO_PART_OF_A_RECIPE
-    learns_masks = "sparsity" in job.compress and job.sparsity.training != "fixed"
-    has_own = says or number(job.search.candidate_steps) or learns_masks
+    has_own = says or number(job.search.candidate_steps) or job.learns_masks
     return bool(job.compress) and not has_own
 
 

@@ -23,6 +23,7 @@ from automl.export.pretrained import companion_files, tokenizer_in
 from automl.methods.cost import Cost, ModuleRows, Plan
 from automl.methods.gguf.ggml import SMALL_BLOCK, SUPER_BLOCK, gguf_package, llama_library
 from automl.methods.method import EVEN_GRIDS, FEWER_BLOCKS, NARROWER_LAYERS, Slot
+from automl.methods.registry import makes
 from automl.methods.space import Space
 from automl.models.precision import dtypes_of
 from automl.runs.result import MODEL_FOLDER
@@ -48,7 +49,7 @@ class Gguf(Format):
         gguf_package()
         for library in ("ggml-base", "llama"):
             llama_library(library)
-        if "bits" not in job.compress:
+        if not makes(job, EVEN_GRIDS):
             return job
         if others := set(job.export.formats) - {self.name, "pt2"}:
             raise InputError(
@@ -76,7 +77,7 @@ class Gguf(Format):
             )
         self._vocabulary = vocabulary_of(tokenizer, model)
         self._outputs = {layer.name: layer.weight_shape[0] for layer in space.layers}
-        self._multiple = job.channels.multiple if "bits" in job.compress else 1
+        self._multiple = job.channels.multiple if makes(job, EVEN_GRIDS) else 1
         self._blocks = {f"model.layers.{index}" for index in range(len(model.model.layers))}
         modules, dtypes = ModuleRows(model), dtypes_of(model)
         weights = {id(model.get_parameter(layer.weight_name)) for layer in space.layers}

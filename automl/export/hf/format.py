@@ -27,6 +27,7 @@ from automl.export.hf.structure import Structure
 from automl.export.pretrained import companion_files, write_files
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import EVEN_GRIDS, FEWER_BLOCKS, NARROWER_LAYERS, ZEROS, Slot
+from automl.methods.registry import makes
 from automl.methods.space import Space
 from automl.models.hf_config import as_stock, is_stock
 from automl.models.huggingface import is_language_model, quiet_transformers
@@ -56,7 +57,7 @@ class HuggingFace(Format):
                 f"a {type(model).__name__}. Use another of export.formats."
             )
         as_stock(model, own_state(model))
-        if "bits" not in job.compress:
+        if not makes(job, EVEN_GRIDS):
             return job
         import_extra("compressed_tensors", "hf")
         if job.bits.activations != FLOAT_BITS:

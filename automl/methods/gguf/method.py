@@ -58,17 +58,16 @@ class TensorTypes(Method):
         self._tensors, self._feedback = layers, job.bits.feedback
         self._is_matrix = np.array([layer.is_matrix for layer in layers])
         called = [layer for layer in layers if not layer.is_matrix]
-        cut = job.channels.multiple if "channels" in job.compress else 0
         self._types = {
             layer.name: types_for(
-                math.gcd(layer.columns, cut if layer.name.endswith(_CUT_READERS) else 0)
+                math.gcd(layer.columns, job.cut_multiple if layer.name.endswith(_CUT_READERS) else 0)
             )
             for layer in layers
         }
         settings = without_auto(job.bits, job, task.model, called)
         wanted = {layer.name: (layer.name, None) for layer in layers}
         edges = (called[0].name, called[-1].name)
-        self.slots = [self._typed(each) for each in bit_slots(self.name, settings, wanted, edges)]
+        self.slots = [self._typed(each) for each in bit_slots(self, settings, wanted, edges)]
 
     def _typed(self, slot: Slot) -> Slot:
         """The slot with the types whose names have one of its whole numbers of bits."""

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from automl.analysis.layers import Layer
+from automl.analysis.layers import Layer, predicts_tokens
 from automl.analysis.statistics import Statistics
 from automl.config.methods import FLOAT_BITS, MAX_BITS
 from automl.config.schema import Job
@@ -23,18 +23,13 @@ from automl.methods.quantisation.levels import INT8_LIMIT, UNSATURATED_LIMIT
 from automl.methods.quantisation.ranges import Emphasis, measure_ranges, site_emphases
 from automl.methods.quantisation.sites import Outlet, Site, find_sites
 from automl.methods.quantisation.smoothing import SCALES, SCALES_DTYPE, measure_smoothing
-from automl.methods.quantisation.weight_method import (
-    HARM,
-    LANGUAGE_GROUP,
-    WeightMethod,
-    is_language_model,
-    listed,
-)
+from automl.methods.quantisation.weight_method import HARM, LANGUAGE_GROUP, WeightMethod
 from automl.methods.quantisation.weights import GridWeights, GroupWeights
 from automl.models.edits import Factorise
 from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
+from automl.units import listed
 
 _SIZES = ("bytes", "bits", "bitops")
 _ACTIVATION_RANGE_BYTES = 8
@@ -57,7 +52,7 @@ class Bits(WeightMethod):
 
     @classmethod
     def pick(cls, aim: Aim) -> Pick:
-        job, is_language = aim.job, is_language_model(aim.task.model, aim.layers)
+        job, is_language = aim.job, predicts_tokens(aim.task.model, aim.layers)
         is_cpu = (job.latency.runtime, job.latency.device) == ("onnxruntime", "cpu")
         has_kernels = is_cpu and set(job.export.formats) <= {"onnx", "pt2"}
         # Its groups must still divide the rows once channels are cut.

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from automl.analysis.layers import Layer
+from automl.analysis.layers import Layer, predicts_tokens
 from automl.analysis.statistics import LayerStatistics, Statistics
 from automl.config.methods import (
     FLOAT_BITS,
@@ -23,7 +23,7 @@ from automl.config.schema import Job
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.cost import Plan
-from automl.methods.method import HeaderUse, Method, MethodStats, Slot
+from automl.methods.method import EVEN_GRIDS, HeaderUse, Method, MethodStats, Slot
 from automl.methods.patterns import Setting, match_patterns
 from automl.methods.quantisation.gptq import ErrorFeedback
 from automl.methods.quantisation.levels import in_ranges
@@ -32,20 +32,14 @@ from automl.methods.quantisation.weights import CodebookWeights
 from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
+from automl.units import listed
 
-_NAMES_SHOWN = 6
 LANGUAGE_GROUP = 64
 HARM = "{}/harm"
 """Among the method's stats: the factor that makes a slot's errors comparable with the others'."""
 
 _Amounts = NDArray[np.float64]
 _Settings = TypeVar("_Settings", bound=QuantisationSettings)
-
-
-def is_language_model(model: nn.Module, layers: Sequence[Layer]) -> bool:
-    """Whether the last layer has an output for each entry of an embedding."""
-    vocabularies = {len(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
-    return any(e.kind == "linear" and e.weight_shape[0] in vocabularies for e in layers[-1:])
 
 
 def without_auto(
@@ -56,9 +50,9 @@ def without_auto(
     Its rows have outliers, which groups confine, and its head is too large to keep at 8 bits at
     others' expense.
     """
-    is_language = is_language_model(model, layers)
+    is_language = predicts_tokens(model, layers)
     # Integer kernels take no groups.
-    takes_groups = job.bits.activations == FLOAT_BITS and _cuts_keep(LANGUAGE_GROUP, job)
+    takes_groups = job.bits.activations == FLOAT_BITS and job.cut_multiple % LANGUAGE_GROUP == 0
     searches_edges = is_language or settings.max == FLOAT_BITS
     chosen = {
         "range": LANGUAGE_GROUP if is_language and takes_groups else "channel",
@@ -68,13 +62,8 @@ def without_auto(
     return settings.model_copy(update=left)
 
 
-def _cuts_keep(group: int, job: Job) -> bool:
-    """Whether groups still divide the rows once channels are cut."""
-    return "channels" not in job.compress or job.channels.multiple % group == 0
-
-
 def bit_slots(
-    method: str,
+    method: Method,
     settings: QuantisationSettings,
     wanted: Mapping[str, tuple[str, int | None]],
     layers: Sequence[str],
@@ -83,14 +72,14 @@ def bit_slots(
 
     `wanted` gives each slot's layer or matrix, and its bits if those are not to be searched.
     """
-    bounds = _matches(f"{method}.bounds", settings.bounds, wanted)
-    pins = _matches(f"{method}.pins", settings.pins, wanted)
+    bounds = _matches(f"{method.name}.bounds", settings.bounds, wanted)
+    pins = _matches(f"{method.name}.pins", settings.pins, wanted)
     slots, edges = dict[str, Slot](), (*layers[:1], *layers[-1:])
     for name, (layer, fixed) in wanted.items():
         own = bounds[name].model_dump(exclude_none=True) if name in bounds else {}
         low, high = own.get("min", settings.min), own.get("max", settings.max)
         if low > high:
-            raise InputError(f"{method}.bounds: {name} has a min of {low} above its max of {high}.")
+            raise InputError(f"{method.name}.bounds: {name} has a min of {low} above its max of {high}.")
         values = list(range(low, min(high, MAX_BITS) + 1)) if fixed is None else [fixed]
         # A matrix gains no speed in float, and loses next to nothing at 8 bits.
         values += [FLOAT_BITS] * (high == FLOAT_BITS and layer in layers)
@@ -103,7 +92,7 @@ def bit_slots(
             values, follows = weights, layer  # An integer kernel needs both, or neither is of use.
         positions = np.minimum(np.array(values) / (MAX_BITS + (high == FLOAT_BITS)), 1.0)
         slots[name] = Slot(
-            method,
+            method.name,
             name,
             (layer,),
             FLOAT_BITS,
@@ -111,6 +100,7 @@ def bit_slots(
             positions,
             follows=follows,
             rounds=True,
+            on_grid=method.makes == EVEN_GRIDS,
         )
     return list(slots.values())
 
@@ -154,7 +144,7 @@ class WeightMethod(Method):
                 f"{self.name}.delay is {settings.delay}, so none of the {job.training_steps} "
                 "fine-tuning steps would be quantised. Lower it."
             )
-        if isinstance(settings.range, int) and not _cuts_keep(settings.range, job):
+        if isinstance(settings.range, int) and job.cut_multiple % settings.range:
             raise InputError(
                 f"Groups of {settings.range} would not divide the rows once channels are cut. "
                 f"Set channels.multiple={settings.range}, or {self.name}.range=channel."
@@ -165,7 +155,7 @@ class WeightMethod(Method):
         self._settings, self._layers, self._trains = settings, layers, job.delivery_steps > 0
         wanted = {**{layer.name: (layer.name, None) for layer in layers}, **other_slots}
         wanted |= {matrix.name: (matrix.name, None) for matrix in self._matrices}
-        self.slots = bit_slots(self.name, settings, wanted, [layer.name for layer in layers])
+        self.slots = bit_slots(self, settings, wanted, [layer.name for layer in layers])
         self._kernels = np.array([layer.kernel for layer in layers])
         self._folds = np.array([settings.fold_norms and bool(layer.norm) for layer in layers], bool)
         self._rows = np.array([layer.weight_shape[0] for layer in layers])
@@ -324,13 +314,6 @@ class WeightMethod(Method):
 
     def from_ratio(self, slot: Slot, ratio: float) -> int:
         return require_width(slot.name, ratio)
-
-
-def listed(names: Sequence[str], shown: int = _NAMES_SHOWN) -> str:
-    """The names for a sentence, with a long list cut short."""
-    if len(names) <= shown + 1:
-        return ", ".join(names)
-    return f"{', '.join(names[:shown])} and {len(names) - shown} more"
 
 
 class Codebooks(WeightMethod):
