@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from automl.data.batch import Batch, run_model, tensors_in
+from automl.models.cloning import named_tensors
 
 
 @dataclass(eq=False)
@@ -56,6 +57,8 @@ class Dataflow(TorchFunctionMode):
         self.steps: list[Step] = []
         self.module_calls: dict[str, list[ModuleCall]] = {}
         """In the order in which modules are entered, so an outer one precedes those inside it."""
+        self.stored: dict[str, Tensor] = {}
+        """After `drop_values`, what stands for each of the model's parameters and buffers."""
         self._running: list[str] = []
         self._makers: dict[int, Step] = {}
         self._uses: dict[int, list[Step]] = {}
@@ -84,6 +87,23 @@ class Dataflow(TorchFunctionMode):
     def uses(self, tensor: Tensor | None) -> list[Step]:
         """The steps that read this tensor."""
         return self._uses.get(id(tensor), [])
+
+    def drop_values(self, model: nn.Module) -> None:
+        """Leaves only the shape and type of each tensor, so that the graph is cheap to keep."""
+        blanks: dict[int, Tensor] = {}
+
+        def blank(tensor: Tensor) -> Tensor:
+            if id(tensor) not in blanks:
+                shape = () if tensor.is_nested else tensor.shape
+                blanks[id(tensor)] = torch.empty(shape, dtype=tensor.dtype, device="meta")
+            return blanks[id(tensor)]
+
+        self.stored = {name: blank(tensor) for name, tensor in named_tensors(model).items()}
+        for step in {*self.steps, *(each for own in self._uses.values() for each in own)}:
+            step.arguments, step.output = list(map(blank, step.arguments)), blank(step.output)
+            step.options = {}
+        self._uses = {id(blanks[key]): steps for key, steps in self._uses.items()}
+        self._makers = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -34,6 +34,10 @@ class Survey(NamedTuple):
     graph: Graph
     module_flops: Mapping[str, float]
     """As `flops_by_module` gives them."""
+    flow: Dataflow
+    """The pass itself, without its values."""
+    activation_bytes: int
+    """Of the largest intermediate result, for one input."""
 
     @property
     def flops(self) -> int:
@@ -49,8 +53,11 @@ def _record(model: nn.Module, example: Batch) -> Survey:
     flow, samples = on_one_input(partial(Dataflow.of, model), example)
     layers = layers_in(flow, model, example.slice(0, samples))
     matrices, graph = matrices_in(flow, model, layers, samples), _graph(flow, model)
-    del flow  # It holds every activation.
-    return Survey(layers, matrices, graph, flops_by_module(model, example))
+    flow.drop_values(model)
+    weights = set(map(id, flow.stored.values()))
+    activations = (s.output for s in flow.steps if not weights.issuperset(map(id, s.arguments)))
+    largest = max(max((each.nbytes for each in activations), default=0) // samples, 1)
+    return Survey(layers, matrices, graph, flops_by_module(model, example), flow, largest)
 
 
 def _graph(flow: Dataflow, model: nn.Module) -> Graph:

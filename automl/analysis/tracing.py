@@ -91,6 +91,12 @@ def input_nodes(program: ExportedProgram) -> list[torch.fx.Node]:
     return [each for each in nodes if each.name in names and isinstance(each.meta["val"], Tensor)]
 
 
+def module_of(node: torch.fx.Node) -> str:
+    """The innermost module that runs the node."""
+    modules = list(node.meta.get("nn_module_stack", {}).values())
+    return str(modules[-1][0]) if modules else ""
+
+
 def _place(error: Exception) -> str:
     """The innermost line of the model's own code."""
     library = Path(torch.__file__).parent

@@ -92,7 +92,7 @@ def require_sensible_mix(job: Job) -> None:
 def make_space(job: Job, task: Task) -> Space:
     """The search space of the job's methods on the task's model."""
     require_sensible_mix(job)
-    layers, matrices, _, flops = survey_of(task)
+    layers, matrices, _, flops, *_ = survey_of(task)
     takers = [name for name in job.compress if getattr(getattr(job, name), "matrices", False)]
     if job.compress and not layers and not (matrices and takers == job.compress):
         advice = (

@@ -340,9 +340,10 @@ def _editable(model: nn.Module, edit: Edit) -> Any:
         hint = did_you_mean(edit.target, modules)
         raise InputError(f"Cannot {edit.kind} {edit.target}: the model has no such module.{hint}")
     own = set(map(id, unique_state(module).values()))
-    for name, tensor in named_tensors(model).items():
-        if id(tensor) in own and not is_within(name, edit.target):
-            raise _refusal(edit, f"it shares a tensor with {name}")
+    for path, other in modules.items():  # Walking a large model again for each edit takes long.
+        for key, tensor in (*other._parameters.items(), *other._buffers.items()):
+            if id(tensor) in own and not is_within(path, edit.target):
+                raise _refusal(edit, f"it shares a tensor with {path}{'.' * bool(path)}{key}")
     if any(is_within(each.target, edit.target) for each in attachments_of(model)):
         raise _refusal(edit, "it is already sparse or quantised")
     if isinstance(edit, Remove):

@@ -200,3 +200,13 @@ def with_cache_and_widths(model: Any) -> None:
 def is_stock(model: nn.Module) -> bool:
     """Whether it is of one of the transformers library's own classes."""
     return is_transformers_model(model) and type(model).__module__.startswith("transformers.")
+
+
+def block_traits(block: nn.Module) -> list[Any]:
+    """How a block is built, but for its place."""
+    return [
+        (name, type(module), key, value)
+        for name, module in block.named_modules()
+        for key, value in vars(module).items()
+        if isinstance(value, int | float | str) and key not in ("layer_idx", "layer_id")
+    ]

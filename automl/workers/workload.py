@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import nn
 
-from automl.analysis.counting import largest_activation
+from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.config.section import number, with_settings
 from automl.data.batch import Batch
@@ -105,7 +105,7 @@ def plan_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workloa
         calibration=_empty(min(number(samples.calibration), len(data.calibration))),
         reward=_empty(min(number(samples.reward), len(data.reward))),
         test_samples=min(number(samples.test) or len(data.test), len(data.test)),
-        activation_bytes=largest_activation(task.model, task.example),
+        activation_bytes=survey_of(task).activation_bytes,
         accepts_channels_last=task.accepts_channels_last,
         open_samples=tuple(planned),
     )

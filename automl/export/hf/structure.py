@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
 
 from automl.methods.method import Slot
 from automl.methods.space import Space
 from automl.models.hf_config import (
     Width,
+    block_traits,
     depth_keys,
     is_valid,
     skeleton,
@@ -70,20 +70,10 @@ def _removable_blocks(model: Any) -> Iterator[str]:
     """Those whose removal leaves each later block, moved up a place, built as it was."""
     whole = skeleton(model, {})
     for name, key in depth_keys(model).items():
-        traits = [_traits(block) for block in whole.get_submodule(name)]
+        traits = [block_traits(block) for block in whole.get_submodule(name)]
         for first in range(min(_MOST_SPECIAL_BLOCKS + 1, len(traits))):
             kept = [index for index in range(len(traits)) if index != first]
             shorter = skeleton(model, with_blocks(model, key, kept)).get_submodule(name)
-            if list(map(_traits, shorter)) == [traits[index] for index in kept]:
+            if list(map(block_traits, shorter)) == [traits[index] for index in kept]:
                 yield from (f"{name}.{index}" for index in range(first, len(traits)))
                 break
-
-
-def _traits(block: nn.Module) -> list[Any]:
-    """How a block is built, but for its place."""
-    return [
-        (name, type(module), key, value)
-        for name, module in block.named_modules()
-        for key, value in vars(module).items()
-        if isinstance(value, int | float | str) and key not in ("layer_idx", "layer_id")
-    ]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from automl.analysis.tracing import module_of
 from automl.models.cloning import named_tensors
 from automl.models.constants import constants_of
 
@@ -109,8 +110,7 @@ def operation_of(node: Node) -> str:
 
 def describe(node: Node) -> str:
     """The node's operation and module, for a message."""
-    modules = list(node.meta.get("nn_module_stack", {}).values())
-    place = modules[-1][0] if modules else ""
+    place = module_of(node)
     return f"{operation_of(node)} in {place}" if place else operation_of(node)
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.fx import Node
 
 from automl.analysis.layers import LAYER_TYPES, Layer, require_few
-from automl.analysis.tracing import trace
+from automl.analysis.repeats import trace_repeating
 from automl.data.batch import Batch
 from automl.errors import InputError
 from automl.methods.channels.flow import Axis, Flow, describe, operation_of
@@ -42,7 +42,7 @@ class Untraceable(InputError):
 def follow_channels(model: nn.Module, layers: Sequence[Layer], example: Batch) -> Flow:
     """Traces the model, and applies each operation's rule to the channels' labels."""
     try:
-        program = trace(model, example)
+        program = trace_repeating(model, example)
     except InputError as error:
         raise Untraceable(
             f"{error} Or take channels out of `compress`: the other methods need no trace."

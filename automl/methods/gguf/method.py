@@ -60,7 +60,7 @@ class TensorTypes(Method):
         called = [layer for layer in layers if not layer.is_matrix]
         self._types = {
             layer.name: types_for(
-                math.gcd(layer.columns, job.cut_multiple if layer.name.endswith(_CUT_READERS) else 0)
+                math.gcd(layer.columns, job.cut_multiple * layer.name.endswith(_CUT_READERS))
             )
             for layer in layers
         }

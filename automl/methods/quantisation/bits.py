@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from automl.analysis.layers import Layer, predicts_tokens
 from automl.analysis.statistics import Statistics
+from automl.analysis.survey import survey_of
 from automl.config.methods import FLOAT_BITS, MAX_BITS
 from automl.config.schema import Job
 from automl.data.batch import Batch
@@ -85,7 +86,7 @@ class Bits(WeightMethod):
         if activations != FLOAT_BITS:
             called = [layer for layer in layers if not layer.is_matrix]
             called = [layer for layer in called if layer.kind == "linear" or not self._is_dynamic]
-            self._inputs, self._outlets = find_sites(task.model, called, task.example)
+            self._inputs, self._outlets = find_sites(survey_of(task).flow, called)
             self.speed_advice = (
                 "model.pt2 only simulates integers; model.onnx is the one meant to be fast, and "
                 "gains most on large layers."

@@ -7,11 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import nn
-
 from automl.analysis.dataflow import Dataflow, Step
 from automl.analysis.layers import ADDITIONS, LAYER_OPERATIONS, Layer
-from automl.data.batch import Batch
 from automl.methods.quantisation.activations import Side
 
 _FUSED_ACTIVATIONS = frozenset({"relu", "relu_", "relu6", "hardtanh", "hardtanh_"})
@@ -49,11 +46,8 @@ class Outlet:
     """Whether it is what the layer's result is added to, and so reaches its readers besides."""
 
 
-def find_sites(
-    model: nn.Module, layers: Sequence[Layer], example: Batch
-) -> tuple[dict[str, Site], list[Outlet]]:
+def find_sites(flow: Dataflow, layers: Sequence[Layer]) -> tuple[dict[str, Site], list[Outlet]]:
     """The input of each layer that is called as a module, and the outlets."""
-    flow = Dataflow.of(model, example)
     inputs = {
         layer.name: Site(layer.name, "input")
         for layer in layers
@@ -63,7 +57,7 @@ def find_sites(
         step: layer
         for layer in layers
         if layer.name in inputs and layer.calls == 1
-        for step in flow.uses(model.get_parameter(layer.weight_name))
+        for step in flow.uses(flow.stored[layer.weight_name])
         if step.operation in LAYER_OPERATIONS
     }
     outlets: dict[str, Outlet] = {}

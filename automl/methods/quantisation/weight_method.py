@@ -79,7 +79,9 @@ def bit_slots(
         own = bounds[name].model_dump(exclude_none=True) if name in bounds else {}
         low, high = own.get("min", settings.min), own.get("max", settings.max)
         if low > high:
-            raise InputError(f"{method.name}.bounds: {name} has a min of {low} above its max of {high}.")
+            raise InputError(
+                f"{method.name}.bounds: {name} has a min of {low} above its max of {high}."
+            )
         values = list(range(low, min(high, MAX_BITS) + 1)) if fixed is None else [fixed]
         # A matrix gains no speed in float, and loses next to nothing at 8 bits.
         values += [FLOAT_BITS] * (high == FLOAT_BITS and layer in layers)

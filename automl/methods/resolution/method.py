@@ -13,6 +13,7 @@ from torch import nn
 from automl.analysis.blocks import even_spans
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Statistics
+from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.data.batch import Batch, run_model
 from automl.errors import InputError
@@ -95,7 +96,7 @@ class Resolution(Method):
         if settings.size is not None and settings.size > full:
             return {}, f"the images' shorter side has only {full} pixels"
         prover = SizeProver(task.model, layers, task.example)
-        patches = find_patches(task.model, layers, task.example)
+        patches = find_patches(survey_of(task).flow, layers)
         # Some models resample their positions themselves.
         if patches and isinstance(prover.tried(shrunk(whole, max(full - patches.size[0], 1))), str):
             whole = whole.model_copy(update={"patches": patches})

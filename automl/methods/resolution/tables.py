@@ -3,24 +3,21 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from automl.analysis.dataflow import Dataflow, Step
 from automl.analysis.layers import ADDITIONS, Layer
-from automl.data.batch import Batch
-from automl.models.cloning import named_tensors
 from automl.models.patches import Patches, rows_of
 
 
-def find_patches(model: nn.Module, layers: Sequence[Layer], example: Batch) -> Patches | None:
+def find_patches(flow: Dataflow, layers: Sequence[Layer]) -> Patches | None:
     """None unless the first layer cuts patches, and a stored row is then added to each."""
     first = layers[0]
     if first.kind != "conv" or first.weight_shape[2:] != (first.stride,) * 2:
         return None
-    flow = Dataflow.of(model, example)
-    [cutting, *_] = flow.uses(model.get_parameter(first.weight_name))
+    [cutting, *_] = flow.uses(flow.stored[first.weight_name])
     count, later = math.prod(cutting.output.shape[2:]), {cutting}
-    names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+    names = {id(tensor): name for name, tensor in flow.stored.items()}
     for step in flow.steps[flow.steps.index(cutting) :]:
         if later.isdisjoint(step.sources):
             continue

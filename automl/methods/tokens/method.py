@@ -62,7 +62,7 @@ class Tokens(Method):
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         self._settings, self._objective, self._layers = job.tokens, task.objective, layers
-        example = with_padding(briefly(task.model, task.example))
+        example = with_padding(task.once(briefly))
         self._stacks = prove_stacks(task.model, example, find_stacks(task.model, layers, example))
         blocks = {b.name: (stack, b) for stack in self._stacks for b in stack.merging}
         self._reading = {s.merging[-1].name for s in self._stacks if not s.rule.restores}
