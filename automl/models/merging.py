@@ -16,7 +16,7 @@ WHOLE = 100
 """Shares are in percent of the tokens that the model began with."""
 MASKED = -1e4
 """Added to a score that must not count. Half precision holds it."""
-_TINY, _TIE = 1e-12, 1e-5
+_TINY, _TIE = 1e-6, 1e-5
 
 
 class Rule(NamedTuple):
@@ -31,8 +31,7 @@ class Rule(NamedTuple):
     restores: bool
     """Whether the last block gives each original token the value of the one that it joined.
 
-    Each token's own value then matters, so they are compared by it and not by their keys, and one
-    that has a near likeness ranks lower.
+    Each token's own value then matters, so one that has a near likeness ranks lower.
     """
     is_causal: bool = False
     """Whether a token sees only those before it. They then keep their order, and the last stays."""
@@ -65,13 +64,8 @@ class Tokens(NamedTuple):
     """[sample, original token]: where each is now. It is kept only to restore them."""
 
 
-class Seen(NamedTuple):
-    """What a block's attention showed of its tokens. Each part is computed if it is needed."""
-
-    attention: Callable[[], Tensor]
-    """[sample, token]: what the first token gave each, summed over the heads."""
-    keys: Callable[[], Tensor] | None
-    """[sample, token, channel], summed over the heads."""
+Seen = Callable[[], Tensor]
+"""Computes [sample, token]: the attention that the first token gave each, summed over the heads."""
 
 
 def most_leaving(count: Any, share: int) -> Any:
@@ -87,14 +81,14 @@ def merged(
         return stream[:, : rule.leading], tokens
     if (sizes := tokens.sizes) is None:
         sizes = stream.new_ones(stream.shape[:2], dtype=torch.float32)
-    ranks, values = seen.attention() if rule.by_first else _untied(sizes), stream.detach().float()
+    ranks, values = seen() if rule.by_first else _untied(sizes), stream.detach().float()
     if rule.restores:
         parts, targets = _by_likeness(values, sizes, ranks, tokens, rule, share)
         tokens = tokens._replace(homes=_homes(parts, targets, tokens.homes, stream.shape[1]))
     else:
         parts = _parted(ranks, tokens, rule, share)
         if not rule.drops:
-            targets = _by_keys(seen.keys() if seen.keys else values, parts, rule.leading)
+            targets = _by_values(values, parts, rule.leading)
     stream, sizes = _joined(stream, sizes, parts, None if rule.drops else targets)
     is_plain = rule.drops and parts.stays is None and not rule.is_causal
     return stream, tokens._replace(share=share, sizes=None if is_plain else sizes)
@@ -105,8 +99,8 @@ def _untied(sizes: Tensor) -> Tensor:
     return sizes / (1 + _TIE * _places(sizes))
 
 
-def _units(vectors: Tensor) -> Tensor:
-    return vectors / (vectors * vectors).sum(2, keepdim=True).clamp_min(_TINY).sqrt()
+def _lengths(vectors: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(vectors.float(), dim=2).clamp_min(_TINY)
 
 
 def _novelty(likeness: Tensor, ranks: Tensor, is_free: Tensor) -> Tensor:
@@ -158,8 +152,9 @@ def _in_order(parts: _Parts, count: int) -> _Parts:
     return parts._replace(staying=parts.staying.gather(1, order))
 
 
-def _by_keys(keys: Tensor, parts: _Parts, leading: int) -> Tensor:
-    likeness = rows_at(keys, parts.leaving) @ _units(rows_at(keys, parts.staying)).mT
+def _by_values(values: Tensor, parts: _Parts, leading: int) -> Tensor:
+    staying = rows_at(values, parts.staying)
+    likeness = rows_at(values, parts.leaving) @ staying.mT / _lengths(staying)[:, None]
     return _nearest(likeness, parts, _places(parts.staying) >= leading)
 
 
@@ -167,7 +162,7 @@ def _by_likeness(
     values: Tensor, sizes: Tensor, ranks: Tensor, tokens: Tokens, rule: Rule, share: int
 ) -> tuple[_Parts, Tensor]:
     """Compares all the tokens, both to rank them and to find which each one joins."""
-    places, likeness = _places(sizes), (units := _units(values)) @ units.mT
+    places, likeness = _places(sizes), (units := values / _lengths(values)[..., None]) @ units.mT
     is_free = places >= rule.leading
     if rule.is_causal:
         is_last = places == ((sizes > 0) * places).float().amax(1, keepdim=True)
@@ -195,7 +190,11 @@ def _nearest(likeness: Tensor, parts: _Parts, is_free: Tensor) -> Tensor:
 def _joined(
     stream: Tensor, sizes: Tensor, parts: _Parts, targets: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The mean of each group of tokens, and its size. Without targets, none is joined."""
+    """Each group of tokens as one, and its size. Without targets, none is joined.
+
+    It has the direction of their mean, and the mean of their lengths (Kim et al., 2024). The mean
+    itself is shorter, and what later blocks add would count for too much in it.
+    """
     staying, leaving, stays, leaves = parts
     own = sizes.gather(1, staying) if stays is None else sizes.gather(1, staying) * stays
     if targets is None:
@@ -204,9 +203,11 @@ def _joined(
     others = (_places(staying).mT == targets[:, None]) * others[:, None]
     added = others.sum(2)
     divisors = (totals := own + added).clamp_min(1)
-    own, others = (1 - added / divisors)[..., None], others / divisors[..., None]
-    joining = others.to(stream.dtype) @ rows_at(stream, leaving)
-    return rows_at(stream, staying) * own.to(stream.dtype) + joining, totals
+    own, others = 1 - added / divisors, others / divisors[..., None]
+    hosts, guests = rows_at(stream, staying), rows_at(stream, leaving)
+    means = hosts * own[..., None].to(stream.dtype) + others.to(stream.dtype) @ guests
+    lengths = _lengths(hosts) * own + (others * _lengths(guests)[:, None]).sum(2)
+    return means * (lengths / _lengths(means))[..., None].to(stream.dtype), totals
 
 
 def _homes(parts: _Parts, targets: Tensor, homes: Tensor | None, count: int) -> Tensor:

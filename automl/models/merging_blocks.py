@@ -110,8 +110,7 @@ class _BlockPass(TorchFunctionMode):
             self.tokens = self.tokens._replace(lengths=lengths, sizes=real.float())
         elif not self._is_first:
             call |= {"attn_mask": self._mask(query), "is_causal": False}
-        attention = partial(_first_row, query, key, call.get("scale"), self.tokens.sizes)
-        self._seen = Seen(attention, lambda: _by_token(key).sum(2))
+        self._seen = partial(_first_row, query, key, call.get("scale"), self.tokens.sizes)
         return functional.scaled_dot_product_attention(query, key, value, **call)
 
     def _mask(self, query: Tensor) -> Tensor | None:
@@ -128,7 +127,7 @@ class _BlockPass(TorchFunctionMode):
         scores, sizes = args[0], self.tokens.sizes
         scores = scores if sizes is None else scores + _bias(sizes).to(scores.dtype)
         shares = softmax(scores, *args[1:], **kwargs)
-        self._seen = Seen(lambda: shares.detach()[:, :, 0].float().sum(1), None)
+        self._seen = lambda: shares.detach()[:, :, 0].float().sum(1)
         return shares
 
 

@@ -212,9 +212,8 @@ def _write(stack: Stack, shares: dict[str, int], plan: Plan) -> None:
             is_exact = before > count and not stack.is_masked
             pairs = (before - count if is_exact else most_leaving(whole, left - share)) * count
             width, left = plan.sizes[row, 1], share
-            keys = pairs * (block.key_width or width)
-            comparing = before**2 * width if stack.rule.restores else keys
-            plan.merge_flops += stack.sequences * (comparing + pairs * width)
+            compared = before**2 if stack.rule.restores else pairs
+            plan.merge_flops += stack.sequences * (compared + pairs) * width
 
 
 def _edit(stack: Stack, shares: dict[str, int], style: _Style) -> Merge:

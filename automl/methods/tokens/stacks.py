@@ -39,8 +39,6 @@ class Block:
     """The module that calls the attention. None if the block has lost it."""
     rows_before: tuple[int, ...]
     rows_after: tuple[int, ...]
-    key_width: int | None = None
-    """Of one head, where the attention shows its keys."""
     projections: float = 0.0
     """Those that are no layers, as the number of tokens at which they cost what attention does."""
 
@@ -194,7 +192,7 @@ def _block(name: str, attention: Step | None, flow: Dataflow, rows: dict[int, in
     linears = (s for s in steps if (s.operation, s.modules) == ("linear", attention.modules))
     weights = sum(s.arguments[1].numel() for s in linears if not rows_in([s]))
     _, heads, _, width = (1, 1, 1, *attention.arguments[1].shape)[-4:]
-    return replace(block, key_width=width, projections=weights / (2 * heads * width))
+    return replace(block, projections=weights / (2 * heads * width))
 
 
 def _is_causal(attention: Step) -> bool:

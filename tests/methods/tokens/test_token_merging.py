@@ -28,6 +28,7 @@ from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import InputError
 from automl.export.weights_file import dump_weights, restore_weights
 from automl.methods.tokens.measuring import Meter
+from automl.models import merging
 from automl.models.cloning import clone_model
 from automl.models.edits import Merge, apply_edit, edits_of, parse_edits
 from automl.models.multi_head import multi_head_call, spelt_out
@@ -175,6 +176,15 @@ def test_left_padding_and_an_empty_text_lose_nothing_where_tokens_are_equal(tags
     assert actual.isfinite().all()
     real = mask.bool() if tags else mask.any(1)
     torch.testing.assert_close(actual[real], expected[real], atol=1e-4, rtol=1e-4)
+
+
+def test_a_merged_token_has_the_mean_direction_and_the_mean_length():
+    stream = torch.tensor([[[1.0, 1.0], [3.0, 4.0], [-1.0, 0.0], [0.0, 10.0]]])
+    attention, rule = torch.tensor([[4.0, 3.0, 2.0, 1.0]]), merging.Rule(1, True, False, False)
+    left, tokens = merging.merged(stream, merging.Tokens(4), lambda: attention, rule, 50)
+    joined = 7.5 * torch.tensor([3.0, 14.0]) / 205**0.5
+    torch.testing.assert_close(left[0], torch.stack([stream[0, 0], joined, stream[0, 2]]))
+    assert tokens.sizes.tolist() == [[1, 2, 1]]
 
 
 def test_the_proof_catches_attention_that_works_out_places_itself():
