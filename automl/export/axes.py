@@ -14,7 +14,8 @@ from automl.analysis.tracing import Axis, trace
 from automl.config.schema import ExportSettings
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import InputError
-from automl.models.attachments import attachments_of
+from automl.models.attachments import attachments_of, remove_attachments
+from automl.models.cloning import share_model
 from automl.models.precision import dtypes_of
 from automl.models.upcasting import float32_products
 
@@ -90,15 +91,26 @@ class Comparison:
 
     def __init__(self, run: Callable[[Any], Any], model: nn.Module, example: Batch) -> None:
         self._run, self._model, self._example = run, model, example
-        pairs = self._outputs(example)
+        pairs = self._outputs(run, example)
         self._scales = [_magnitude(theirs) for _, theirs in pairs]
-        # Quantised activations turn a last digit into a level.
+        # A runtime's kernels for quantised weights round their inputs too.
         least = _QUANTISED_ERROR if attachments_of(model) else _ROUNDING_ERROR
         self._allowed = max(least, 3 * self._error(pairs))
 
     def agrees(self, axis: Axis, size: int) -> bool:
         """Raises if either of the two refuses the size."""
-        return self._error(self._outputs(with_size(self._example, axis, size))) <= self._allowed
+        batch = with_size(self._example, axis, size)
+        error = self._error(self._outputs(self._run, batch))
+        return error <= self._allowed or error <= 2 * self._rounding_error(batch)
+
+    def _rounding_error(self, batch: Batch) -> float:
+        """What quantised activations change in the model's own outputs.
+
+        A last digit may tip one of them to another level, and all later ones then round afresh. So
+        a right file can agree exactly on one input, and differ by this much on the next.
+        """
+        remove_attachments(plain := share_model(self._model))
+        return self._error(self._outputs(partial(run_model, plain), batch))
 
     def wrong_at_one(self, axes: Iterable[Axis]) -> list[Axis]:
         """Where both take a size of 1 and disagree. A trace never sees a branch on that size."""
@@ -109,10 +121,10 @@ class Comparison:
         return wrong
 
     @torch.no_grad()
-    def _outputs(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
-        """Each output of the file and the model, without padded tokens, where they mean nothing."""
+    def _outputs(self, run: Callable[[Any], Any], batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        """Each output of `run` and of the model, without padded tokens, where they mean nothing."""
         with float32_products(dtypes_of(self._model).usual):
-            mine = tensors_in(self._run(batch.map(torch.clone).inputs))
+            mine = tensors_in(run(batch.map(torch.clone).inputs))
             theirs = tensors_in(run_model(self._model, batch.map(torch.clone).inputs))
         mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, dict) else None
 
