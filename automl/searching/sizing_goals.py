@@ -25,6 +25,8 @@ _WORTH_A_BUILD = 1.02
 """How much cheaper than the incumbent a policy must be."""
 _UNSEEN, _MOST_RISK = 10, 0.1
 """On n reward samples, cuts must gain 10 / n of the speed, or at most a tenth."""
+_OTHER_DATA = 0.25
+"""However many samples show a loss, data from another source may lose this share more."""
 _TRADE_OFF_STEP = 3.0
 
 
@@ -230,7 +232,8 @@ class WithinDrop(_Sized):
             return at_most / scale / budget.within
         has_labels = self.context.workload.example.target is not None
         at_least = drop(original, scores, -1) / scale if has_labels else 0.0
-        expected = scores.expected_loss + (scores.expected_loss_margin or 0.0) / 2  # 1 std. error
+        standard_error = (scores.expected_loss_margin or 0.0) / 2
+        expected = scores.expected_loss + max(standard_error, _OTHER_DATA * scores.expected_loss)
         return max(expected, at_least) / budget.within
 
     def require_met(self) -> None:
