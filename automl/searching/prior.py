@@ -31,6 +31,8 @@ class Solver:
         self._near: Levels = ()
         self._costs: list[Curve] = []
         """In shares of the dearest policy's cost."""
+        self._unlinked: dict[int, Curve] = {}
+        """The same for the slots that round, without the conversions between their layers."""
         self._effects: list[Curve] = []
         """As `ErrorModel.effects`, with the others' error as a share of the whole."""
 
@@ -38,9 +40,9 @@ class Solver:
         """The policy with the least expected error that fits."""
         model = ErrorModel(space, curves)
 
-        def solve(errors: Sequence[Curve]) -> Levels:
-            fitting = _knapsack(space, errors, self._costs, lambda e: space.budget_fraction(e) <= 1)
-            return _upgraded(space, fitting, errors, self._costs)
+        def solve(errors: Sequence[Curve], costs: Sequence[Curve]) -> Levels:
+            fitting = _knapsack(space, errors, costs, lambda e: space.budget_fraction(e) <= 1)
+            return _upgraded(space, fitting, errors, costs)
 
         # At the uniform policy, one method may hide what another would save.
         uniform = space.uniform()
@@ -52,10 +54,8 @@ class Solver:
         """The policy that takes least of the space's budget, of those within this error."""
         model = ErrorModel(space, curves)
 
-        def solve(errors: Sequence[Curve]) -> Levels:
-            return _knapsack(
-                space, errors, self._costs, lambda each: model.total(each) <= error, at_most=True
-            )
+        def solve(errors: Sequence[Curve], costs: Sequence[Curve]) -> Levels:
+            return _knapsack(space, errors, costs, lambda e: model.total(e) <= error, at_most=True)
 
         return min(self._answers(space, model, solve), key=space.budget_fraction)
 
@@ -63,7 +63,7 @@ class Solver:
         self,
         space: BudgetedSpace,
         model: ErrorModel,
-        solve: Callable[[Sequence[Curve]], Levels],
+        solve: Callable[[Sequence[Curve], Sequence[Curve]], Levels],
         start: Levels | None = None,
     ) -> Iterator[Levels]:
         """One for each linearisation. The first knapsack has all; a later one only if it moves."""
@@ -71,6 +71,8 @@ class Solver:
         if is_first:
             self._measures, self._near = tuple(space.limits), space.highest
             self._costs = _costs_around(space, space.highest)
+            self._unlinked = _without_conversions(space, self._costs)
+            self._costs = self._unlinked_costs()
             self._costs = (
                 _halfway(self._costs, _costs_around(space, start)) if start else self._costs
             )
@@ -80,14 +82,33 @@ class Solver:
             pairs = zip(model.curves, self._effects, strict=True)
             errors = [curve * share + whole * others for curve, (share, others) in pairs]
             # The last start leaves the input whole, and so is the better one to linearise round.
-            *others, current = map(solve, _starts(space, errors))
+            *others, current = (solve(each, self._costs) for each in _starts(space, errors))
             yield from (*others, current)
+            if self._unlinked and left == _LINEARISATIONS and not is_first:
+                yield solve(errors, self._unlinked_costs())
             moved = space.budget_fraction(current) / max(space.budget_fraction(self._near), 1e-30)
             if not left or (not is_first and 1 / _NEAR < moved < _NEAR):
                 return
             self._near, self._costs = current, _halfway(self._costs, _costs_around(space, current))
             if not model.is_sum:
                 self._effects = _halfway(self._effects, _effects_around(space, model, current))
+
+    def _unlinked_costs(self) -> list[Curve]:
+        return [self._unlinked.get(index, each) for index, each in enumerate(self._costs)]
+
+
+def _without_conversions(space: BudgetedSpace, in_float: Sequence[Curve]) -> dict[int, Curve]:
+    """What a layer's time in integers is worth in a run of such layers.
+
+    Alone among floats it pays for two conversions, so no layer would be the first. Among integers,
+    a float one pays for them. In the mean of the two they cancel.
+    """
+    slots = space.slots
+    if "latency" not in space.limits or not any(slot.rounds for slot in slots):
+        return {}
+    rounded = tuple(0 if s.rounds else top for s, top in zip(slots, space.highest, strict=True))
+    costs = _halfway(in_float, _costs_around(space, rounded))
+    return {index: costs[index] for index, slot in enumerate(slots) if slot.rounds}
 
 
 def prior_policy(space: BudgetedSpace, curves: Sequence[Curve]) -> Levels:

@@ -4,7 +4,7 @@ from building import noise, space_of
 
 from automl.envs.budget import fit, spend
 from automl.methods.budgeted import BudgetedSpace
-from automl.searching.prior import prior_policy
+from automl.searching.prior import Solver, prior_policy
 from automl.searching.sensitivity import scaled_errors
 
 
@@ -33,3 +33,19 @@ def test_any_policy_for_a_resnet_uses_its_budget_to_within_a_percent():
     wishes = np.random.default_rng(0).uniform(0.1, 1, (30, len(budgeted.slots)))
     policies = [budgeted.uniform(), *(spend(budgeted, fit(budgeted, wish)) for wish in wishes)]
     assert all(0.99 < budgeted.budget_fraction(policy) <= 1 for policy in policies)
+
+
+def test_layers_go_to_integers_together_where_none_gains_alone():
+    bits = {"min": 8, "max": 32, "activations": 8}
+    space = space_of("zoo:resnet20", noise(3, 8, 8, count=40), compress=["bits"], bits=bits)[0]
+
+    def latency(plan):
+        """Integers halve a layer's time, and a conversion takes as long as a float layer."""
+        is_integer = plan.bits < 32
+        return float((1 - is_integer / 2).sum() + np.diff(is_integer).sum())
+
+    space = space.timed(latency)
+    budgeted, solver = BudgetedSpace(space, {"latency": space.original["latency"]}), Solver()
+    curves = [np.array([1.0, 0.0])] * len(budgeted.slots)
+    assert solver.least_cost(budgeted, curves, 0) == budgeted.highest
+    assert budgeted.budget_fraction(solver.least_cost(budgeted, curves, 100)) == 0.5
