@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from automl.commands.inputs import Inputs
-from automl.config.inputs import IN_MEMORY
+from automl.config.inputs import IN_MEMORY, JOB_SUFFIXES, names_a_model
 from automl.config.reading import job_from_mapping, read_job
 from automl.config.task import split_task_code
 from automl.errors import InputError
@@ -30,15 +30,14 @@ def gather_inputs(
             f"The model is a {type(model).__name__}. Give an nn.Module, a source or a job file."
         )
     is_job_file = is_path and (
-        data is None or str(model).lower().endswith((".yaml", ".yml", ".json"))
+        str(model).lower().endswith(JOB_SUFFIXES)
+        or (data is None and not names_a_model(str(model)))
     )
     mapping: dict[str, Any] = {}
     if is_job_file:
         if data is None and all(value is None for value in sections.values()):
             return Inputs(read_job(str(model), overrides))
         mapping = read_job(str(model)).model_dump(exclude_unset=True)
-    elif data is None:
-        raise InputError("Give `data` too: a DataLoader, a Dataset, a dict of them, or a path.")
     else:
         mapping["model"] = _section(model)
     if data is not None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from automl.api.result import Result, SweepResult
 from automl.config.goals import goal_sections
-from automl.config.inputs import is_uri
+from automl.config.inputs import JOB_SUFFIXES, is_uri
 from automl.errors import AutomlError, InputError
 from automl.runs.folder import close_run, read_result, require_run
 from automl.runs.latency import LATENCY_FILE
@@ -82,10 +82,9 @@ def compress(
         AutomlError: The search failed, or the format was not written.
     """
     if data is None:
-        raise InputError(
-            "Give some of the model's inputs as the data (--data): a few hundred, with or without "
-            "labels. A job file is run by `search`."
-        )
+        if isinstance(model, str | os.PathLike) and str(model).lower().endswith(JOB_SUFFIXES):
+            raise InputError(f"{model} is a job file, which is run by `search`. Give a model.")
+        data = {"source": None}
     sections = goal_sections(within=within, speedup=speedup, size=size, to=to, effort=effort)
     for name in sections.keys() & options.keys():
         sections[name] = sections[name] | dict(options.pop(name))
@@ -110,7 +109,7 @@ def search(
         model: An `nn.Module`, which is never changed; a source as in a job file; the job's `model`
             section as a dict; or the path or URI of a job file.
         data: A `DataLoader` or `Dataset`; a dict of them under train, val and test; a source; or
-            the job's `data` section as a dict. A job file needs none.
+            the job's `data` section as a dict. A job file needs none, nor does a language model.
         budget: The limits to meet, such as `{"flops": 0.5}`.
         out: A new folder or URI for the run. Without it nothing is written.
         address: `auto` or host:port, on a node of a Ray cluster. Without it, the search runs on the
@@ -502,7 +501,7 @@ def _inputs_of(
     from automl.config.reading import dump_job
 
     is_remote = isinstance(model, str) and is_uri(model)
-    if not is_remote or not (data is None or str(model).endswith((".yaml", ".yml", ".json"))):
+    if not is_remote or not (data is None or str(model).endswith(JOB_SUFFIXES)):
         return gather_inputs(model, data, sections, overrides)
     with TemporaryDirectory() as folder:
         path = Path(folder) / "job.yaml"

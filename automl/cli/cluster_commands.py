@@ -25,6 +25,7 @@ from automl.cli.options import (
 )
 from automl.cli.output import Output, command_output
 from automl.config.goals import goal_sections
+from automl.config.inputs import names_a_model
 
 if TYPE_CHECKING:
     from automl.cluster.state import JobStatus
@@ -136,12 +137,12 @@ def submit(
 
     with command_output(as_json) as output:
         client, given = automl.Client(address), cast(Any, job)
-        if data is not None:
+        if data is not None or names_a_model(job):
             goals = goal_sections(within=within, speedup=speedup, size=size, to=to, effort=effort)
             given = {"model": {"source": job}, "data": {"source": data}, **goals}
         elif within or speedup or size or to or effort:
             raise automl.InputError(
-                "--within, --speedup, --size, --to and --effort go with a model and --data. For a "
+                "--within, --speedup, --size, --to and --effort go with a model. For a "
                 "job file, write them as settings, such as budget.within=1%."
             )
         job_id = client.submit(given, out=out, overrides=overrides or (), check=check)

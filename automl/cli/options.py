@@ -30,7 +30,11 @@ DashboardAddress = Annotated[
 JobId = Annotated[str, Argument(metavar="ID", help="As `submit` printed it.", show_default=False)]
 Data = Annotated[
     str | None,
-    Option("--data", metavar="PATH", help="Some of the model's inputs, with or without labels."),
+    Option(
+        "--data",
+        metavar="PATH",
+        help="Some of the model's inputs, with or without labels. A language model needs none.",
+    ),
 ]
 Within = Annotated[
     str | None,

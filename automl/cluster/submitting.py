@@ -16,7 +16,7 @@ from automl.cluster.uploads import UploadManifest, gather_uploads, with_absolute
 from automl.cluster.variables import variables_of
 from automl.cluster.watching import watching_reads
 from automl.commands.remote_inputs import read_job_at
-from automl.config.inputs import IN_MEMORY, is_uri, split_callable, split_library
+from automl.config.inputs import IN_MEMORY, JOB_SUFFIXES, is_uri, split_callable, split_library
 from automl.config.reading import job_from_mapping, read_job
 from automl.config.schema import Job
 from automl.environment import environment_variables, without_values
@@ -32,7 +32,6 @@ JobArgument = str | os.PathLike[str] | Mapping[str, Any]
 _ENTRYPOINT = f'exec "$(command -v python || command -v python3 || echo python)" {START_FILE}'
 # Ray's three seconds are too few to hand back the storage's lease.
 _OWN_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "30"}
-_JOB_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def check_job(
@@ -107,7 +106,7 @@ class Submission:
             job = job_from_mapping(given, base, overrides)
         elif not is_uri(text := os.fspath(given)):
             job, base = read_job(text, overrides), Path(text).expanduser().absolute().parent
-        elif text.partition("?")[0].lower().endswith(_JOB_SUFFIXES):
+        elif text.partition("?")[0].lower().endswith(JOB_SUFFIXES):
             job = read_job_at(text, overrides)
         else:
             store = open_store(text)

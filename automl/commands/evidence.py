@@ -36,7 +36,7 @@ def provenance(job: Job, task: Task, card: ModelCard, weights: str) -> Provenanc
     for name in (*_PACKAGES, *sorted(libraries & {"transformers", "timm", "torchvision"})):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    data = card.model_copy(update={"source": job.data.source})
+    data = card.model_copy(update={"source": job.data.source or "the model's own text"})
     return Provenance(
         date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         processor=describe_machine({"device": "cpu", "runtime": "torch"})["processor"],

@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 from torch import nn
 
+from automl.commands.own_text import Writer
 from automl.commands.remote_inputs import with_downloads
 from automl.config.inputs import ModelSettings, split_callable
 from automl.config.schema import Job
-from automl.data.loading import data_from_objects, load_data
+from automl.data.loading import Data, data_from_objects, load_data
 from automl.data.tokens import TOKENIZER_FILE
 from automl.errors import InputError
 from automl.export.model_folder import find_model_folder, load_model_folder, read_card
@@ -20,14 +21,25 @@ from automl.models.cloning import clone_model
 from automl.models.constants import mark_constants
 from automl.models.conventions import Conventions, conventions_of, stored_conventions
 from automl.models.folding import fold_weights
-from automl.models.huggingface import computed_buffer_dtypes, hf_location, stored_config
+from automl.models.huggingface import (
+    computed_buffer_dtypes,
+    hf_location,
+    is_language_model,
+    stored_config,
+)
 from automl.models.loading import load_model, unwrap, with_weights
 from automl.models.pooling import pooled_for_job, pooling_of
 from automl.models.precision import DTYPES, Dtypes, make_working
 from automl.models.pretraining import has_weights, require_weights, with_library_weights
 from automl.runs.model_card import ModelCard
+from automl.runs.storage.store import Store
+from automl.searching.progress import ProgressTracker
+from automl.task import language
+from automl.task.classification import labels_are_the_inputs
+from automl.task.kind import TaskKind
 from automl.task.registry import kind_of
 from automl.task.task import Task, make_task
+from automl.workers.effort import Hardware, effort_of
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,8 @@ class Inputs:
     """A score, loss or divergence passed from Python."""
     purpose: Literal["score", "train", "measure"] = "score"
     """Training makes weights, and costs do not depend on them. A score needs them."""
+    run: Store | None = None
+    """The stopped run that is carried on, which has the text that its model wrote."""
 
     @property
     def in_memory(self) -> bool:
@@ -54,27 +68,26 @@ class Inputs:
         """False where the model may never have been trained."""
         return bool(self.model is not None or self._folder or has_weights(self._local.model))
 
-    def load(self) -> Task:
-        """Loads the model and the data, and checks them against each other."""
+    def load(self, effort: str | None = None, tracker: ProgressTracker | None = None) -> Task:
+        """Loads the model and the data, and checks them against each other.
+
+        `effort` is what the job's comes to on its workers, which sets how much text a model writes.
+        """
         job = self._local
         model = self.load_model()
         mark_constants(model, job.model.keep)
         if job.model.dtype != "auto":
             make_working(model, Dtypes(DTYPES[job.model.dtype], computed_buffer_dtypes(model)))
         kind = kind_of(model, job.task.score)
-        if self.data is not None:
-            data = data_from_objects(self.data, job.data, job.samples, model)
+        effort = effort or effort_of(job, Hardware())
+        writer = Writer(job, model, effort, self.run, tracker or ProgressTracker())
+        can_write = is_language_model(model) and self.purpose != "train"
+        if can_write and self.data is None and job.data.source is None:
+            data = writer.alone(self._conventions(model))
         else:
-            conventions = None if split_callable(job.data.source) else self._conventions(model)
-            is_training = self.purpose == "train"
-            is_random = job.model.random_weights and not self.has_weights
-            conventions = conventions and replace(
-                conventions,
-                targets=kind.targets,
-                may_guess=is_training or job.task.allow_chance or is_random,
-                is_untrained=is_training and not self.has_weights,
-            )
-            data = load_data(job.data, job.samples, conventions, model, kind.read)
+            data = self._given_data(model, kind)
+            if self._adds_own_text(data, can_write and kind is language.TASK):
+                data = writer.mixed_with(data)
         data = kind.collated(data, model)
         if data.label_problem and job.search.reward == "fidelity" and not job.budget.holds_score:
             logging.getLogger(__name__).warning(
@@ -82,6 +95,32 @@ class Inputs:
             )
             data = replace(data, label_problem=None, notes=(*data.notes, note))
         return make_task(model, data, job.task, self.task_code)
+
+    def _given_data(self, model: nn.Module, kind: TaskKind) -> Data:
+        job = self._local
+        if self.data is not None:
+            return data_from_objects(self.data, job.data, job.samples, model)
+        conventions = None if split_callable(job.data.source or "") else self._conventions(model)
+        is_training = self.purpose == "train"
+        is_random = job.model.random_weights and not self.has_weights
+        conventions = conventions and replace(
+            conventions,
+            targets=kind.targets,
+            may_guess=is_training or job.task.allow_chance or is_random,
+            is_untrained=is_training and not self.has_weights,
+        )
+        return load_data(job.data, job.samples, conventions, model, kind.read)
+
+    def _adds_own_text(self, data: Data, can_write: bool) -> bool:
+        share = self.job.data.own_text
+        is_text = can_write and data.tokenizer is not None
+        can_mix = is_text and labels_are_the_inputs(data.train.batch([0]))
+        if share not in ("auto", 0) and not can_mix and self.purpose != "train":
+            raise InputError(
+                "data.own_text is for a language model that is scored by its perplexity, on text "
+                "in files. Remove it."
+            )
+        return can_mix and share != 0 and self.has_weights
 
     def card(self, task: Task) -> ModelCard:
         """What `automl.load` needs to rebuild this model."""

@@ -16,6 +16,7 @@ from automl.commands.prepare import (
     resolve,
 )
 from automl.commands.profile import timed_space
+from automl.config.section import with_settings
 from automl.data.preview import first_sample
 from automl.errors import BudgetError
 from automl.export.weights_file import file_bytes
@@ -94,6 +95,8 @@ def _describe(space: Space, index: int, slot: Slot) -> dict[str, Any]:
 
 def evaluate_job(inputs: Inputs) -> dict[str, Any]:
     """The model's test score and costs, as `automl evaluate --json` prints them."""
+    if inputs.job.data.source and inputs.job.data.own_text == "auto":  # It asks about that data.
+        inputs = replace(inputs, job=with_settings(inputs.job, {"data.own_text": 0.0}))
     job, task = inputs.job, inputs.load()
     warn_of_randomness(task)
     test = None if job.samples.test == "auto" else job.samples.test

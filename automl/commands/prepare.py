@@ -94,7 +94,7 @@ def resolve(
     It also returns what `effort` made of the settings at `auto`, and `earlier` is a stopped run's.
     The space holds only what the formats can store. Sample counts follow in `plan_workload`.
     """
-    task = inputs.load()
+    task = inputs.load(earlier.get("effort") or effort_of(inputs.job, hardware), tracker)
     tracker.begin("analysing")
     warn_of_randomness(task)
     job = with_steps(with_limits(inputs.job, task), task)

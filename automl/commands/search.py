@@ -126,7 +126,7 @@ class _Search:
 
 def _checked(inputs: Inputs, store: Store, tracker: ProgressTracker, pool: SearchPool) -> _Search:
     earlier = read_identity(store)
-    started = replace(inputs, job=as_started(inputs.job, store))
+    started = replace(inputs, job=as_started(inputs.job, store), run=earlier and store)
     (job, task, space), resolved = resolve(
         started, tracker, pool.hardware(started.job), earlier.resolved if earlier else {}
     )
@@ -213,6 +213,8 @@ def _begin(search: _Search, store: Store) -> None:
     if resolved.get("effort", job.effort) == "thorough":
         job = with_settings(job, {key: resolved[key] for key in _REPEATED if key in resolved})
     store.write(JOB_FILE, dump_job(job).encode())
+    for name, content in search.task.data.kept_files.items():
+        store.write(name, content)
     if (earlier := read_identity(store)) is None or earlier.format < FORMAT:
         if earlier is not None:
             forget_old_work(store)

@@ -1,13 +1,15 @@
 """The sections that say where the model and the data come from, and the forms of a source."""
 
 import re
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from automl.config.section import Section
+from automl.config.section import Auto, Section
 
 LIBRARIES = ("zoo", "torchvision", "timm", "hf")
+JOB_SUFFIXES = (".yaml", ".yml", ".json")
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 IN_MEMORY = "<in memory>"
 """The source recorded for a model or data passed from Python."""
@@ -29,6 +31,11 @@ def split_callable(source: str) -> tuple[str, str] | None:
     if match is None or is_uri(source) or re.fullmatch("[A-Z]", match[1]):  # A Windows drive.
         return None
     return match[1], match[2]
+
+
+def names_a_model(text: str) -> bool:
+    """Whether this is a model's source, where it might also be a job file's path."""
+    return bool(split_library(text) or split_callable(text)) or Path(text, "config.json").is_file()
 
 
 class ModelSettings(Section):
@@ -54,7 +61,10 @@ class ModelSettings(Section):
 class DataSettings(Section):
     """`data`: where the samples are, and how images and text are preprocessed."""
 
-    source: str
+    source: str | None = None
+    """A language model needs none."""
+    own_text: Annotated[float, Field(ge=0, lt=1)] | Auto = "auto"
+    """The share of a language model's samples that it writes itself, beside those of `source`."""
     args: dict[str, Any] = Field(default_factory=dict)
     mean: list[float] | None = None
     std: list[PositiveFloat] | None = None

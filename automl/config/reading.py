@@ -28,8 +28,8 @@ def read_job(path: str | Path, overrides: Sequence[str] = ()) -> Job:
     mapping = parse_yaml(read_text(path), str(path))
     if not isinstance(mapping, Mapping):
         raise InputError(
-            f"{path} is not a job. A job is YAML with at least `model: {{source: ...}}` and "
-            "`data: {source: ...}`."
+            f"{path} is not a job. A job is YAML with `model: {{source: ...}}` and, but for a "
+            "language model, `data: {source: ...}`."
         )
     try:
         return job_from_mapping(mapping, path.parent, overrides)

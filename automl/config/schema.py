@@ -156,7 +156,7 @@ class Job(Section):
     format: Literal[3] = 3
     name: str | None = None
     model: ModelSettings
-    data: DataSettings
+    data: DataSettings = DataSettings()
     task: TaskSettings = TaskSettings()
     compress: Annotated[list[Literal[MethodName, Auto]], Field(min_length=1)] = ["auto"]
     channels: ChannelSettings = ChannelSettings()

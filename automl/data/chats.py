@@ -44,11 +44,13 @@ def chat_text(tokenizer: Any, row: Mapping[str, Any], fields: Sequence[str], whe
             f"has a template{plain if isinstance(row[fields[0]], str) else ''}."
         )
     with blamed_on_input(f"{where}: the chat template", "Correct the conversation or remove it."):
-        return str(
-            tokenizer.apply_chat_template(
-                messages, tools=row.get("tools"), tokenize=False, strftime_now=_TODAY.strftime
-            )
-        )
+        return rendered(tokenizer, messages, tools=row.get("tools"))
+
+
+def rendered(tokenizer: Any, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+    """What the chat template makes of the messages, which is the same on any day."""
+    fixed = {"tokenize": False, "strftime_now": _TODAY.strftime}
+    return str(tokenizer.apply_chat_template(messages, **fixed, **options))
 
 
 def _checked(message: Any, where: str) -> dict[str, Any]:

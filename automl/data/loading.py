@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ _FORMS = (
     "a folder of images, CIFAR or IDX files, an .npz, CSV, TSV, Parquet, .jsonl or .txt file, "
     "or file.py:callable"
 )
+NO_DATA = (
+    "Give some of the model's inputs as the data (--data, or data.source): a few hundred, with or "
+    "without labels."
+)
 _MAX_WRAPPERS = 4
 MAX_HELD_OUT_TEST = 10_000
 MIN_SAMPLES = 2
@@ -49,10 +53,12 @@ def open_path(path: Path, settings: DataSettings, model: Conventions) -> DataSou
     return (_open_folder if path.is_dir() else _open_file)(path, settings, model)
 
 
-def _open_source(settings: DataSettings, model: Conventions, read: Reader) -> DataSource:
-    if is_uri(settings.source):
-        raise InputError(f"{settings.source} is not local. Download it and set data.source to it.")
-    path = Path(settings.source).expanduser().absolute()
+def _open_source(
+    place: str, settings: DataSettings, model: Conventions, read: Reader
+) -> DataSource:
+    if is_uri(place):
+        raise InputError(f"{place} is not local. Download it and set data.source to it.")
+    path = Path(place).expanduser().absolute()
     try:
         if not path.exists():
             hint = did_you_mean(path.name, (each.name for each in path.parent.glob("*")))
@@ -146,6 +152,10 @@ class Data:
     label_origin: str = ""
     notes: tuple[str, ...] = ()
     tokenizer: Any = None
+    test_kinds: Sequence[str] = ()
+    """The kind of each test text, where a language model wrote some of them."""
+    kept_files: Mapping[str, bytes] = field(default_factory=dict)
+    """What a run has to store in order to get this data again, by its path there."""
 
     def wrapped(self, wrap: Callable[[Split], Split]) -> "Data":
         names = ("train", "calibration", "reward", "test")
@@ -167,6 +177,8 @@ def load_data(
 
     A `model` decides how classes are numbered, and is told which token pads the texts.
     """
+    if settings.source is None:
+        raise InputError(NO_DATA)
     if settings.source == IN_MEMORY:
         raise InputError("This job's data was passed from Python. Set data.source to its files.")
     if split_callable(settings.source):
@@ -177,7 +189,7 @@ def load_data(
             "data.args are for a file.py:callable, and the source is not. Remove them."
         )
     conventions = conventions or Conventions()
-    source = _open_source(settings, conventions, read)
+    source = _open_source(settings.source, settings, conventions, read)
     if model is not None:
         if source.tokenizer is not None:
             use_padding(model, source.tokenizer.pad_token_id)

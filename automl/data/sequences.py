@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from automl.data.batch import Batch
 from automl.data.records import Records
@@ -18,7 +19,7 @@ from automl.errors import InputError
 MAX_TEXT_BYTES = 32 * 2**20
 """Of a split, about 8 million tokens. Every command would take minutes to tokenise a corpus."""
 _BYTES_AT_ONCE = 2**19
-_USUAL_LENGTH, _SHORTEST_DEFAULT = 256, 16
+USUAL_LENGTH, _SHORTEST_DEFAULT = 256, 16
 _FEW_SEQUENCES = 32
 _TOKEN = np.dtype(np.int32)
 
@@ -28,7 +29,7 @@ class TokenStream:
 
     def __init__(self, records: Records, tokenizer: Any) -> None:
         self.where, self.spool, self.checksum = records.where, Spool(), 0
-        self.start = _start_token(tokenizer)
+        self.start = start_token(tokenizer)
         """What the model expects in front of every sequence, if anything."""
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         between = [] if records.has_chats else [*end, *self.start]  # A template writes its own.
@@ -52,7 +53,7 @@ class TokenStream:
 class PackedSamples:
     """One split as full sequences. They share no token, so neither do splits cut from them."""
 
-    tokens: StoredArray
+    tokens: StoredArray | NDArray[np.int32]
     start: list[int]
     arguments: tuple[str, ...]
     checksum: int
@@ -60,8 +61,7 @@ class PackedSamples:
 
     @classmethod
     def of(cls, stream: TokenStream, text: TextTransform) -> "PackedSamples":
-        if text.length < 2:
-            raise InputError("With data.length=1 there is no next token to predict. Raise it.")
+        text.require_next_token()
         width = text.length - len(stream.start)
         if len(stream) < width:
             raise InputError(
@@ -76,7 +76,7 @@ class PackedSamples:
 
     def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
         start = torch.tensor(self.start, dtype=torch.int64).expand(len(indices), -1)
-        ids = torch.cat([start, torch.from_numpy(self.tokens[indices]).long()], 1)
+        ids = torch.cat([start, torch.from_numpy(self.tokens[list(indices)]).long()], 1)
         # With the mask, an exported file takes padded texts too.
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         taken = {key: each for key, each in inputs.items() if key in (self.arguments or inputs)}
@@ -91,7 +91,7 @@ class PackedSamples:
 
 def usual_length(streams: Collection[TokenStream]) -> int:
     """256 tokens, or fewer where the text is so short that they would leave too few sequences."""
-    length, sizes = _USUAL_LENGTH, [len(stream) for stream in streams]
+    length, sizes = USUAL_LENGTH, [len(stream) for stream in streams]
     while length > _SHORTEST_DEFAULT and (
         sum(sizes) < _FEW_SEQUENCES * length or min(sizes) < 4 * length
     ):
@@ -99,7 +99,8 @@ def usual_length(streams: Collection[TokenStream]) -> int:
     return length
 
 
-def _start_token(tokenizer: Any) -> list[int]:
+def start_token(tokenizer: Any) -> list[int]:
+    """The token that the tokenizer puts in front of every text, if any."""
     full, bare = (tokenizer("a", add_special_tokens=each)["input_ids"] for each in (True, False))
     return list(full[:1]) if full[:1] != bare[:1] else []
 

@@ -28,7 +28,7 @@ _MOST_ROWS, _MOST_SHARE, _MOST_LONGEST = 2000, 0.99, 512
 _ROWS_AT_ONCE = 32
 _CHARACTERS_PER_TOKEN = 32
 """More than any text has on average. What lies beyond would be cut, and is not tokenised."""
-_NO_TARGET = -100
+NO_TARGET = -100
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +79,10 @@ class TextTransform:
         ]
         return cls(tokenizer, length, model.arguments, model.predicts_next_token), notes
 
+    def require_next_token(self) -> None:
+        if self.length < 2:
+            raise InputError("With data.length=1 there is no next token to predict. Raise it.")
+
     def batch(self, records: Records, rows: Sequence[int]) -> Batch:
         encoded = self.tokenizer.pad(
             list(_encoded(self.tokenizer, records, rows, self.length)),
@@ -94,7 +98,7 @@ class TextTransform:
         if not self.predicts_next_token:
             return Batch(inputs)
         is_padding = tensors["attention_mask"] == 0
-        return Batch(inputs, tensors["input_ids"].masked_fill(is_padding, _NO_TARGET))
+        return Batch(inputs, tensors["input_ids"].masked_fill(is_padding, NO_TARGET))
 
     def files(self) -> dict[str, bytes]:
         """What `AutoTokenizer.from_pretrained` needs in a model folder, chat templates too."""

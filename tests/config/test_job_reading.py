@@ -128,8 +128,8 @@ def test_bad_overrides_are_named(read, override, message):
 
 
 def test_missing_parts_are_named(read, tmp_path):
-    with pytest.raises(InputError, match=r"data is missing. Add it, with data\.source"):
-        read("model: {source: 'zoo:demo'}")
+    with pytest.raises(InputError, match=r"model is missing. Add it, with model\.source"):
+        read("data: {source: data.npz}")
     with pytest.raises(InputError, match="not a job"):
         read("")
     with pytest.raises(InputError, match=r"Did you mean job\.yaml"):

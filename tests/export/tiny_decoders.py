@@ -93,7 +93,7 @@ def save_decoder(folder, family="Llama", tokenizer=None, dtype=torch.float32, **
     (folder / "text.txt").write_text(text(6000, seed=1), "utf-8")
     job = {
         "model": {"source": str(folder / "model")},
-        "data": {"source": str(folder / "text.txt"), "length": 32},
+        "data": {"source": str(folder / "text.txt"), "length": 32, "own_text": 0},
         "compress": ["channels"],
         "samples": SAMPLES,
         "repair": {"final": "cached"},
