@@ -114,6 +114,8 @@ def conclude(
             ],
             "exports": delivery.exports,
             "latency": delivery.latency,
+            "generation_speeds": delivery.generation_speeds,
+            "text_kinds": delivery.test_scores[winner.weights].text_kinds,
             "samples": workload.sample_counts,
         }
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -28,6 +28,14 @@ from automl.task.usage import Usage
 
 Runner = Callable[[Any], Any]
 """Takes a batch's inputs and gives the outputs."""
+
+
+@runtime_checkable
+class Decoder(Protocol):
+    """A language model's runner whose runtime keeps a cache, and so can be timed on generating."""
+
+    def decode(self, tokens: Sequence[int]) -> torch.Tensor:
+        """The last logits of a new text, computed one token after another as in generating."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,8 @@ class Format:
     """The file or folder that its runtime is given, within a run's model folder."""
     is_traced: ClassVar[bool] = True
     """Whether it is written from a trace of the model, and not from its tensors alone."""
+    runs_in_torch: ClassVar[bool] = False
+    """Whether its runtime is the original's own, so that the module is what it is timed against."""
     only_holds: ClassVar[Collection[str] | None] = None
     """If it has no graph of its own: all that it can hold of what methods make (`Method.makes`)."""
 

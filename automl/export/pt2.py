@@ -33,6 +33,7 @@ class Pt2(Format):
     """One archive, in which quantised and masked weights are plain floats."""
 
     name = "pt2"
+    runs_in_torch = True
     path = "model.pt2"
     _graph_bytes: int | None = None
 

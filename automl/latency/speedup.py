@@ -1,9 +1,9 @@
 """Timing models' files in turns with the original, for a latency budget and for the report."""
 
+import logging
 import statistics
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,17 +13,18 @@ import torch
 from automl.config.execution import LatencySettings
 from automl.data.batch import Batch, run_model
 from automl.data.typical import tokens_in, typical_batches
-from automl.export.format import Runner
+from automl.export.format import Decoder, Runner
 from automl.export.pt2 import Pt2
 from automl.export.registry import Files, format_named, open_files
+from automl.export.torch_runner import TorchRunner
 from automl.latency.measure import Clock, clock_for, quartiles, time_in_turns
 from automl.latency.runtimes import calls_on
 from automl.models.cloning import share_model
+from automl.models.huggingface import is_language_model
 from automl.models.placing import moved
 from automl.models.precision import as_dtype, dtypes_of, in_own_dtypes
 from automl.models.torch_state import torch_threads
-from automl.models.upcasting import float32_products
-from automl.runs.result import Latency, Timing
+from automl.runs.result import GenerationSpeed, Latency, Timing
 from automl.runs.work_results import Timings
 from automl.workers.evaluator import Evaluator
 from automl.workers.work import Work
@@ -32,6 +33,10 @@ _BATCH_SIZES = (1, 16)
 _SECONDS_EACH = 0.375
 _SLOWEST_MS = 400
 """A larger batch is left out if it would take longer."""
+_MOST_READING, _FEWEST_READ = 4e10, 16
+"""A large language model reads only so many multiply-accumulates' worth of tokens, or so few."""
+_DECODED = range(8)
+"""The tokens on which generating is timed."""
 _CPU = torch.device("cpu")
 
 
@@ -82,18 +87,38 @@ class Time(Work[Timings]):
         runners, rows = (before, opened(self.best)), list[Latency]()
         # Another format's runtime may work in a process of its own.
         clock = clock_for(target.model_dump()) if own.is_traced else time.perf_counter
-        fixed = job.export.batch_size
+        fixed, is_language = job.export.batch_size, is_language_model(evaluator.original)
+        samples = evaluator.calibration
+        if is_language and not own.is_traced:
+            samples = _shortened(samples, evaluator.workload.space.original["flops"])
         for size in (fixed,) if fixed else _BATCH_SIZES[: self.sizes]:
             timing = self.known if size == job.latency.batch_size else None
             is_slow = rows and size * max(rows[0].original_ms, rows[0].best_ms) > _SLOWEST_MS
             if timing or not is_slow:
-                batches = typical_batches(evaluator.calibration, size)
+                batches = typical_batches(samples, size)
                 timing = timing or timings(runners, batches, target, clock, _SECONDS_EACH)[0]
-                rows.append(self._row(timing, batches))
-        return Timings(latency=tuple(rows))
+                rows.append(self._row(timing, batches, samples is not evaluator.calibration))
+        generating = self._generating(*runners) if is_language else None
+        return Timings(latency=tuple(rows), generating=generating)
 
-    def _row(self, timing: Timing, batches: Sequence[Batch]) -> Latency:
-        is_padded = any(each.token_mask is not None for each in batches)
+    @torch.no_grad()
+    def _generating(self, original: Runner, best: Runner) -> GenerationSpeed | None:
+        if not (isinstance(original, Decoder) and isinstance(best, Decoder)):
+            return None
+        try:
+            with torch_threads(1):
+                calls = [[partial(each.decode, _DECODED)] for each in (original, best)]
+                times = time_in_turns(calls, _SECONDS_EACH)
+        except Exception as error:  # Runtimes have no common error, and the other times stand.
+            logging.getLogger(__name__).warning("Generating could not be timed: %s", error)
+            return None
+        before, after = (1000 * len(_DECODED) / statistics.median(each) for each in times)
+        return GenerationSpeed(
+            format=self.format, original=before, best=after, against_torch=not self.original
+        )
+
+    def _row(self, timing: Timing, batches: Sequence[Batch], is_shortened: bool) -> Latency:
+        varies = is_shortened or any(each.token_mask is not None for each in batches)
         lengths = [tokens_in(each) or 0 for each in batches]
         return Latency(
             format=self.format,
@@ -102,17 +127,21 @@ class Time(Work[Timings]):
             best_ms=timing.ms,
             quartiles=(1 / timing.high, 1 / timing.low),
             against_torch=not self.original,
-            tokens=round(statistics.mean(lengths)) if is_padded else None,
+            tokens=round(statistics.mean(lengths)) if varies else None,
         )
+
+
+def _shortened(texts: Batch, flops: float) -> Batch:
+    if flops <= _MOST_READING or (tokens := tokens_in(texts)) is None:
+        return texts
+    length = max(int(tokens * _MOST_READING / flops), _FEWEST_READ)
+    return texts.map(lambda each: each[:, :length] if each.ndim == 2 else each)
 
 
 def _eager(evaluator: Evaluator, against: str) -> Runner:
     """Only a .pt2 file shares torch's slow half precision, which would flatter any other."""
     dtype = dtypes_of(evaluator.original).usual
     model = in_own_dtypes(moved(share_model(evaluator.original), _CPU))
-
-    def run(inputs: Any) -> Any:
-        with nullcontext() if against == Pt2.name else float32_products(dtype):
-            return run_model(model, as_dtype(inputs, dtype))
-
-    return run
+    if against == Pt2.name:
+        return lambda inputs: run_model(model, as_dtype(inputs, dtype))
+    return TorchRunner(model, _CPU)

@@ -18,8 +18,10 @@ from automl.reporting.tables import (
     files_table,
     front_table,
     frozen_by_reason,
+    generation_table,
     run_facts,
     slot_tables,
+    text_kinds_table,
     timings_table,
 )
 from automl.reporting.terms import terms_in
@@ -85,6 +87,8 @@ def render_report(result: RunResult, episodes: Sequence[Episode]) -> str:
         frozen=frozen_by_reason(result),
         files=files_table(result),
         timings=timings_table(result),
+        generating=generation_table(result),
+        text_kinds=text_kinds_table(result),
         facts=run_facts(result),
     )
     quoted = r'<(style|pre|blockquote).*?</\1>|<table class="prose.*?</table>'

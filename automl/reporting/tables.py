@@ -112,6 +112,43 @@ def timings_table(result: RunResult) -> Table:
     return Table("Measured latency", header, rows, " ".join(sentences), stressed_column=4)
 
 
+def generation_table(result: RunResult) -> Table:
+    """A language model's speed of generating. It has no rows for other models."""
+    rows = tuple(
+        (
+            Cell(speed.format),
+            Cell(f"{speed.original:,.1f}", "in PyTorch" if speed.against_torch else ""),
+            Cell(f"{speed.best:,.1f}"),
+            Cell(fmt.speedup(speed.best / speed.original)),
+        )
+        for speed in result.generation_speeds
+    )
+    header = ("format", "original", delivered_name(result), "speed-up")
+    caption = "At the start of one text, on one CPU thread, in the format's own runtime."
+    if any(speed.format == "hf" for speed in result.generation_speeds):
+        caption += " transformers unpacks quantised weights, so there they save no time."
+    return Table("Tokens generated a second", header, rows, caption, stressed_column=3)
+
+
+def text_kinds_table(result: RunResult) -> Table:
+    """How close a language model stays on each kind of text. It has no rows for other models."""
+    rows = tuple(
+        (
+            Cell(each.kind),
+            Cell(f"{each.tokens:,}"),
+            Cell(fmt.number(each.divergence)),
+            Cell(fmt.share(each.agreement, 1)),
+        )
+        for each in result.text_kinds
+    )
+    scored = next((file.file for file in result.exports.values() if fmt.known(file.score)), None)
+    caption = (
+        f"{scored or 'The model'} against the original, on test text. The original wrote all of it "
+        "that is not yours."
+    )
+    return Table("By kind of text", ("text", "tokens", "KL", "same top token"), rows, caption)
+
+
 def _basis(basis: LatencyBasis) -> str:
     target, machine = basis.target, basis.machine
     return (

@@ -30,8 +30,10 @@ from automl.reporting.tables import (
     files_table,
     front_table,
     frozen_by_reason,
+    generation_table,
     run_facts,
     slot_tables,
+    text_kinds_table,
     timings_table,
 )
 from automl.reporting.terms import terms_in
@@ -155,8 +157,12 @@ def _print_what(console: Console, result: RunResult) -> None:
     console.print(plain_text(origin_sentence(result)))
     console.print()
     print_pairs(console, map(_highlight, highlights(result)))
-    if (timings := timings_table(result)).rows:
-        print_table(console, timings)
+    _print_filled(console, timings_table(result), generation_table(result))
+
+
+def _print_filled(console: Console, *tables: Table) -> None:
+    for table in (each for each in tables if each.rows):
+        print_table(console, table)
 
 
 def _print_verdict(console: Console, result: RunResult) -> None:
@@ -166,8 +172,7 @@ def _print_verdict(console: Console, result: RunResult) -> None:
     console.print()
     print_pairs(console, [_highlight(score_highlight(result))])
     print_remarks(console, verdict.warnings_of(result), notes=())
-    if (files := files_table(result)).rows:
-        print_table(console, files)
+    _print_filled(console, text_kinds_table(result), files_table(result))
 
 
 def _print_next_steps(console: Console, result: RunResult) -> None:

@@ -22,6 +22,7 @@ _TERMS = {
     "front": "The policies that no other beats on both cost and divergence.",
     "frozen": "A slot that cannot be compressed.",
     "K type": "One of llama.cpp's ways of storing weights, in blocks of 256.",
+    "KL": "Kullback-Leibler divergence of the next token's probabilities; 0 if they are the same.",
     "policy": "A value for every slot: how far each part of the model is compressed.",
     "prior": "The policy suggested by compressing each slot alone. The agent has to beat it.",
     "pt": "Percentage points.",

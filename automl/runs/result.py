@@ -208,6 +208,27 @@ class Latency(Part):
     """The mean length of the batches, where texts differ in length."""
 
 
+class GenerationSpeed(Part):
+    """Tokens a second that a language model writes, one at a time and on one CPU thread."""
+
+    format: str
+    original: float
+    best: float
+    against_torch: bool = False
+    """Whether the original ran in PyTorch, and not as a file of this format."""
+
+
+class TextKind(Part):
+    """How close a language model is to the original on one kind of test text."""
+
+    kind: str
+    tokens: int
+    divergence: float
+    """The mean KL divergence of those tokens."""
+    agreement: float
+    """The share of them at which both models find the same next token likeliest."""
+
+
 class Snippet(Part):
     """Code that uses the delivered model, to be run in the run's folder."""
 
@@ -287,6 +308,9 @@ class RunResult(Record):
     slots: tuple[SlotSummary, ...] = ()
     exports: dict[str, ExportedFile] = {}
     latency: tuple[Latency, ...] = ()
+    generation_speeds: tuple[GenerationSpeed, ...] = ()
+    text_kinds: tuple[TextKind, ...] = ()
+    """Of the first exported file that could be scored."""
     latency_basis: LatencyBasis | None = None
     front: tuple[Point, ...] = ()
     search: SearchSummary | None = None

@@ -11,7 +11,7 @@ from automl.runs.artifacts import Artifact
 from automl.runs.migrations import FORMAT
 from automl.runs.policy import Policy
 from automl.runs.record import Record
-from automl.runs.result import Latency
+from automl.runs.result import GenerationSpeed, Latency, TextKind
 from automl.runs.training import IntervalLog
 
 FEWEST_BATCHES = 5
@@ -55,7 +55,8 @@ class Scores(WorkResult):
     """Half the 95% interval of that, if there were enough batches."""
     agreement: float | None = None
     changed: tuple[ChangedAnswer, ...] = Field(default=(), repr=False)
-    """Both only on the test split."""
+    text_kinds: tuple[TextKind, ...] = Field(default=(), repr=False)
+    """All three only on the test split."""
     batches: tuple[BatchScores, ...] = Field(default=(), repr=False)
     """For a model that was scored on all the reward samples."""
     left_out: tuple[float, ...] = Field(default=(), repr=False)
@@ -152,6 +153,7 @@ class Timings(WorkResult):
     """The times of one format's files, at each batch size."""
 
     latency: tuple[Latency, ...]
+    generating: GenerationSpeed | None = None
 
 
 class CacheEntry(Record):

@@ -10,8 +10,8 @@ from automl.export.registry import Files, format_named
 from automl.latency.speedup import Time
 from automl.models.precision import is_large
 from automl.runs.artifacts import Artifact
-from automl.runs.result import Baseline, ExportedFile, Latency
-from automl.runs.work_results import Exported, FileScores, Scores
+from automl.runs.result import Baseline, ExportedFile, GenerationSpeed, Latency
+from automl.runs.work_results import Exported, FileScores, Scores, Timings
 from automl.searching.context import RunContext
 from automl.searching.finalists import Finalist
 from automl.searching.stages import EXPORTING
@@ -32,6 +32,7 @@ class Delivery:
     """By format: why it could not be written, or does not run."""
     flops: int | None
     latency: tuple[Latency, ...]
+    generation_speeds: tuple[GenerationSpeed, ...]
     test_scores: Mapping[Artifact | None, Scores]
     """By weights; None is the original."""
     score_in_torch: float | None
@@ -67,12 +68,14 @@ def deliver(
     broken = [name for name, each in by_file.items() if each and each.score is None]
     kept = {name: each or FileScores() for name, each in by_file.items() if name not in broken}
     original = context.collect(exporting[1]) if len(exporting) > 1 else None
+    times = _time(context, scored, original or failed, exported, winner) if timed else []
     return Delivery(
         files={path: file for name in kept for path, file in exported.files_of(name).items()},
         exports={name: _described(name, exported, each, own) for name, each in kept.items()},
         failures=exported.failures | dict.fromkeys(broken, _UNSCORABLE),
         flops=exported.flops,
-        latency=_time(context, scored, original or failed, exported, winner) if timed else (),
+        latency=tuple(row for each in times for row in each.latency),
+        generation_speeds=tuple(each.generating for each in times if each.generating),
         test_scores=test_scores,
         score_in_torch=own.score,
         original=original.files_of(Onnx.name) if original and Onnx.name in scored else {},
@@ -129,9 +132,9 @@ def _time(
     original: Exported,
     best: Exported,
     winner: Finalist,
-) -> tuple[Latency, ...]:
+) -> list[Timings]:
     """One at a time and after all else, so that no other work of ours disturbs the clock."""
-    rows: list[Latency] = []
+    times: list[Timings] = []
     settings = context.job.latency
     for name in formats:
         is_alike = (name, settings.device, settings.threads) == (settings.format, "cpu", 1)
@@ -139,5 +142,5 @@ def _time(
         # Those who would load a .pt2 file now run the original as a module.
         before = {} if name == Pt2.name and not known else original.files_of(name)
         [timed] = context.gather([Time(name, before, best.files_of(name), known=known)], 0)
-        rows += timed.latency if timed else ()
-    return tuple(rows)
+        times += [timed] if timed else []
+    return times

@@ -43,7 +43,7 @@ from automl.training.batches import (
 )
 from automl.training.trainer import Trainer
 from automl.workers.devices import offloads
-from automl.workers.paired import Answers, ExpectedLoss
+from automl.workers.paired import Answers, ExpectedLoss, TextKinds
 from automl.workers.workload import Workload
 
 _ALIGNING_SAMPLES, _ALIGNING_UNTRAINED = 256, 48
@@ -281,7 +281,7 @@ class Evaluator:
         objective, count, is_smooth = self.workload.objective, 0, False
         metric, sizes, rows = objective.new_metric(), [], []
         loss = ExpectedLoss(self._calibrated if by_batch or is_test else objective)
-        answers = Answers(objective)
+        answers, kinds = Answers(objective), TextKinds(objective, self.workload.test_kinds)
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         for batch, reference, _ in training_batches:
             if runner is None:
@@ -305,6 +305,7 @@ class Evaluator:
                     loss.add(outputs, reference, batch)
                 if is_test and runner is not None:
                     answers.add(outputs, reference, batch)
+                    kinds.add(outputs, reference, batch)
             row[2] = has_nan(outputs)
             totals += row * len(batch)
             sizes.append(len(batch))
@@ -328,6 +329,7 @@ class Evaluator:
             expected_loss_margin=margin,
             agreement=answers.agreement(),
             changed=answers.changed(),
+            text_kinds=kinds.result(),
             batches=batches if by_batch else (),
             left_out=left_out if all(map(math.isfinite, left_out)) else (),
         )

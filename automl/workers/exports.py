@@ -16,9 +16,10 @@ from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import AutomlError, InputError, is_out_of_memory
 from automl.export.axes import free_axis_names
 from automl.export.format import ExportSource, Format, Runner
-from automl.export.pt2 import Pt2
 from automl.export.registry import Files, format_named, open_files, write_formats
 from automl.export.shaping import fitted_formats
+from automl.export.weights_file import weight_bytes
+from automl.memory import memory_budget
 from automl.models.huggingface import is_language_model
 from automl.models.placing import moved
 from automl.models.precision import dtypes_of
@@ -64,8 +65,12 @@ def _is_compared(each: Format, job: Job, original: nn.Module) -> bool:
     """Whether anything is timed against the original in this format, and not against the module."""
     if job.budget.latency is not None and each.name == job.latency.format:
         return True
-    # Its users run a language model in PyTorch, and tracing one takes long.
-    return each.name != Pt2.name and not (each.is_traced and is_language_model(original))
+    if each.runs_in_torch:
+        return False
+    # Its users run a language model in PyTorch. Tracing one takes long, and a large one's file
+    # would be held several times beside it.
+    is_costly = each.is_traced or weight_bytes(original) > memory_budget()
+    return not (is_costly and is_language_model(original))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a model's outputs show beside the original's on the same samples, with no labels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from automl.data.batch import Batch
+from automl.runs.result import TextKind
 from automl.runs.work_results import ChangedAnswer, mean_and_margin
 from automl.task.objective import Objective
 from automl.task.outputs import main_output, mean_square
@@ -88,6 +90,37 @@ class Answers:
         moved = (after - before).abs() if before.is_floating_point() else (after != before).float()
         rows = moved.argsort(descending=True, stable=True)[:_EXAMPLES].tolist()
         return [ChangedAnswer(n, before[n].item(), after[n].item()) for n in rows if moved[n] > 0]
+
+
+class TextKinds:
+    """A language model's divergence and agreement on each kind of text."""
+
+    def __init__(self, objective: Objective, kinds: Sequence[str]) -> None:
+        """`kinds` are those of the samples, in the order in which they will be added."""
+        self._objective = objective.base if isinstance(objective, UserObjective) else objective
+        self._kinds = iter(kinds)
+        self._sums: dict[str, Tensor] = {}
+
+    def add(self, outputs: Any, reference: Any, batch: Batch) -> None:
+        objective, mask = self._objective, batch.token_mask
+        for row, kind in zip(range(len(batch)), self._kinds, strict=False):
+            mine, theirs = (_sample_of(each, row) for each in (outputs, reference))
+            same = (objective.stand_in_target(mine) == objective.stand_in_target(theirs))[0]
+            same = same if mask is None else same[mask[row].to(same.device)]
+            divergence = float(objective.divergence(mine, theirs))
+            sums = torch.tensor([len(same), len(same) * divergence, int(same.sum())]).double()
+            self._sums[kind] = self._sums.get(kind, 0) + sums
+
+    def result(self) -> list[TextKind]:
+        return [
+            TextKind(kind=kind, tokens=count, divergence=max(kl / count, 0), agreement=same / count)
+            for kind, (count, kl, same) in ((k, sums.tolist()) for k, sums in self._sums.items())
+            if count
+        ]
+
+
+def _sample_of(outputs: Any, row: int) -> Any:
+    return Batch(outputs).map(lambda each: each[row : row + 1] if each.ndim else each).inputs
 
 
 def _nearest(vectors: Tensor) -> Tensor:

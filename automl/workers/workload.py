@@ -45,6 +45,8 @@ class Workload:
     accepts_channels_last: bool
     open_samples: tuple[str, ...] = ()
     """The sample counts that the job left at `auto`, by their keys."""
+    test_kinds: tuple[str, ...] = ()
+    """The kind of each test text, where a language model wrote some of them."""
 
     @property
     def batch_size(self) -> int:
@@ -108,6 +110,7 @@ def plan_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workloa
         activation_bytes=survey_of(task).activation_bytes,
         accepts_channels_last=task.accepts_channels_last,
         open_samples=tuple(planned),
+        test_kinds=tuple(data.test_kinds),
     )
 
 

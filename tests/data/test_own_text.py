@@ -1,5 +1,6 @@
 """A language model writes its own data, alone or beside a user's."""
 
+import io
 import json
 import shutil
 from collections import Counter
@@ -8,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from rich.console import Console
 from tiny_hf import save_classifier, write_reviews
 
 import automl
@@ -17,8 +19,10 @@ from automl.data.openings import CHATS, Openings, Script, written_openings
 from automl.data.own_text import GIVEN, SPLITS
 from automl.errors import InputError
 from automl.models.generating import Decoding, drawn_tokens, write_texts
+from automl.reporting.terminal import print_result
+from automl.runs.folder import read_result
 from automl.runs.migrations import upgraded_job
-from automl.runs.storage.locations import cache_folder
+from automl.runs.storage.locations import cache_folder, open_store
 from automl.runs.storage.store import MemoryStore
 from tests.export.tiny_decoders import save_decoder, text
 
@@ -126,6 +130,30 @@ def test_own_text_fits_among_padded_chats_and_makes_up_for_few(folder):
     assert (len(batch), int(is_own.sum())) == (24, 20)
     assert real[is_own].sum(1).unique().tolist() == [256]
     assert torch.equal(batch.target, batch.inputs["input_ids"].where(real, -100))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [None, "text.txt"])
+def test_the_report_has_each_kind_of_text_and_the_speed_of_generating(folder, tmp_path, source):
+    data = source and str(folder / source)
+    overrides = ["data.length=32", "workers.count=0", "compress=bits", "task.allow_chance=true"]
+    options = {"size": "50%", "effort": "quick", "overrides": overrides, "progress": False}
+    automl.compress(folder / "model", data, out=tmp_path, **options)
+    result = read_result(open_store(tmp_path))
+    kinds = {each.kind: each for each in result.text_kinds}
+    assert kinds.keys() == {"prose", "code", "other languages", CHATS, *[GIVEN] * bool(source)}
+    tokens = sum(each.tokens for each in kinds.values())
+    assert tokens == 32 * result.samples["test"]
+    for figure in ("divergence", "agreement"):
+        mean = sum(each.tokens * getattr(each, figure) for each in kinds.values()) / tokens
+        assert mean == pytest.approx(getattr(result.best, figure), rel=1e-3)
+    assert len({each.divergence for each in kinds.values()}) == len(kinds)
+    [speed] = result.generation_speeds
+    print_result(console := Console(file=io.StringIO()), result)
+    for page in (console.file.getvalue(), (tmp_path / "report.html").read_text("utf-8")):
+        assert f"{speed.best:,.1f}" in page
+        assert f"{kinds['code'].agreement:.1%}" in page
+    assert len(list(tmp_path.glob("work/text-*"))) == 1
 
 
 def test_an_earlier_releases_job_gets_no_own_text():

@@ -1,5 +1,6 @@
 """The gguf format, judged by llama.cpp itself."""
 
+import json
 import shutil
 import subprocess
 from copy import deepcopy
@@ -89,6 +90,17 @@ def test_the_file_fills_its_budget_and_is_what_was_scored(quantised):
     stored = tensors_in(folder / "run/model/model.gguf")["blk.0.ffn_up.weight"]
     weight = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type)).bfloat16()
     assert torch.equal(automl.load(folder / "run").model.layers[0].mlp.up_proj.weight, weight)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_generating_is_timed_in_llama_cpp_with_its_cache(quantised):
+    folder, ids = quantised[1] / "run", token_ids()[:1]
+    [speed] = json.loads((folder / "result.json").read_text())["generation_speeds"]
+    assert (speed["format"], speed["against_torch"]) == ("gguf", False)
+    runner = LlamaRunner(folder / "model/model.gguf", 1)
+    stepwise, [whole] = runner.decode(ids[0].tolist()), runner(ids)
+    assert (stepwise - whole[0, -1]).norm() < 0.05 * stepwise.norm()
 
 
 @needs_llama_cpp

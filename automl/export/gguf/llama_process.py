@@ -2,6 +2,7 @@
 
 Its arguments are libllama, a GGUF file and a number of threads. It first writes the size of the
 vocabulary. Then it reads a count and so many tokens, and writes their logits, until its input ends.
+Tokens with a negative count continue the text before them.
 It is a process of its own as llama.cpp aborts on an error, and brings its own OpenMP and BLAS.
 """
 
@@ -10,6 +11,8 @@ import os
 import sys
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_int32, c_uint32, c_void_p
 from typing import Any
+
+_LEAST_CONTEXT = 256
 
 
 class _ModelSettings(Structure):
@@ -69,15 +72,18 @@ def main(library: str, path: str, threads: str) -> None:
     logits_out.flush()
     context, room = None, 0
     while header := tokens_in.read(4):
-        count = c_int32.from_buffer_copy(header).value
+        signed = c_int32.from_buffer_copy(header).value
+        count = abs(signed)
         tokens = (c_int32 * count).from_buffer_copy(tokens_in.read(4 * count))
         if count > room:
             llama.llama_free(context)
             sizes = llama.llama_context_default_params()
-            sizes.n_ctx = sizes.n_batch = room = count
+            sizes.n_batch = room = count
+            sizes.n_ctx = max(count, _LEAST_CONTEXT)
             context = llama.llama_init_from_model(model, sizes)
             llama.llama_set_n_threads(context, int(threads), int(threads))
-        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        if signed > 0:
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
         batch = _Batch(n_tokens=count, token=ctypes.addressof(tokens), logits=b"\1" * count)
         if llama.llama_decode(context, batch):
             sys.exit(1)

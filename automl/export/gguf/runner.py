@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -42,12 +43,21 @@ class LlamaRunner:
         logits = torch.zeros(*ids.shape, self._words)
         for row, tokens, is_real in zip(logits, ids, real, strict=True):
             if count := int(is_real.sum()):
-                sent = torch.cat([torch.tensor([count]), tokens[is_real]]).int()
-                self._process.stdin.write(sent.numpy().tobytes())
-                self._process.stdin.flush()
+                self._send([count, *tokens[is_real].tolist()])
                 first = int(is_real.int().argmax())
                 self._read(row[first : first + count])
         return [logits]
+
+    def decode(self, tokens: Sequence[int]) -> Tensor:
+        logits = torch.empty(self._words)
+        for place, token in enumerate(tokens):
+            self._send([-1 if place else 1, token])
+            self._read(logits)
+        return logits
+
+    def _send(self, numbers: Sequence[int]) -> None:
+        self._process.stdin.write(torch.tensor(numbers, dtype=torch.int32).numpy().tobytes())
+        self._process.stdin.flush()
 
     def _read(self, into: Tensor) -> Tensor:
         if self._process.stdout.readinto(into.numpy()) < into.nbytes:

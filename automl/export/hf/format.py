@@ -17,7 +17,6 @@ from automl.config.methods import FLOAT_BITS
 from automl.config.schema import Job
 from automl.config.section import with_settings
 from automl.config.task import TaskSettings
-from automl.data.batch import Batch, run_model
 from automl.errors import InputError, import_extra
 from automl.export.format import ExportSource, Format, Runner
 from automl.export.hf.compressed_tensors import is_dequantised_on_load, quantisable_modules
@@ -25,6 +24,7 @@ from automl.export.hf.folder import own_state, pooling_files, save_model
 from automl.export.hf.size import FolderSize
 from automl.export.hf.structure import Structure
 from automl.export.pretrained import companion_files, write_files
+from automl.export.torch_runner import TorchRunner
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import EVEN_GRIDS, FEWER_BLOCKS, NARROWER_LAYERS, ZEROS, Slot
 from automl.methods.registry import makes
@@ -47,6 +47,7 @@ class HuggingFace(Format):
 
     name = path = "hf"
     is_traced = False
+    runs_in_torch = True
     only_holds = (NARROWER_LAYERS, FEWER_BLOCKS, ZEROS, EVEN_GRIDS)
 
     def adapt(self, job: Job, task: Task) -> Job:
@@ -151,14 +152,13 @@ class HuggingFace(Format):
         # compressed-tensors draws progress bars, here and on the first call.
         with quiet_transformers() as transformers, redirect_stderr(io.StringIO()):
             [class_name] = transformers.AutoConfig.from_pretrained(location).architectures
-            # Most processors emulate half precision, many times more slowly.
-            dtype = torch.float32 if device.type == "cpu" else "auto"
-            model = getattr(transformers, class_name).from_pretrained(location, dtype=dtype)
+            model = getattr(transformers, class_name).from_pretrained(location, dtype="auto")
         model.config.use_cache = False
         model = pooled_for_job(model, ModelSettings(source=location), TaskSettings()).to(device)
+        return _FolderRunner(model, device)
 
-        def run(inputs: Any) -> Any:
-            with redirect_stderr(io.StringIO()):
-                return plain_outputs(run_model(model, Batch(inputs).to(device).inputs))
 
-        return run
+class _FolderRunner(TorchRunner):
+    def __call__(self, inputs: Any) -> Any:
+        with redirect_stderr(io.StringIO()):
+            return plain_outputs(super().__call__(inputs))
