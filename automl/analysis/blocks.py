@@ -337,7 +337,10 @@ def _propose(few: _Trace, more: _Trace, layers: Sequence[Layer]) -> list[Block]:
 
     An inner module's entry would miss what a candidate's hook on an outer one does to the input.
     """
-    steps, best = few.layer_steps, dict[int, tuple[int, int, Boundary]]()
+    # A dry run routes every row to one expert, which stands for the others.
+    roles = {e.role: few.layer_steps[e.name] for e in layers if e.name in few.layer_steps}
+    steps = {layer.name: roles[layer.role] for layer in layers}
+    best = dict[int, tuple[int, int, Boundary]]()
     for entry, boundary in _boundaries(few, more):
         earlier = [layer for layer in layers if steps[layer.name] < entry.step]
         later = {layer.name: layer for layer in layers if steps[layer.name] >= entry.step}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from automl.analysis.counting import on_one_input
 from automl.analysis.dataflow import Dataflow, Step
 from automl.analysis.elementwise import reader_through_activation
+from automl.analysis.mixtures import mixtures_in
 from automl.analysis.selection import weights_after_selection
 from automl.data.batch import Batch
 from automl.errors import InputError
@@ -35,6 +36,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 LAYER_TYPES = (nn.modules.conv._ConvNd, nn.Linear)
 MAX_SLOTS = 2000
 """The most layers, and the most channel groups, that a model may have."""
+_LAYERS = "convolutions and linear layers"
 
 
 class Origin(NamedTuple):
@@ -86,6 +88,15 @@ class Layer:
     """For a matrix, the name of its parameter, as a module may hold several."""
     follows_selection: bool = False
     """Whether it reads rows that the model picks by their values, such as a detector's regions."""
+    expert: str | None = None
+    """The expert that it is a part of. Its `positions` are then the mean of the mixture's."""
+
+    @property
+    def role(self) -> str:
+        """Its name, with a star for an expert's own, as in `mlp.experts.*.down_proj`."""
+        if self.expert is None:
+            return self.name
+        return f"{self.expert.rpartition('.')[0]}.*{self.name.removeprefix(self.expert)}"
 
     @property
     def has_fixed_rows(self) -> bool:
@@ -173,8 +184,9 @@ def require_few(count: int, what: str) -> None:
 
 
 def require_few_layers(model: nn.Module) -> None:
-    count = sum(isinstance(module, LAYER_TYPES) for module in model.modules())
-    require_few(count, "convolutions and linear layers")
+    """Before the model runs. Experts count once for each role, which only a pass can show."""
+    names = (name for name, each in model.named_modules() if isinstance(each, LAYER_TYPES))
+    require_few(sum("expert" not in name for name in names), _LAYERS)
 
 
 def predicts_tokens(model: nn.Module, layers: Sequence[Layer]) -> bool:
@@ -215,7 +227,53 @@ def layers_in(flow: Dataflow, model: nn.Module, example: Batch) -> list[Layer]:
             layers.append(_describe(name, module, uses, names, norms, claimed, len(example)))
     picked = weights_after_selection(model, names, example, flow)
     after = {names[weight] for weight in picked}
-    return [replace(each, follows_selection=each.name in after) for each in layers]
+    layers = [replace(each, follows_selection=each.name in after) for each in layers]
+    layers = _with_all_experts(layers, mixtures_in(flow, model, after), set(names.values()))
+    require_few(len({each.role for each in layers}), _LAYERS)
+    return layers
+
+
+def _with_all_experts(
+    layers: Sequence[Layer], mixtures: Sequence[Sequence[str]], owners: set[str]
+) -> list[Layer]:
+    """Each mixture's layers, expert by expert, where the first of them ran.
+
+    They are the same whichever experts the example reached. `owners` may be layers.
+    """
+    siblings = {expert: experts for experts in mixtures for expert in experts}
+    runs: dict[str, dict[str, list[Layer]]] = {}
+    for layer in layers:
+        outer = (layer.name.rsplit(".", depth)[0] for depth in range(layer.name.count(".") + 1))
+        layer = replace(layer, expert=next(filter(siblings.__contains__, outer), None))
+        first = siblings[layer.expert][0] if layer.expert else layer.name
+        runs.setdefault(first, {}).setdefault(layer.role, []).append(layer)
+    found = []
+    for first, roles in runs.items():
+        experts = siblings.get(first, ())
+        found += [] if experts else roles[first]
+        parts = (_part_of(each, ran, len(experts)) for each in experts for ran in roles.values())
+        found += [each for each in parts if each.name in owners]
+    return found
+
+
+def _part_of(expert: str, ran: Sequence[Layer], experts: int) -> Layer:
+    """One expert's layer, from the layers of its role that ran."""
+    seen = ran[0]
+    own = seen.expert or ""
+
+    def moved(name: str) -> str:
+        return expert + name.removeprefix(own) if is_within(name, own) else name
+
+    return replace(
+        seen,
+        name=moved(seen.name),
+        positions=sum(each.positions for each in ran) / experts,
+        norm=seen.norm and moved(seen.norm),
+        feeds=moved(seen.feeds) if seen.feeds and is_within(seen.feeds, own) else None,
+        tail_modules=frozenset(map(moved, seen.tail_modules)),
+        follows_selection=True,
+        expert=expert,
+    )
 
 
 def _describe(

@@ -66,7 +66,7 @@ def matrices_in(
 
 
 def other_weights(model: nn.Module, known: Sequence[Layer]) -> list[str]:
-    """The names of the weights that are neither a layer's nor a matrix, such as stacked experts.
+    """The names of the weights that are neither a layer's nor a matrix, such as a router's.
 
     Where all of them together are as few as a small table, they are left out as biases are.
     """

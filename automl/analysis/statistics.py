@@ -18,6 +18,7 @@ from automl.analysis.calls import (
     output_rows,
     sample_positions,
 )
+from automl.analysis.expert_rows import BlockRows, with_shared_importance
 from automl.analysis.layers import Layer
 from automl.analysis.padding import real_tokens
 from automl.data.batch import Batch, run_model
@@ -36,6 +37,8 @@ _ROWS_PER_WIDE_COLUMN = 4
 """With fewer rows, the widest blocks are halved: what they would add is mostly noise."""
 _SHRINKAGE = 0.3
 """Of the covariances towards their diagonal, with as many rows as columns."""
+_AMPLE_ROWS = 8
+"""For each column. An expert with fewer also runs on its block's rows, which count as one each."""
 _IMPORTANCE_SAMPLES = (32, 256)
 _IMPORTANCE_FLOPS = 2.5e11
 """A large model gets fewer samples, each of which has many positions."""
@@ -108,18 +111,22 @@ class _MomentSums:
         widths = [block.stop - block.start for block in self._blocks]
         self._products = [first.new_zeros(len(first), width, width) for width in widths]
         self._total = torch.zeros_like(self._origin[:, 0])
-        self._count = 0
+        self._count, self.width = 0.0, max(widths)
 
-    def add(self, patches: Tensor) -> None:
-        """Overwrites the patches."""
+    @property
+    def is_ample(self) -> bool:
+        return self._count >= _AMPLE_ROWS * self.width
+
+    def add(self, patches: Tensor, worth: float = 1.0) -> None:
+        """Overwrites the patches, of which each counts as `worth` rows."""
         shifted = patches.sub_(self._origin)
-        self._count += shifted.shape[1]
-        self._total += shifted.sum(1)
+        self._count += worth * shifted.shape[1]
+        self._total += worth * shifted.sum(1)
         for block, product in zip(self._blocks, self._products, strict=True):
             columns = shifted[..., block]
             for start, stop in _panels(product.shape[-1]):
                 product[:, start:stop, :stop].baddbmm_(
-                    columns[..., start:stop].mT, columns[..., :stop]
+                    columns[..., start:stop].mT, columns[..., :stop], alpha=worth
                 )
 
     def finish(self) -> Moments:
@@ -135,7 +142,7 @@ class _MomentSums:
         return Moments(self._origin[:, 0] + drift, tuple(self._products))
 
 
-def _shrink(covariances: Tensor, rows: int) -> None:
+def _shrink(covariances: Tensor, rows: float) -> None:
     """Weakens, in place, the correlations that so few rows may show by chance.
 
     A classifier's head often has more inputs than there are samples. On those samples some of its
@@ -166,7 +173,9 @@ class _MomentCollector(_Collector):
         super().__init__(model, layers)
         self._model, self._batches, self._samples = model, len(batches), sum(map(len, batches))
         measured = list(filter(self.sees, layers))
-        self._widest, self._last = _widest_block(measured), measured[-1] if measured else None
+        self._last, self._is_borrowing = measured[-1] if measured else None, False
+        # Experts are so many that they would leave the other layers only narrow blocks.
+        self._widest = [_widest_block([e for e in measured if bool(e.expert) == n]) for n in (0, 1)]
         self._ends_early = all(layer.calls == 1 for layer in measured)
         self._readers, self._calls = FirstReaders(), 0
         self.sums: dict[str, _MomentSums] = {}
@@ -177,7 +186,22 @@ class _MomentCollector(_Collector):
         with suppress(_AllSeen), self:
             run_model(self._model, batch.inputs)
 
+    def borrow(self, rows: BlockRows) -> None:
+        """Shrinks the moments of experts with few rows towards those that their block's give."""
+        self._is_borrowing, self._ends_early, self._batches, self.tokens = True, False, 1, None
+        short = (
+            layer.expert
+            for layer in self._layers.values()
+            if not (own := self.sums.get(self.first_readers.get(layer.name, "")))
+            or not own.is_ample
+        )
+        for expert in list(dict.fromkeys(filter(None, short))):
+            with self:
+                rows.run(expert)
+
     def on_layer(self, call: LayerCall) -> Tensor:
+        if not call.position_count:  # An expert that no token reached.
+            return call.run()
         self._calls += 1
         layer = call.layer
         if self.first_readers.setdefault(layer.name, self._readers.of(call)) == layer.name:
@@ -185,15 +209,17 @@ class _MomentCollector(_Collector):
             patches = call.patches(sample_positions(call, wanted, seed=self._calls))
             if layer.name not in self.sums:
                 self.sums[layer.name] = _MomentSums(patches, self._blocks(layer))
-            self.sums[layer.name].add(patches)
+            sums = self.sums[layer.name]
+            sums.add(patches, sums.width / patches.shape[1] if self._is_borrowing else 1.0)
             del patches
-        if self._ends_early and layer is self._last:
+        if self._ends_early and layer is self._last and not layer.expert:
             raise _AllSeen
         return call.run()
 
     def _blocks(self, layer: Layer) -> list[slice]:
         is_scarce = self._samples * layer.positions < _ROWS_PER_WIDE_COLUMN * layer.columns
-        widest = min(self._widest, BLOCK_COLUMNS // 2) if is_scarce else self._widest
+        widest = self._widest[bool(layer.expert)]
+        widest = min(widest, BLOCK_COLUMNS // 2) if is_scarce else widest
         return column_blocks(layer.columns, layer.kernel, widest)
 
 
@@ -237,11 +263,14 @@ def collect_statistics(
     padded = next((batch for batch in batches if batch.token_mask is not None), None)
     skips = padded is not None and real_tokens(model, layers, padded) is not None
     importance = _importance(model, layers, objective, batches, skips) if objective else {}
-    collector = _MomentCollector(model, layers, batches)
+    importance = with_shared_importance(importance, layers)
+    collector, rows = _MomentCollector(model, layers, batches), BlockRows(model, layers)
     with torch.no_grad():
-        for batch in batches:
-            collector.tokens = batch.token_mask if skips else None
-            collector.measure(batch)
+        with rows.recording():
+            for batch in batches:
+                collector.tokens = batch.token_mask if skips else None
+                collector.measure(batch)
+        collector.borrow(rows)
     moments = {name: sums.finish() for name, sums in collector.sums.items()}
     statistics = {}
     for layer in layers:

@@ -172,6 +172,6 @@ def require_held(space: Space, formats: Sequence[Shaper], policy: Policy) -> Non
                 )
         if choice.value != policy[leader].value:
             raise InputError(
-                f"{given} and {policy[leader].slot} {ratio(policy[leader])}, and export.formats "
-                "needs one value for both. Give them one, or search with these formats."
+                f"{given} and {policy[leader].slot} {ratio(policy[leader])}, and a format or a "
+                "mixture of experts needs one value for both. Give them one, or search anew."
             )

@@ -5,6 +5,7 @@ which store masked or quantised weights in their own compact form.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from automl.methods.registry import attachment_kinds
 from automl.models.attachments import Attachment, attachments_of, remove_attachments, weight_name
 from automl.models.cloning import clone_without_weights, named_tensors, unique_state
 from automl.models.edits import Edit, edits_of, parse_edits, replay_edits
+from automl.models.experts import split_state
 from automl.models.precision import Dtypes, dtypes_of, remembers_dtypes, stored_bytes
 from automl.models.resizing import first_sizes, replace_tensors, set_sizes, size_at
 from automl.models.state_matching import load_state
@@ -149,7 +151,11 @@ def _restructure(model: nn.Module, stored: _Stored) -> None:
 
 def _matched_weights(model: nn.Module, stored: _Stored) -> dict[str, Tensor]:
     """The stored weights under the model's names, which differ where tensors are tied."""
-    own, tensors, weights = unique_state(model), named_tensors(model), stored.weights
+    own, tensors, weights = (
+        unique_state(model),
+        named_tensors(model),
+        split_state(model, stored.weights),
+    )
     first_names = {id(tensor): name for name, tensor in own.items()}
     # An attachment restores `weight`, also where its target is itself the parameter.
     targets = {f"{a.target}.weight": a.target for a in stored.attachments if a.target in tensors}
@@ -181,10 +187,10 @@ def _unpack(content: bytes) -> _Stored:
         if not all(type(size) is int and size > 0 for size in sizes.values()):
             raise ValueError("a size is not a positive whole number")
         dtypes = Dtypes.parse(described["dtypes"]) if "dtypes" in described else None
-        last_entries = {entry[1]: entry for entry in entries}
+        last_entries, packed = {entry[1]: entry for entry in entries}, _packed_names(weights)
         for entry in entries:
             kind, target, facts = entry
-            own = _tensors_of(weights, target)
+            own = {name: weights[f"{target}:{name}"] for name in packed[target]}
             attachment, replaced = kinds[kind].restore(target, facts, own, attachments)
             attachments.append(attachment)
             for name, tensor in replaced.items():
@@ -201,6 +207,9 @@ def _unpack(content: bytes) -> _Stored:
     return _Stored(weights, attachments, sizes, edits)
 
 
-def _tensors_of(stored: Mapping[str, Tensor], target: str) -> dict[str, Tensor]:
-    prefix = f"{target}:"
-    return {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
+def _packed_names(stored: Mapping[str, Tensor]) -> defaultdict[str, list[str]]:
+    """By their target, the names of the attachments' tensors."""
+    names = defaultdict[str, list[str]](list)
+    for target, colon, name in (each.rpartition(":") for each in stored):
+        names[target] += [name] if colon else []
+    return names

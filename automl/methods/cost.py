@@ -198,13 +198,18 @@ def other_flops_by_module(
     flops = np.zeros(len(modules))
     for name, count in counted.items():
         flops[modules.row(name)] += count
+    mixtures = {each.expert.rpartition(".")[0] for each in layers if each.expert}
     for layer in layers:
         name = layer.name
-        while name not in counted:  # A parent may use its child's weight without calling it.
+        # A parent may use its child's weight without calling it.
+        while name not in counted and name not in mixtures:
             name = name.rpartition(".")[0]
         flops[modules.row(name)] -= (
             layer.weight_shape[0] * layer.weight_shape[1] * (layer.kernel * layer.positions)
         )
+    for mixture in mixtures:  # The experts that ran were counted, and all have a share of that.
+        own = flops[modules.within(mixture)]
+        own[0], own[1:] = own.sum(), 0
     return flops
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Protocol, Self
@@ -48,7 +49,7 @@ class Space:
         inherited: Inherited,
     ):
         self.methods, self.layers = tuple(methods), tuple(layers)
-        self.slots = tuple(slot for method in methods for slot in method.slots)
+        self.slots = _with_experts_tied([s for method in methods for s in method.slots], layers)
         self._spans = _spans_of(methods)
         self._costs, self.matrices = costs, costs.matrices
         self.other_weights = costs.others
@@ -176,6 +177,23 @@ class Space:
         """Each method with its part of the policy, in the order in which they are applied."""
         for method, span in zip(self.methods, self._spans, strict=True):
             yield method, policy[span]
+
+
+def _with_experts_tied(slots: Sequence[Slot], layers: Sequence[Layer]) -> tuple[Slot, ...]:
+    """A block's experts of one role take one value, where the job leaves them the same ones."""
+    experts = {layer.name: layer.expert for layer in layers if layer.expert}
+    firsts: dict[object, str] = {}
+    leaders: dict[tuple[str, str], str] = {}
+    tied = []
+    for slot in slots:
+        expert = experts.get(slot.layers[0], "") if slot.layers else ""
+        leader = slot.follows and leaders[slot.method, slot.follows]
+        if not leader and expert and slot.name.startswith(expert) and len(slot.values) > 1:
+            role = expert.rpartition(".")[0], slot.name.removeprefix(expert)
+            leader = firsts.setdefault((slot.method, role, slot.values.tobytes()), slot.name)
+        leader = leaders[slot.method, slot.name] = leader or slot.name
+        tied.append(slot if leader == slot.name else replace(slot, follows=leader))
+    return tuple(tied)
 
 
 def _spans_of(methods: Sequence[Method]) -> list[slice]:

@@ -7,7 +7,7 @@ changed, so no model family is named here.
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +20,15 @@ from automl.models.edits import Removed, edits_of
 from automl.models.folding import computing_tensors, fold_weights
 from automl.models.huggingface import is_transformers_model, make_compressible, quiet_transformers
 
-_WIDTH_KEY = re.compile(r"intermediate_size|hidden_dim|n_inner|d_ff|(\w+_)?ffn_(dim|hidden_size)")
+_WIDTH_KEY = re.compile(
+    r"(\w+_)?intermediate_size|hidden_dim|n_inner|d_ff|(\w+_)?ffn_(dim|hidden_size)"
+)
 _DEPTH_KEY = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?")
 _HEADS, _SHARED_HEADS = "num_attention_heads", "num_key_value_heads"
+_PER_LAYER = "per_layer_config"
 
 Changes = dict[str, Any]
-"""New values for keys of a config."""
+"""New values for keys of a config. A nested config's are dotted, as `text_config.head_dim` is."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,25 @@ class Width:
         return {tensor.shape[dim] // each for tensor, dim, each in found if tensor is not None}
 
 
+def configs_in(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A config and all those nested in it, each with what its keys start with."""
+    yield prefix, config
+    for name in config.sub_configs:
+        if hasattr(inner := getattr(config, name, None), "sub_configs"):
+            yield from configs_in(inner, f"{prefix}{name}.")
+
+
+def _update(config: Any, changes: Changes) -> Any:
+    configs = dict(configs_in(config))
+    for key, value in changes.items():
+        outer, dot, name = key.rpartition(".")
+        setattr(configs[outer + dot], name, value)
+    return config
+
+
 def skeleton(model: Any, changes: Changes) -> Any:
     """The model's stock architecture with these changes to its config, on the meta device."""
-    config = copy.deepcopy(model.config)
-    config.update(changes)
+    config = _update(copy.deepcopy(model.config), changes)
     with quiet_transformers(), torch.device("meta"):
         return type(model)(config)
 
@@ -60,7 +78,7 @@ def is_valid(model: Any, changes: Changes) -> bool:
     """Whether transformers would read the config. Llama's heads must divide its hidden size."""
     try:
         with quiet_transformers():
-            type(model.config).from_dict(model.config.to_dict() | changes)
+            type(model.config).from_dict(_update(copy.deepcopy(model.config), changes).to_dict())
     except Exception:  # Each config raises what it likes.
         return False
     return True
@@ -68,18 +86,25 @@ def is_valid(model: Any, changes: Changes) -> bool:
 
 def widths_of(model: Any) -> list[Width]:
     """The sizes that the model's config can set."""
-    config = model.config
-    keys: list[tuple[dict[str, int], Changes]] = [
-        ({key: 1}, {}) for key in config.to_dict() if _WIDTH_KEY.fullmatch(key)
-    ]
-    if isinstance(heads := getattr(config, _HEADS, None), int):
-        shared = getattr(config, _SHARED_HEADS, None) or 1
+    named = (each for nested in configs_in(model.config) for each in _named_widths(*nested))
+    return [width for width in (_measured(model, each) for each in named) if width.axes]
+
+
+def _named_widths(prefix: str, config: Any) -> Iterator[Width]:
+    """The keys that are named as widths are, not yet measured."""
+    stored, names = config.to_dict(), config.attribute_map
+    yield from (Width({prefix + key: 1}, {}, {}) for key in stored if _WIDTH_KEY.fullmatch(key))
+
+    def stated(key: str) -> Any:
+        """A config raises when asked for a key that some layers overrule."""
+        return stored[key] if key in stored else getattr(config, key, None)
+
+    if isinstance(heads := stated(_HEADS), int):
+        shared = stated(_SHARED_HEADS) or 1
         own = {_HEADS: heads // shared, _SHARED_HEADS: 1} if shared > 1 else {_HEADS: 1}
-        size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
-        names = config.attribute_map
-        keys.append(({names.get(key, key): each for key, each in own.items()}, {"head_dim": size}))
-    widths = (_measured(model, Width(per_unit, fixed, {})) for per_unit, fixed in keys)
-    return [width for width in widths if width.axes]
+        size = stated("head_dim") or (stated("hidden_size") or 0) // heads
+        per_unit = {prefix + names.get(key, key): each for key, each in own.items()}
+        yield Width(per_unit, {f"{prefix}head_dim": size}, {})
 
 
 def _measured(model: Any, width: Width) -> Width:
@@ -111,11 +136,20 @@ def _shapes(model: Any, changes: Changes) -> dict[str, torch.Size]:
 def depth_keys(model: Any) -> dict[str, str]:
     """For each list of blocks, by its module's name, the key of the config that counts them."""
     found = {}
-    for key, count in model.config.to_dict().items():
-        if _DEPTH_KEY.fullmatch(key) and type(count) is int:
-            for name, blocks in skeleton(model, {key: count - 1}).named_modules():
-                if isinstance(blocks, nn.ModuleList) and _length(model, name) == len(blocks) + 1:
-                    found[name] = key
+    counts = (
+        (prefix + key, count)
+        for prefix, config in configs_in(model.config)
+        for key, count in config.to_dict().items()
+        if (_DEPTH_KEY.fullmatch(key) or key == "depth") and type(count) is int
+    )
+    for key, count in counts:
+        try:
+            shorter = skeleton(model, with_blocks(model, key, list(range(1, count))))
+        except Exception:  # The model's own code refuses to have fewer.
+            continue
+        for name, blocks in shorter.named_modules():
+            if isinstance(blocks, nn.ModuleList) and _length(model, name) == len(blocks) + 1:
+                found[name] = key
     return found
 
 
@@ -128,12 +162,16 @@ def _length(model: nn.Module, name: str) -> int | None:
 
 def with_blocks(model: Any, key: str, kept: list[int]) -> Changes:
     """The changes that leave only these blocks, and their entries in lists like layer_types."""
-    config = model.config.to_dict()
-    return {key: len(kept)} | {
+    outer, dot, own = key.rpartition(".")
+    config = dict(configs_in(model.config))[outer + dot].to_dict()
+    changes: Changes = {own: len(kept)} | {
         name: [value[index] for index in kept]
         for name, value in config.items()
-        if "layer" in name and isinstance(value, list) and len(value) == config[key]
+        if "layer" in name and isinstance(value, list) and len(value) == config[own]
     }
+    if special := {int(place): each for place, each in (config.get(_PER_LAYER) or {}).items()}:
+        changes[_PER_LAYER] = {new: special[old] for new, old in enumerate(kept) if old in special}
+    return {outer + dot + name: value for name, value in changes.items()}
 
 
 def kept_blocks(blocks: nn.Module) -> list[int]:
@@ -166,8 +204,9 @@ def as_stock(model: Any, state: Mapping[str, Tensor]) -> tuple[Any, dict[str, st
         changes |= with_blocks(model, key, kept)
         blocks |= {f"{name}.{old}": f"{name}.{new}" for new, old in enumerate(kept)}
     expected = _shapes(model, changes)
+    is_readable = is_valid(model, changes)
     for name, tensor in state.items():
-        if expected.get(renamed(name, blocks)) != tensor.shape or not is_valid(model, changes):
+        if expected.get(renamed(name, blocks)) != tensor.shape or not is_readable:
             raise InputError(
                 f"No config of {type(model).__name__} describes {name}: a config gives all blocks "
                 "the same layers and widths."
@@ -194,7 +233,7 @@ def with_cache_and_widths(model: Any) -> None:
             if hasattr(config, "use_cache") and not is_encoder:
                 config.use_cache = True
     if is_stock(model) and (changes := width_changes(model, unique_state(model))):
-        model.config.update(changes if is_valid(model, changes) else {})
+        _update(model.config, changes if is_valid(model, changes) else {})
 
 
 def is_stock(model: nn.Module) -> bool:

@@ -1,8 +1,9 @@
 """Models of the transformers library: from safetensors only, and with no code but its own."""
 
+import io
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +13,8 @@ from torch import nn
 from automl.config.inputs import split_library
 from automl.errors import InputError, did_you_mean, import_extra
 from automl.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, is_adapter
+from automl.models.dequantising import in_float, loading_settings
+from automl.models.experts import with_split_experts
 from automl.models.origins import Origin, note_origin
 from automl.models.plain_linear import with_plain_linears
 from automl.models.torch_state import seeded
@@ -20,9 +23,11 @@ from automl.runs.model_card import CARD_FILE, WEIGHTS_FILE
 
 _CONFIG_FILE = "config.json"
 _MISSING = "_automl_missing_weights"
-_GENERATION = "generation_config"
+_GENERATION, _QUANTISATION = "generation_config", "quantization_config"
 # Each of these can name code or a pickle to fetch, such as an attention kernel on the hub.
 _UNSAFE_KEYS = ("_implementation", "auto_map", "custom_pipelines", "transformers_weights")
+_UNUSED_KEYS = (*_UNSAFE_KEYS, _QUANTISATION)
+"""A quantiser may fetch kernels too, so one is named only where it is known to be undone."""
 _OWN_CODE = "Its own code is never run: build it in a file.py:callable if you trust it."
 
 
@@ -102,20 +107,24 @@ def _load(location: str, args: Mapping[str, Any], adapter: Adapter | None) -> nn
         if architecture := changes.pop("architecture", None):
             stored["architectures"] = [architecture]
         model_class, config = _class_and_config(transformers, stored, location)
+        if quantised := _harmless(stored.get(_QUANTISATION)):
+            setattr(config, _QUANTISATION, loading_settings(quantised, location))
         for key, value in changes.items():
             if not hasattr(config, key):
                 hint = did_you_mean(key, [*config.to_dict(), "revision", "architecture"])
                 raise InputError(f"model.args.{key} is not a setting of {location}.{hint}")
             setattr(config, key, value)
-        model, report = model_class.from_pretrained(
-            location,
-            config=config,
-            revision=revision,
-            use_safetensors=True,
-            use_kernels=False,  # They are code from the hub, fetched once the model is on a GPU.
-            dtype="auto",
-            output_loading_info=True,
-        )
+        with redirect_stderr(io.StringIO()) if quantised else nullcontext():  # Progress bars.
+            model, report = model_class.from_pretrained(
+                location,
+                config=config,
+                revision=revision,
+                use_safetensors=True,
+                use_kernels=False,  # They are code from the hub, fetched once it is on a GPU.
+                dtype="auto",
+                output_loading_info=True,
+            )
+            model = in_float(model) if quantised else model
     note_origin(model, Origin(location, revision))
     if adapter is not None:
         adapter.merge_into(model)
@@ -151,8 +160,6 @@ def build_from_config(stored: Mapping[str, Any]) -> nn.Module:
 
 
 def _class_and_config(transformers: Any, stored: Mapping[str, Any], where: str) -> tuple[Any, Any]:
-    if stored.get("quantization_config"):
-        raise InputError(f"{where} is already quantised. Start from its floating-point weights.")
     names = stored.get("architectures")
     if not names:
         raise InputError(
@@ -172,7 +179,7 @@ def _harmless(value: Any) -> Any:
     return {
         key: _harmless(each)
         for key, each in value.items()
-        if not any(unsafe in str(key) for unsafe in _UNSAFE_KEYS)
+        if not any(unsafe in str(key) for unsafe in _UNUSED_KEYS)
     }
 
 
@@ -199,7 +206,7 @@ def is_language_model(model: Any) -> bool:
 
 
 def make_compressible(model: nn.Module) -> nn.Module:
-    """In place: GPT-2's transposed `Conv1D` becomes `Linear`, and caches and hub kernels go."""
+    """In place: GPT-2's `Conv1D` and fused experts become `Linear`s; caches and hub kernels go."""
     linears: dict[nn.Module, nn.Linear] = {}
     for parent in list(model.modules()):
         config = getattr(parent, "config", None) if is_transformers_model(parent) else None
@@ -210,7 +217,7 @@ def make_compressible(model: nn.Module) -> nn.Module:
         for name, child in list(parent.named_children()):
             if is_transposed_linear(child):
                 setattr(parent, name, linears.setdefault(child, _as_linear(child)))
-    return with_plain_linears(model)
+    return with_plain_linears(with_split_experts(model))
 
 
 def is_transposed_linear(module: nn.Module) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from automl.errors import InputError
+from automl.models.experts import split_state
 
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _USUAL_PREFIXES = ("", "model.", "net.", "network.")
@@ -28,7 +29,7 @@ def load_state(model: nn.Module, state: Mapping[str, Any], *, strict: bool = Tru
 def matched_state(model: nn.Module, saved: Mapping[str, Tensor], origin: str) -> dict[str, Any]:
     """A value for each key of the model's state dict. Raises InputError if they do not fit."""
     wanted = model.state_dict(keep_vars=True)
-    state = _renamed(saved, list(wanted), origin)
+    state = _renamed(split_state(model, saved), list(wanted), origin)
     for key in wanted.keys() - state.keys():
         if (weight := _pop_computed(model, key, state, wanted)) is not None:
             state[key] = weight

@@ -5,13 +5,14 @@ densely. An embedding's take a byte each, as transformers cannot tie or initiali
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from automl.export.hf.experts import EXPERTS_TARGET, Parts, fused_layers, stored_parts
 from automl.methods.cost import Amounts
 from automl.methods.quantisation.levels import Grid, in_ranges
 from automl.methods.quantisation.weights import GroupWeights
@@ -29,6 +30,8 @@ class Scheme(NamedTuple):
     bits: int
     group_size: int
     is_packed: bool
+    of_experts: bool = False
+    """Fused experts have a group of their own, and no zero points."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,21 @@ class Quantised:
     zeros: Tensor
     scales: Tensor
 
+    def parted(self, parts: Parts) -> Iterator["Quantised"]:
+        """An expert's layer as the matrices that a checkpoint has for it."""
+        expert = self.modules[0].rpartition(".")[0]
+        for name, rows in parts.items():
+            own = {key: getattr(self, key)[rows] for key in ("indices", "zeros", "scales")}
+            yield replace(self, modules=[f"{expert}.{name}"], **own)
+
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """What takes the place of the modules' weight in the file."""
         bits, first = self.scheme.bits, self.modules[0]
         if self.scheme.is_packed:
             from compressed_tensors.compressors import pack_to_int32
 
-            for part, indices, dim in (("packed", self.indices, 1), ("zero_point", self.zeros, 0)):
+            parts = (("packed", self.indices, 1), ("zero_point", self.zeros, 0))
+            for part, indices, dim in parts[: 1 if self.scheme.of_experts else 2]:
                 packed = pack_to_int32(_signed(indices, bits), bits, dim)
                 yield f"{first}.weight_{part}", packed.contiguous()
             yield f"{first}.weight_scale", self.scales
@@ -113,6 +124,7 @@ def is_dequantised_on_load(model: Any) -> bool:
 def quantised_weights(model: nn.Module, *, on_load: bool) -> list[Quantised]:
     """The model's weights that the layout holds."""
     readers, quantisable, found = readers_of(model), quantisable_modules(model), []
+    fused = fused_layers(model)
     for attachment in (each for each in attachments_of(model) if isinstance(each, GroupWeights)):
         weight, grid = weight_of(model, attachment.target), attachment.levels
         if attachment.target not in quantisable:
@@ -120,35 +132,43 @@ def quantised_weights(model: nn.Module, *, on_load: bool) -> list[Quantised]:
         assert isinstance(grid, Grid)
         modules, size = readers[id(weight)], attachment.range_size
         steps, offsets = (each.view(len(weight), -1) for each in grid.table.unbind(1))
+        is_fused = attachment.target in fused
         found.append(
             Quantised(
                 modules,
-                Scheme(grid.bits, size, on_load or not takes_a_byte(model, modules)),
+                Scheme(grid.bits, size, on_load or not takes_a_byte(model, modules), is_fused),
                 grid.indices(in_ranges(weight.detach(), size)).to(torch.uint8).view(weight.shape),
                 zeros=(offsets / grid.stride).to(torch.uint8),
-                scales=(steps * grid.stride).to(scale_dtype(model, on_load=on_load)),
+                scales=(steps * grid.stride).to(scale_dtype(model, on_load=on_load or is_fused)),
             )
         )
     # Only a model that came quantised, and was not searched for this format, can be otherwise.
-    return found if not on_load or len({each.scheme for each in found}) == 1 else []
+    dense, experts = ([e for e in found if e.scheme.of_experts == each] for each in (False, True))
+    centred = [each for each in experts if (each.zeros == 1 << each.scheme.bits - 1).all()]
+    dense = dense if not on_load or len({each.scheme for each in dense}) == 1 else []
+    is_held = len(centred) == len(fused) and len({each.scheme for each in experts}) == 1
+    return dense + experts if is_held else dense
 
 
 def quantisable_modules(model: nn.Module) -> set[str]:
-    """Those that are plain linear layers or embeddings once transformers has built the model."""
-    modules = skeleton(model, {}).named_modules(remove_duplicate=False)
-    return {name for name, each in modules if isinstance(each, nn.Linear | nn.Embedding)}
+    """The stock model's linear layers and embeddings, and experts that are stored one by one."""
+    modules = (stock := skeleton(model, {})).named_modules(remove_duplicate=False)
+    experts = stored_parts(stock) if fused_layers(model) else {}
+    return {name for name, each in modules if isinstance(each, nn.Linear | nn.Embedding)} | {
+        *experts
+    }
 
 
 def quantization_config(targets: Mapping[Scheme, list[str]], *, on_load: bool) -> dict[str, Any]:
     """The config's entry, with a group for each scheme and the modules that have it."""
     groups: list[dict[str, Any]] = [
         {
-            "targets": names,
+            "targets": [EXPERTS_TARGET] if scheme.of_experts else names,
             "format": "pack-quantized" if scheme.is_packed else "naive-quantized",
             "weights": {
                 "type": "int",
                 "num_bits": scheme.bits,
-                "symmetric": False,
+                "symmetric": scheme.of_experts,
                 "strategy": "group",
                 "group_size": scheme.group_size,
             },

@@ -18,9 +18,11 @@ from automl.export.hf.compressed_tensors import (
     quantised_weights,
     quantization_config,
 )
+from automl.export.hf.experts import stored_parts
 from automl.export.hf.older_readers import with_older_keys
 from automl.models.cloning import unique_state
 from automl.models.edits import Remove, edits_of
+from automl.models.experts import fused_state, split_experts
 from automl.models.hf_config import as_stock, is_stock, renamed, with_cache_and_widths
 from automl.models.huggingface import is_transposed_linear, quiet_transformers
 from automl.models.pooling import MODE_KEYS, pooling_of
@@ -41,13 +43,13 @@ def own_state(model: nn.Module) -> dict[str, Tensor]:
 def for_its_user(model: Any) -> nn.Module:
     """In place: a transformers model gets its cache, a true config, and a save that loads again."""
     with_cache_and_widths(model)
-    if is_stock(model) and edits_of(model):
+    if is_stock(model) and (edits_of(model) or split_experts(model)):
         model.save_pretrained = partial(_save_edited, model)
     return cast(nn.Module, model)
 
 
 def _save_edited(model: Any, save_directory: Any, **options: Any) -> None:
-    """`save_pretrained` in floats, with the blocks that stay numbered anew."""
+    """`save_pretrained` in floats, with experts fused and the blocks that stay numbered anew."""
     if not all(isinstance(each, Remove) for each in edits_of(model)):
         raise InputError(
             "No transformers config describes a model with factorised layers or a changed input. "
@@ -66,11 +68,16 @@ def _stock_and_state(
     """A stock model without weights, and these tensors as it stores them."""
     stock, blocks = as_stock(model, state)
     targets = defaultdict[Scheme, list[str]](list)
+    parts = stored_parts(stock) if any(each.scheme.of_experts for each in quantised) else {}
     for each in quantised:
         del state[f"{each.modules[0]}.weight"]
-        state |= dict(each.tensors())
+        own = parts.get(renamed(each.modules[0], blocks))
+        for stored in each.parted(own) if own else [each]:
+            state |= dict(stored.tensors())
         targets[each.scheme] += [renamed(name, blocks) for name in each.modules]
-    state = {renamed(name, blocks): each.detach() for name, each in state.items()}
+    state = {
+        renamed(name, blocks): each.detach() for name, each in fused_state(model, state).items()
+    }
     for name, module in stock.named_modules():
         if is_transposed_linear(module):
             state[f"{name}.weight"] = state[f"{name}.weight"].T
@@ -79,7 +86,8 @@ def _stock_and_state(
     if targets:
         stock.config.quantization_config = quantization_config(targets, on_load=on_load)
     if stock.can_generate():
-        stock.config.use_cache = True
+        for config in (stock.config, getattr(stock.config, "text_config", None) or stock.config):
+            config.use_cache = True
     return stock, state
 
 
@@ -88,8 +96,11 @@ def save_model(model: Any, folder: Path, *, dequantised_on_load: bool) -> None:
     dtypes, quantised = dtypes_of(model), quantised_weights(model, on_load=dequantised_on_load)
     state = {name: dtypes.stored(name, each.detach()) for name, each in own_state(model).items()}
     stock, state = _stock_and_state(model, state, quantised, on_load=dequantised_on_load)
+    # In a quantised folder, transformers takes experts that are stored one by one for packed.
+    has_floats = split_experts(model) and not any(each.scheme.of_experts for each in quantised)
+    options = {"save_original_format": not (quantised and has_floats)}
     with quiet_transformers():
-        stock.to(dtypes.usual).save_pretrained(folder, state_dict=state)
+        stock.to(dtypes.usual).save_pretrained(folder, state_dict=state, **options)
         saved = json.loads((folder / "config.json").read_bytes())
         config = shared_config(with_older_keys(saved, stock.config))
     (folder / "config.json").write_bytes(_json(config))

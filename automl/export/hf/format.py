@@ -20,6 +20,7 @@ from automl.config.task import TaskSettings
 from automl.errors import InputError, import_extra
 from automl.export.format import ExportSource, Format, Runner
 from automl.export.hf.compressed_tensors import is_dequantised_on_load, quantisable_modules
+from automl.export.hf.experts import fused_layers
 from automl.export.hf.folder import own_state, pooling_files, save_model
 from automl.export.hf.size import FolderSize
 from automl.export.hf.structure import Structure
@@ -90,11 +91,12 @@ class HuggingFace(Format):
         self._structure = Structure(model, space)
         self._on_load = is_dequantised_on_load(model)
         self._quantisable = quantisable_modules(model)
+        self._experts, bits = fused_layers(model), job.bits
+        odd = {w.name for w in space.weights if bits.range_size(w.size, w.columns) != bits.range}
         if self._on_load:  # One scheme has one size of group.
-            odd = (
-                w for w in space.weights if job.bits.range_size(w.size, w.columns) != job.bits.range
-            )
-            self._quantisable -= {each.name for each in odd}
+            self._quantisable -= odd
+        if odd & self._experts:
+            self._quantisable -= self._experts
         self._size = FolderSize(model, space, job.bits, self._files, self._on_load)
 
     def why_whole(self, slot: Slot) -> str | None:
@@ -113,7 +115,9 @@ class HuggingFace(Format):
             parent, _, own = slot.name.rpartition(".")
             if not slot.rounds or slot.frozen:
                 continue
-            if self._on_load and slot.values[0] < FLOAT_BITS:
+            if slot.name in self._experts:
+                sets["experts"].append(index)
+            elif self._on_load and slot.values[0] < FLOAT_BITS:
                 sets["all"].append(index)
             for fused in (each for each in _FUSED if own in each and not self._on_load):
                 sets[parent, fused].append(index)

@@ -12,6 +12,7 @@ from automl.export.hf.compressed_tensors import (
     scale_dtype,
     takes_a_byte,
 )
+from automl.export.hf.experts import fused_layers
 from automl.methods.cost import ModuleRows, Plan
 from automl.methods.space import Space
 from automl.models.cloning import unique_state
@@ -49,6 +50,9 @@ class FolderSize:
         # Unpacked weights have their scales and zero points under each module that reads them.
         self._readers = np.array([1 if on_load else len(each) for each in readers])
         self._scale_bytes = self._readers * scale_dtype(model, on_load=on_load).itemsize
+        experts = fused_layers(model)
+        self._has_zeros = np.array([each.name not in experts for each in weights], dtype=bool)
+        self._scale_bytes[~self._has_zeros] = scale_dtype(model, on_load=True).itemsize
         self._is_packed = np.array([on_load or not takes_a_byte(model, each) for each in readers])
         # Three further tensors, and the name among the config's targets.
         self._further_entries = np.array([4 * (_ENTRY_BYTES + len(w.name)) for w in weights])
@@ -67,7 +71,7 @@ class FolderSize:
         groups = columns / np.where(columns % self._group, self._own_groups, self._group)
         quantised = self._further_entries + np.where(
             self._is_packed,
-            packed_bytes(rows, columns, groups, bits),
+            packed_bytes(rows, columns, groups * self._has_zeros, bits),
             rows * (columns + groups * self._readers),
         )
         quantised += rows * groups * self._scale_bytes

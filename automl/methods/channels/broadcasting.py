@@ -80,10 +80,24 @@ def _heads(flow: Flow, node: Node, source: Node, inner: list[int]) -> Operand:
 
 
 def _multiplied(flow: Flow, node: Node, operands: list[Operand], flops: int) -> Tensor | None:
+    shapes = (getattr(each.meta.get("val"), "shape", ()) for each in node.all_input_nodes)
+    if not all(isinstance(size, int) for shape in shapes for size in shape):
+        flow.freeze_inputs(node, f"the cost of {describe(node)} depends on the data")
+        return None
     heads = broadcast(flow, node, operands)
     if heads is not None:
         flow.products.append((heads, flops / heads.numel()))
     return heads
+
+
+def added_at(flow: Flow, node: Node) -> Tensor | None:
+    """The rule for `index_add`, which puts an expert's rows back: its channels are the sum's."""
+    dim, reason, operands = argument(node, 1, "dim"), f"{describe(node)} picks from it", []
+    for source in (argument(node, 0, "self"), argument(node, 3, "source")):
+        shape = list(shape_of(source))
+        shape[dim] = 1
+        operands.append(Operand(flow.coarsened(flow.labels(source), [dim], reason), tuple(shape)))
+    return broadcast(flow, node, operands)
 
 
 def attention(flow: Flow, node: Node) -> Tensor | None:

@@ -95,7 +95,8 @@ def along(labels: Tensor, dim: int, ndim: int) -> Tensor:
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
-    return tuple(node.meta["val"].shape)
+    """A size that the data decides, such as an expert's number of tokens, is given as 2."""
+    return tuple(size if isinstance(size, int) else 2 for size in node.meta["val"].shape)
 
 
 def argument(node: Node, index: int, name: str, default: Any = None) -> Any:

@@ -218,6 +218,7 @@ _NAMES: tuple[tuple[Rule, str], ...] = (
     (moving_rules.pixel_shuffled, "pixel_shuffle"),
     (moving_rules.item, "getitem"),
     (moving_rules.indexed, "index"),
+    (broadcasting.added_at, "index_add"),
     (moving_rules.padded, "pad constant_pad_nd"),
     (broadcasting.attention, "scaled_dot_product_attention"),
     (broadcasting.matrix_product, "matmul bmm baddbmm"),

@@ -84,7 +84,8 @@ class Bits(WeightMethod):
         activations = job.bits.activations
         self._is_dynamic, self._is_symmetric = activations == "dynamic", activations == "symmetric"
         if activations != FLOAT_BITS:
-            called = [layer for layer in layers if not layer.is_matrix]
+            # An expert's inputs stay in float, as the data may show no range for them.
+            called = [layer for layer in layers if not (layer.is_matrix or layer.expert)]
             called = [layer for layer in called if layer.kind == "linear" or not self._is_dynamic]
             self._inputs, self._outlets = find_sites(survey_of(task).flow, called)
             self.speed_advice = (

@@ -65,6 +65,8 @@ class Grid(Levels):
     """The bracket's greatest magnitude."""
     has_zero: bool = False
     """Whether zero must be a level, as in formats that store a whole zero point."""
+    is_centred: bool = False
+    """Whether zero must have the middle index, as in formats that store no zero point."""
 
     @property
     def stride(self) -> int:
@@ -78,6 +80,10 @@ class Grid(Levels):
     def spanning(self, low: Tensor, high: Tensor) -> "Grid":
         """The grid of this kind that best covers each interval, which must include zero."""
         span, unit = self.stride * self.top, self.stride if self.has_zero else 1
+        if self.is_centred:
+            middle = self.stride << (self.bits - 1)
+            step = torch.maximum(-low / middle, high / (span - middle))
+            return self._of(step, torch.full_like(step, middle))
         offset = (-low / (high - low).clamp_min(1e-30) * (span // unit)).round() * unit
         least, most = max(span - self.limit, 0), min(span, self.limit)
         step = torch.maximum((high - low) / span, torch.maximum(-low, high) / self.limit)

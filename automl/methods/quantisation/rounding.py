@@ -129,6 +129,8 @@ class Rounding:
     """Whether to keep the values before rounding, from which fine-tuning starts."""
     column_scale: Tensor | None = None
     """What the layer's inputs are divided by. The weights are rounded times this."""
+    is_centred: bool = False
+    """Whether the grids must do without zero points."""
 
     @property
     def key(self) -> tuple[int, bool, bool]:
@@ -229,7 +231,7 @@ class Rounding:
         # Integer kernels take one step for each row, so smaller ranges never meet them.
         is_reduced = self.unsaturated and size % weights.shape[-1] == 0
         limit = UNSATURATED_LIMIT if is_reduced else INT8_LIMIT
-        kind = Grid(self.bits, weights.new_empty(0, 2), limit, has_zero=settings.has_groups)
+        kind = Grid(self.bits, weights.new_empty(0, 2), limit, settings.has_groups, self.is_centred)
         best = grid_for(*ranges, kind, effort.clippings if settings.clip else ())
         widenings = effort.widenings if settings.clip else (1.0,)
         return [best.scaled(weights.new_tensor(factor)) for factor in widenings]

@@ -155,6 +155,7 @@ class WeightMethod(Method):
         self._matrices = [each for each in weights if each.is_matrix]
         settings = without_auto(settings, job, task.model, layers)
         self._settings, self._layers, self._trains = settings, layers, job.delivery_steps > 0
+        self._centres_experts = "hf" in job.export.formats  # Its readers need that.
         wanted = {**{layer.name: (layer.name, None) for layer in layers}, **other_slots}
         wanted |= {matrix.name: (matrix.name, None) for matrix in self._matrices}
         self.slots = bit_slots(self, settings, wanted, [layer.name for layer in layers])
@@ -269,7 +270,8 @@ class WeightMethod(Method):
                 own = None if part.inputs_of is None else scales.get(part.inputs_of)
                 kept = candidate.kept_inputs(part)
                 own = own if own is None or kept is None else own.to(kept.device)[kept]
-                constraint = replace(rounding, column_scale=own)
+                is_centred = self._centres_experts and part.expert is not None
+                constraint = replace(rounding, column_scale=own, is_centred=is_centred)
                 candidate.constrain(part, constraint, is_fine=rounding.is_fine)
         return list(choices)
 
