@@ -25,7 +25,7 @@ def real_tokens(model: nn.Module, layers: Sequence[Layer], batch: Batch) -> Tens
     lengths = mask.sum(1)
     shortest = lengths.masked_fill(lengths == 0, mask.shape[1]).argsort(stable=True)
     shortest = shortest[:_TRIAL_SAMPLES]
-    inputs, own = Batch(batch.inputs).map(lambda tensor: tensor[shortest]).inputs, mask[shortest]
+    inputs, own = Batch(batch.inputs).select(shortest.tolist()).inputs, mask[shortest]
     with LayerInterceptor(model, layers):
         expected = tensors_in(run_model(model, inputs))
     with LayerInterceptor(model, layers, own):

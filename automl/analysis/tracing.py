@@ -70,7 +70,7 @@ def trace(
     shapes = None
     if any_batch_size or free:
         shapes = ShapesCollection()
-        for tensor in tensors_in(example.inputs):
+        for tensor in tensors_in((args, kwargs)):
             own = {axis.dim: Dim.AUTO for axis in free if axis.is_in(tensor)}
             shapes[tensor] = own | ({0: Dim.DYNAMIC} if any_batch_size else {})
     try:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+JOINED = "+"
+"""Ends the keyword of an input without an axis of samples, such as all their pictures' patches."""
 _BRIEF_TOKENS = 16
 
 
@@ -20,7 +22,8 @@ class Batch:
     """The inputs and targets of several samples.
 
     `inputs` is a tensor, a tuple of positional arguments or a dict of keyword arguments.
-    A list, among the inputs or the target, has one item for each sample, of any shape.
+    A list, among the inputs or the target, has one item for each sample, of any shape. The model
+    gets a list under a keyword that is marked `JOINED` as one tensor, with all the samples' rows.
     """
 
     inputs: Any
@@ -80,7 +83,10 @@ def _is_ragged(field: Any) -> bool:
 def call_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A batch's inputs as positional and keyword arguments."""
     if isinstance(inputs, Mapping):
-        return (), dict(inputs)
+        joined = {key: torch.cat(inputs[key]) for key in inputs if key.endswith(JOINED)}
+        plain = {key: each for key, each in inputs.items() if key not in joined}
+        # A model takes no input at all for pictures that a batch does not have.
+        return (), plain | {key.removesuffix(JOINED): e for key, e in joined.items() if len(e)}
     return (inputs if isinstance(inputs, tuple) else (inputs,)), {}
 
 

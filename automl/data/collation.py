@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
-from automl.data.batch import Batch, tensors_in
+from automl.data.batch import JOINED, Batch, tensors_in
 from automl.data.pixels import ImageTransform
 from automl.data.splits import spread_rows
 from automl.errors import InputError
@@ -40,9 +40,12 @@ class DatasetSamples:
 
     def batch(self, indices: Sequence[int], seed: int = 0) -> Batch:
         with seeded(seed):
-            collated = self._collated([self._sample(int(index), seed) for index in indices])
+            samples = [self._sample(int(index), seed) for index in indices]
+            collated = self._collated(samples)
         other = self._layouts[len(indices) == 1]
         inputs, target = _inputs_and_target(_marked(collated, other))
+        if self.collate is not None and isinstance(inputs, Mapping):
+            inputs = self._parted(inputs, samples)
         inputs, target = tree_map(_as_input, inputs), tree_map(_as_target, target)
         if not tensors_in(inputs):
             raise InputError(
@@ -71,6 +74,26 @@ class DatasetSamples:
         """What one sample and two collate to: a sequence that grows has an item for each."""
         with seeded(0):
             return [self._collated([self._sample(0, 0) for _ in range(n)]) for n in (1, 2)]
+
+    def _parted(self, inputs: Mapping[str, Any], samples: list[Any]) -> Mapping[str, Any]:
+        """The inputs, with each that only joins the samples' own rows as a list of those."""
+        tensors = {key: each for key, each in inputs.items() if isinstance(each, Tensor)}
+        if all(each.shape[:1] == (len(samples),) for each in tensors.values()):
+            return inputs
+        with seeded(0):
+            alone = [_inputs_and_target(_marked(c, c))[0] for c in map(self._alone, samples)]
+        parted = dict(inputs)
+        for key, whole in tensors.items():
+            if whole.ndim:
+                parts = [each.get(key, whole[:0]) for each in alone]
+                is_uneven = any(part.shape[:1] != (1,) for part in parts)
+                if is_uneven and _are_rows_of(parts, whole):
+                    del parted[key]
+                    parted[key + JOINED] = parts
+        return parted
+
+    def _alone(self, sample: Any) -> Any:
+        return self._collated([sample])
 
     def _collated(self, samples: list[Any]) -> Any:
         advice = "Give samples of one shape, or a DataLoader with a collate_fn."
@@ -114,6 +137,12 @@ def _marked(value: Any, other: Any) -> Any:
         return list(value)
     fields = tuple(map(_marked, value, other))
     return type(value)(*fields) if hasattr(value, "_fields") else fields
+
+
+def _are_rows_of(parts: Sequence[Tensor], whole: Tensor) -> bool:
+    """Indices into other fields are not: collating shifts them."""
+    fit = all(each.ndim == whole.ndim and each.shape[1:] == whole.shape[1:] for each in parts)
+    return fit and torch.equal(torch.cat(list(parts)), whole)
 
 
 def _require_rows(inputs: Any, target: Any, count: int) -> None:

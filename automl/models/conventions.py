@@ -9,7 +9,7 @@ from torch import nn
 
 from automl.config.inputs import DataSettings, ModelSettings, split_library
 from automl.errors import import_extra
-from automl.models.huggingface import is_transformers_model, quiet_transformers
+from automl.models.huggingface import is_language_model, is_transformers_model, quiet_transformers
 from automl.models.origins import TOKENIZER_FILES, origin_with, origins_of
 from automl.models.pooling import pooling_of
 
@@ -101,12 +101,17 @@ def _of_transformers(model: Any, **known: Any) -> Conventions:
     names = [str(labels[key]) for key in sorted(labels, key=int)]
     is_named = any(name != f"LABEL_{number}" for number, name in enumerate(names))
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    # A model that also reads pictures or sound is a causal one, given text alone.
+    continues_text = is_language_model(model) and model.main_input_name == "input_ids"
     found: dict[str, Any] = {
         "classes": names if is_named else None,
         "longest": _positions(model),
-        "pad_id": getattr(model.config, "pad_token_id", None),
+        "pad_id": getattr(
+            model.config, "pad_token_id", getattr(_text(model), "pad_token_id", None)
+        ),
         "arguments": tuple(inspect.signature(model.forward).parameters),
-        "predicts_next_token": any(kind.__name__ in causal for kind in type(model).__mro__),
+        "predicts_next_token": continues_text
+        or any(kind.__name__ in causal for kind in type(model).__mro__),
     }
     if pooling := pooling_of(model):
         found["longest"] = pooling.card.longest or found["longest"]
@@ -114,9 +119,14 @@ def _of_transformers(model: Any, **known: Any) -> Conventions:
     return Conventions(**(found | known))
 
 
+def _text(model: Any) -> Any:
+    """The config of the model's language part, which may be nested in its own."""
+    return getattr(model.config, "text_config", None) or model.config
+
+
 def _positions(model: Any) -> int | None:
     """RoBERTa and its kin number their tokens from after the padding's position."""
-    count = getattr(model.config, "max_position_embeddings", None)
+    count = getattr(_text(model), "max_position_embeddings", None)
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return count if count is None or padding is None else count - padding - 1

@@ -210,8 +210,13 @@ def _count_tokens(arguments: Iterable[Any], layer: int, hidden: Tensor) -> None:
     """Gives a cache one number for each new token, as positions and masks follow its length."""
     for argument in arguments:
         cache = getattr(argument, "self_attention_cache", argument)
-        if hasattr(cache, "get_seq_length"):
-            blank = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+        if not hasattr(cache, "get_seq_length"):
+            continue
+        blank = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+        own = getattr(cache, "layers", [])[layer : layer + 1]
+        if any(hasattr(each, "update_conv_state") for each in own):  # Linear attention's.
+            cache.update_conv_state(blank[..., 0], layer, conv_kernel_size=1)
+        if all(hasattr(each, "update") for each in own):
             cache.update(blank, blank, layer)
 
 

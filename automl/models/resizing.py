@@ -10,6 +10,18 @@ from automl.models.cloning import named_tensors
 _FIRST_SIZES = "_automl_first_sizes"
 
 
+class _OwnConfig:
+    """A config that modules share, as one of them sees it: with some sizes of its own."""
+
+    def __init__(self, shared: Any) -> None:
+        self._shared = shared
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_shared" or name.startswith("__"):  # Asked of a copy that is not yet filled.
+            raise AttributeError(name)
+        return getattr(self._shared, name)
+
+
 def replace_tensors(model: nn.Module, replacements: Mapping[str, Tensor]) -> None:
     """Swaps parameters and buffers in place. Ties are kept, and size attributes follow."""
     tensors = named_tensors(model)
@@ -50,21 +62,30 @@ def _refresh_sizes(module: Any, old: Tensor, new: Tensor) -> None:
 
 
 def size_at(model: nn.Module, path: str) -> int | None:
-    """The whole number that a module keeps under this dotted name, if there is one."""
-    owner, _, name = path.rpartition(".")
+    """The whole number that a module or its `config` keeps under this dotted name, if any."""
     try:
-        value = vars(model.get_submodule(owner)).get(name)
-    except AttributeError:
+        module, in_config, name = _place(model, path)
+        value = getattr(module.config, name) if in_config else vars(module).get(name)
+    except (AttributeError, RuntimeError):  # A config refuses a size that varies by layer.
         return None
     return value if type(value) is int else None
+
+
+def _place(model: nn.Module, path: str) -> tuple[Any, bool, str]:
+    """A size's module, whether it is in that module's config, and its name."""
+    *owner, name = path.split(".")
+    in_config = owner[-1:] == ["config"]
+    return model.get_submodule(".".join(owner[: len(owner) - in_config])), in_config, name
 
 
 def set_sizes(model: nn.Module, sizes: Mapping[str, int]) -> None:
     """Sets attributes that no tensor's shape gives away, such as a number of heads."""
     for path, value in sizes.items():
         vars(model).setdefault(_FIRST_SIZES, {}).setdefault(path, size_at(model, path))
-        owner, _, name = path.rpartition(".")
-        setattr(model.get_submodule(owner), name, value)
+        module, in_config, name = _place(model, path)
+        if in_config and not isinstance(module.config, _OwnConfig):
+            module.config = _OwnConfig(module.config)
+        setattr(module.config if in_config else module, name, value)
 
 
 def reset_sizes(model: nn.Module, module: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from automl.data.batch import Batch, tensors_in
+from automl.data.batch import Batch, call_arguments, tensors_in
 from automl.models.huggingface import is_language_model
 from automl.models.precision import dtype_name, dtypes_of
 from automl.runs.result import MODEL_FOLDER
@@ -86,7 +86,7 @@ class Usage:
     @property
     def _tensors(self) -> list[Tensor]:
         """Of a list of samples, as a detector takes, the first stands for a batch."""
-        tensors = tensors_in(self.example.inputs)
+        tensors = tensors_in(call_arguments(self.example.inputs))
         return [tensors[0].unsqueeze(0)] if isinstance(self.example.inputs, list) else tensors
 
     def _shape(self, tensor: Tensor) -> tuple[int, ...]:
@@ -95,7 +95,9 @@ class Usage:
     def _gathered(self, arrays: list[str]) -> str:
         if not self.takes_keywords:
             return f"inputs = [{', '.join(arrays)}]"
-        names = (name for name, each in self.example.inputs.items() if tensors_in(each))
+        names = (
+            n for n, each in call_arguments(self.example.inputs)[1].items() if tensors_in(each)
+        )
         items = (f"{name!r}: {array}" for name, array in zip(names, arrays, strict=False))
         return f"inputs = {{{', '.join(items)}}}"
 

@@ -54,7 +54,7 @@ class Export(Work[Exported]):
             formats = [each for each in formats if _is_compared(each, workload.job, model)]
         written, failures = write_formats(source, formats)
         return Exported(
-            flops=count_flops(model, source.blank) if written else None,
+            flops=count_flops(model, source.example) if written else None,
             paths={name: tuple(files) for name, files in written.items()},
             files={path: file for files in written.values() for path, file in files.items()},
             failures=failures,

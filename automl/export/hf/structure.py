@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from automl.methods.method import Slot
 from automl.methods.space import Space
+from automl.models.edits import is_within
 from automl.models.hf_config import (
     Width,
     block_traits,
@@ -67,13 +68,20 @@ def _slots_sized_by(width: Width, space: Space) -> list[Slot]:
 
 
 def _removable_blocks(model: Any) -> Iterator[str]:
-    """Those whose removal leaves each later block, moved up a place, built as it was."""
+    """Those whose removal leaves all else built as it was, with each later block a place up."""
     whole = skeleton(model, {})
     for name, key in depth_keys(model).items():
         traits = [block_traits(block) for block in whole.get_submodule(name)]
         for first in range(min(_MOST_SPECIAL_BLOCKS + 1, len(traits))):
             kept = [index for index in range(len(traits)) if index != first]
-            shorter = skeleton(model, with_blocks(model, key, kept)).get_submodule(name)
-            if list(map(block_traits, shorter)) == [traits[index] for index in kept]:
+            shorter = skeleton(model, with_blocks(model, key, kept))
+            if _beside(shorter, name) != _beside(whole, name):  # As a table with a slice for each.
+                break
+            if list(map(block_traits, shorter.get_submodule(name))) == [traits[n] for n in kept]:
                 yield from (f"{name}.{index}" for index in range(first, len(traits)))
                 break
+
+
+def _beside(model: Any, blocks: str) -> dict[str, Any]:
+    """The shapes of the tensors outside a list of blocks."""
+    return {n: each.shape for n, each in model.state_dict().items() if not is_within(n, blocks)}

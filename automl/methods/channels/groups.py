@@ -4,6 +4,7 @@ Attributes that count attention heads are recognised by their names. A wrong or 
 harmless, as the proof then fails.
 """
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +23,8 @@ from automl.errors import InputError
 from automl.methods.channels.flow import Axis, Flow, describe, operation_of
 from automl.methods.channels.rules import Rule, operation_rules, unknown
 from automl.models.constants import constant_modules
+from automl.models.huggingface import is_transformers_model
+from automl.models.resizing import size_at
 
 IS_OUTPUT = "it is the model's output"
 _GROWS_WITH_HEADS = re.compile(
@@ -82,12 +85,23 @@ def head_attributes(model: nn.Module, modules: Iterable[str], heads: int) -> dic
     paths = [name.split(".") if name else [] for name in modules]
     top = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))))
     owners = {tuple(path[:depth]) for path in paths for depth in range(top, len(path) + 1)}
-    return {
-        ".".join([*owner, name]): value // heads
+    sizes = (
+        ".".join([*owner, name])
         for owner in sorted(owners)
-        for name, value in vars(model.get_submodule(".".join(owner))).items()
-        if type(value) is int and value % heads == 0 and _GROWS_WITH_HEADS.fullmatch(name)
-    }
+        for name in _size_names(model.get_submodule(".".join(owner)))
+    )
+    found = ((path, size_at(model, path)) for path in sizes)
+    return {path: size // heads for path, size in found if size and size % heads == 0}
+
+
+def _size_names(module: nn.Module) -> list[str]:
+    """What may count heads: its own attributes, and those of a config that its `forward` names."""
+    own = list(filter(_GROWS_WITH_HEADS.fullmatch, vars(module)))
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if code is None or "config" not in code.co_names or is_transformers_model(module):
+        return own
+    read = filter(_GROWS_WITH_HEADS.fullmatch, code.co_names)
+    return own + [f"config.{name}" for name in read if name not in own]
 
 
 @dataclass(frozen=True)
