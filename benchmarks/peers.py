@@ -2,7 +2,8 @@
 
 Every peer starts from the plain float export. Processes that never import automl export, quantise,
 score and time. With `--keep`, a later call reuses the peers' files and outputs, and the run of the
-same goal and effort; all files are always timed anew, in turns.
+same goal and effort; all files are always timed anew, in turns. Language models have other peers,
+and peers_language.py.
 """
 
 import argparse
