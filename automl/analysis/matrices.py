@@ -23,6 +23,7 @@ from automl.analysis.statistics import (
 from automl.data.batch import Batch, run_model
 from automl.models.cloning import share_model
 from automl.models.constants import constants_of
+from automl.models.huggingface import is_transformers_model
 from automl.models.torch_state import seeded
 from automl.task.objective import Objective, noisy_squared_error
 from automl.task.outputs import side_outputs
@@ -65,12 +66,18 @@ def matrices_in(
     ]
 
 
-def other_weights(model: nn.Module, known: Sequence[Layer]) -> list[str]:
+def other_weights(flow: Dataflow, model: nn.Module, known: Sequence[Layer]) -> list[str]:
     """The names of the weights that are neither a layer's nor a matrix, such as a router's.
 
     Where all of them together are as few as a small table, they are left out as biases are.
+    So is a whole model inside this one that the data never runs, as text leaves a vision tower.
     """
     taken = {id(model.get_parameter(each.weight_name)) for each in known}
+    running = (f"{name}." for name in flow.module_calls)
+    around = {name[: end + 1] for name in running for end, c in enumerate(name) if c == "."}
+    for name, module in model.named_modules():
+        if name and is_transformers_model(module) and f"{name}." not in around:
+            taken |= set(map(id, module.parameters()))
     sizes = {
         name: each.numel()
         for name, each in model.named_parameters()

@@ -92,7 +92,7 @@ def require_sensible_mix(job: Job) -> None:
 def make_space(job: Job, task: Task) -> Space:
     """The search space of the job's methods on the task's model."""
     require_sensible_mix(job)
-    layers, matrices, _, flops, *_ = survey_of(task)
+    layers, matrices, _, flops, flow, _ = survey_of(task)
     takers = [name for name in job.compress if getattr(getattr(job, name), "matrices", False)]
     if job.compress and not layers and not (matrices and takers == job.compress):
         advice = (
@@ -108,7 +108,7 @@ def make_space(job: Job, task: Task) -> Space:
         matrices = [each for each in matrices if each.name in kept]
     # A limit on bits or non-zeros under `matrices: false` is for the layers alone.
     is_for_layers = not takers and bool(job.budget.bits or job.budget.nonzeros)
-    others = [] if is_for_layers else other_weights(task.model, [*layers, *matrices])
+    others = [] if is_for_layers else other_weights(flow, task.model, [*layers, *matrices])
     inherited = Inherited(job, task.model, [*layers, *matrices])
     methods: list[Method] = [
         each(job, task, [*layers, *matrices] if each.name in takers else layers)

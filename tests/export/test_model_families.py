@@ -53,7 +53,10 @@ def test_a_nested_config_describes_fewer_blocks_and_narrower_layers(tmp_path):
 def test_a_model_that_also_reads_pictures_is_a_language_model_on_text(tmp_path):
     config = {"text_config": TEXT, "vision_config": VISION, "image_token_index": 383}
     job = job_with(tmp_path, "LlavaForConditionalGeneration", **config)
-    assert prepared(job, "hf", compress=["bits"]).task.objective.metric.name == "perplexity"
+    _, task, space = prepared(job, "hf", compress=["bits"])
+    assert task.objective.metric.name == "perplexity"
+    # The projector alone is left in float and counted. The tower never runs.
+    assert {name.split(".")[1] for name in space.other_weights} == {"multi_modal_projector"}
 
 
 def test_a_model_that_refuses_blank_inputs_is_exported(tmp_path):
