@@ -19,7 +19,7 @@ from automl.analysis.calls import (
     sample_positions,
 )
 from automl.analysis.expert_rows import BlockRows, with_shared_importance
-from automl.analysis.layers import Layer
+from automl.analysis.layers import Layer, predicts_tokens
 from automl.analysis.padding import real_tokens
 from automl.data.batch import Batch, run_model
 from automl.models.cloning import share_model
@@ -43,7 +43,9 @@ _IMPORTANCE_SAMPLES = (32, 256)
 _IMPORTANCE_FLOPS = 2.5e11
 """A large model gets fewer samples, each of which has many positions."""
 _IMPORTANCE_OUTPUTS = 2048
-"""Each token that a language model predicts counts as a sample, and so many are enough."""
+"""Each token that a tagger labels counts as a sample, and so many are enough."""
+_EVEN_SHARE = 0.3
+"""Of weighted moments, the share in which all tokens count alike, as gradients are noisy."""
 _GRAPH_BYTES = 256 * 2**20
 _GRAPH_BYTES_PER_OUTPUT = 16
 """About what a backward pass holds for each number that a layer gives."""
@@ -117,16 +119,19 @@ class _MomentSums:
     def is_ample(self) -> bool:
         return self._count >= _AMPLE_ROWS * self.width
 
-    def add(self, patches: Tensor, worth: float = 1.0) -> None:
-        """Overwrites the patches, of which each counts as `worth` rows."""
+    def add(self, patches: Tensor, worth: Tensor | float = 1.0) -> None:
+        """Overwrites the patches. Each counts as `worth` rows, which may be a number for each."""
         shifted = patches.sub_(self._origin)
-        self._count += worth * shifted.shape[1]
-        self._total += worth * shifted.sum(1)
+        worths = torch.as_tensor(worth, device=patches.device).expand(shifted.shape[1])
+        self._count += float(worths.sum()) if isinstance(worth, Tensor) else worth * len(worths)
+        self._total += worths @ shifted if isinstance(worth, Tensor) else worth * shifted.sum(1)
+        if isinstance(worth, Tensor) or worth != 1:
+            shifted.mul_(worths.sqrt().unsqueeze(1))
         for block, product in zip(self._blocks, self._products, strict=True):
             columns = shifted[..., block]
             for start, stop in _panels(product.shape[-1]):
                 product[:, start:stop, :stop].baddbmm_(
-                    columns[..., start:stop].mT, columns[..., :stop], alpha=worth
+                    columns[..., start:stop].mT, columns[..., :stop]
                 )
 
     def finish(self) -> Moments:
@@ -180,6 +185,8 @@ class _MomentCollector(_Collector):
         self._readers, self._calls = FirstReaders(), 0
         self.sums: dict[str, _MomentSums] = {}
         self.first_readers: dict[str, str] = {}
+        self.harms: dict[str, Tensor] = {}
+        """For the layers whose rows are weighted, those of the positions that are to come."""
 
     def measure(self, batch: Batch) -> None:
         self._readers = FirstReaders()
@@ -204,7 +211,9 @@ class _MomentCollector(_Collector):
             return call.run()
         self._calls += 1
         layer = call.layer
-        if self.first_readers.setdefault(layer.name, self._readers.of(call)) == layer.name:
+        if layer.name in self.harms:
+            self._add_weighted(call)
+        elif self.first_readers.setdefault(layer.name, self._readers.of(call)) == layer.name:
             wanted = math.ceil(rows_wanted(layer) / self._batches)
             patches = call.patches(sample_positions(call, wanted, seed=self._calls))
             if layer.name not in self.sums:
@@ -215,6 +224,21 @@ class _MomentCollector(_Collector):
         if self._ends_early and layer is self._last and not layer.expert:
             raise _AllSeen
         return call.run()
+
+    def _add_weighted(self, call: LayerCall) -> None:
+        """Each token counts by the harm of an error in its outputs (Kim et al., 2025).
+
+        The first token has huge inputs that matter little, and would decide how all are rounded.
+        """
+        name, count = call.layer.name, call.position_count
+        harms, self.harms[name] = self.harms[name][:count], self.harms[name][count:]
+        patches = call.patches(positions := sample_positions(call, count, seed=0))
+        if name not in self.sums:
+            self.first_readers[name] = name
+            self.sums[name] = _MomentSums(patches, self._blocks(call.layer))
+        harms, energies = harms[positions], torch.linalg.vector_norm(patches[0], dim=1).square()
+        even = (harms @ energies / energies.sum().clamp_min(1e-30)).clamp(1e-6, 1)
+        self.sums[name].add(patches, harms.lerp(even, _EVEN_SHARE))
 
     def _blocks(self, layer: Layer) -> list[slice]:
         is_scarce = self._samples * layer.positions < _ROWS_PER_WIDE_COLUMN * layer.columns
@@ -237,6 +261,8 @@ class _GradientCollector(_Collector):
     def __init__(self, model: nn.Module, layers: Sequence[Layer]) -> None:
         super().__init__(model, layers)
         self.squares: dict[str, Tensor] = {}
+        self.by_position: dict[str, list[Tensor]] = {}
+        """For the layers that have a list here, the gradients' squared lengths in each call."""
 
     def on_layer(self, call: LayerCall) -> Tensor:
         output, layer, real = call.run(), call.layer, call.real
@@ -246,6 +272,9 @@ class _GradientCollector(_Collector):
             pieces = rows.split(max(_SQUARED_AT_ONCE // rows.shape[1], 1))
             squares = torch.stack([piece.square().sum(0) for piece in pieces]).sum(0)
             self.squares[layer.name] = self.squares.get(layer.name, 0) + squares
+            if layer.name in self.by_position:
+                lengths = torch.linalg.vector_norm(output_rows(layer, gradient), dim=1)
+                self.by_position[layer.name].append(lengths.square())
 
         if not torch.is_grad_enabled():
             return output
@@ -262,9 +291,12 @@ def collect_statistics(
     """
     padded = next((batch for batch in batches if batch.token_mask is not None), None)
     skips = padded is not None and real_tokens(model, layers, padded) is not None
-    importance = _importance(model, layers, objective, batches, skips) if objective else {}
+    importance, harms = (
+        _importance(model, layers, objective, batches, skips) if objective else ({}, {})
+    )
     importance = with_shared_importance(importance, layers)
     collector, rows = _MomentCollector(model, layers, batches), BlockRows(model, layers)
+    collector.harms = harms
     with torch.no_grad():
         with rows.recording():
             for batch in batches:
@@ -297,7 +329,9 @@ def _importance(
     objective: Objective,
     batches: Sequence[Batch],
     skips_padding: bool,
-) -> dict[str, Tensor]:
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """By layer, each output's importance and, in a language model, each position's harm."""
+
     def loss(piece: Batch, outputs: Any) -> Tensor:
         sides = sum(map(noisy_squared_error, side_outputs(outputs)))
         return objective.noisy_loss(outputs, piece) + sides
@@ -310,13 +344,19 @@ def _importance(
     blocks = _joined(blocks, _GRAPH_BYTES // size)
     pieces = [batch.slice(*span) for batch in batches for span in even_spans(len(batch), size)]
     collector, samples = _GradientCollector(frozen, layers), 0
+    if weighs := predicts_tokens(model, layers):
+        collector.by_position = {e.name: [] for e in layers if e.calls == 1 and e.has_fixed_rows}
     with seeded(0, next(frozen.parameters()).device):
         for piece in pieces:
             collector.tokens = piece.token_mask if skips_padding else None
             backward_by_blocks(frozen, blocks, piece.inputs, partial(loss, piece), collector)
-            if (samples := samples + len(piece)) >= importance_samples(layers):
+            if (samples := samples + len(piece)) >= importance_samples(layers) and not weighs:
                 break
-    return {name: squares / samples for name, squares in collector.squares.items()}
+    harms = {n: torch.cat(e) for n, e in collector.by_position.items() if len(e) == len(pieces)}
+    return (
+        {name: squares / samples for name, squares in collector.squares.items()},
+        {name: own * (own.count_nonzero() / own.sum()) for name, own in harms.items() if own.any()},
+    )
 
 
 def _graph_bytes(layers: Sequence[Layer]) -> float:

@@ -6,11 +6,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from automl.analysis.layers import predicts_tokens
 from automl.analysis.survey import survey_of
 from automl.commands.estimates import make_deadline, planned_work
 from automl.commands.goals import with_limits
@@ -27,6 +28,8 @@ from automl.errors import InputError
 from automl.export.model_folder import load_model_folder
 from automl.export.shaping import job_and_space
 from automl.export.weights_file import weight_bytes
+from automl.methods.method import EVEN_GRIDS
+from automl.methods.registry import makes
 from automl.methods.space import Space
 from automl.models.checkpoints import read_weights
 from automl.models.cloning import share_model
@@ -46,11 +49,13 @@ from automl.training.initialisation import fitting_tensors
 from automl.training.monitor import monitored_layers
 from automl.training.recipe import Recipe, Teacher, make_teacher
 from automl.training.recovery import (
+    RECOVERY_BATCH,
     can_recover,
     last_block,
     with_recovery_settings,
     with_varied_images,
 )
+from automl.training.scales import TOKENS_PER_STEP
 from automl.training.state import Checkpoint
 from automl.workers.devices import gpu_or_cpu
 from automl.workers.distributed.demand import hardware_of, this_machine
@@ -100,7 +105,9 @@ def resolve(
     job = with_steps(with_limits(inputs.job, task), task)
     trainable = _trainable(job, task, effort_of(job, hardware))
     resolved = left_open(job, {**planned_search(job, hardware, trainable), **earlier})
-    job, space = job_and_space(with_recovery_settings(with_settings(job, resolved)), task)
+    recovering = _scale_settings(task) if _tunes_scales(job, task) else {}
+    job = with_recovery_settings(with_settings(job, resolved), recovering)
+    job, space = job_and_space(job, task)
     release_freed_memory()
     return Prepared(job, task, space), resolved
 
@@ -116,9 +123,14 @@ def local_hardware(job: Job) -> Hardware:
 def _trainable(job: Job, task: Task, effort: str) -> Trainable | None:
     """None if the model is not to be trained unless the job says so."""
     is_large = weight_bytes(task.model) > _MOST_TRAINED_BYTES
-    if effort == "quick" or is_large or job.workers.offload is True or "gguf" in job.export.formats:
+    if effort == "quick" or is_large or job.workers.offload is True:
         return None
     flops = max(survey_of(task).flops, 1)
+    if _tunes_scales(job, task) and leaves_training_open(job):
+        batch_size = _scale_settings(task)["batch_size"]
+        return Trainable(flops * task.example.filled, len(task.data.train), batch_size)
+    if "gguf" in job.export.formats:
+        return None
     if leaves_training_open(job):
         trainable = Trainable(flops * task.example.filled, len(task.data.train))
         is_wanted = effort == "thorough" or recovery_steps(trainable)
@@ -135,6 +147,21 @@ def _trainable(job: Job, task: Task, effort: str) -> Trainable | None:
     except Exception:  # The model may need more than its inputs, or the task have no loss.
         return None
     return Trainable(flops, len(task.data.train))
+
+
+def _tunes_scales(job: Job, task: Task) -> bool:
+    """Whether the job quantises a language model, which then recovers by its scales alone."""
+    is_sized = not job.budget.limits().keys().isdisjoint({"bytes", "bits"})
+    is_rounded = is_sized if "auto" in job.compress else makes(job, EVEN_GRIDS)
+    return is_rounded and predicts_tokens(task.model, survey_of(task).layers)
+
+
+def _scale_settings(task: Task) -> dict[str, Any]:
+    tokens = survey_of(task).layers[-1].positions * task.example.filled
+    return {
+        "batch_size": min(math.ceil(TOKENS_PER_STEP / tokens), RECOVERY_BATCH),
+        "temperature": 1.0,
+    }
 
 
 def with_steps(job: Job, task: Task) -> Job:
@@ -156,9 +183,11 @@ def plan_recipe(
         epoch = steps_per_epoch(task.data, settings.batch_size)
         if number(settings.recovery) > epoch and is_augmentable(task.example):
             recipe = replace(recipe, settings=with_varied_images(settings))
+        tunes_scales = _tunes_scales(job, task)
         recipe = replace(
             recipe,
-            hidden=None if settings.teacher else last_block(task.model),
+            tunes_scales=tunes_scales,
+            hidden=None if settings.teacher or tunes_scales else last_block(task.model),
             period=None if recipe.settings.augment.is_on else epoch,
             unpads=takes_any_length(task.model, task.example),
         )

@@ -18,12 +18,12 @@ from automl.models.attachments import Attachment, attachments_of, remove_attachm
 from automl.models.cloning import clone_without_weights, named_tensors, unique_state
 from automl.models.edits import Edit, edits_of, parse_edits, replay_edits
 from automl.models.experts import split_state
-from automl.models.precision import Dtypes, dtypes_of, remembers_dtypes, stored_bytes
+from automl.models.precision import Dtypes, dtypes_of, remembers_dtypes, stays_packed, stored_bytes
 from automl.models.resizing import first_sizes, replace_tensors, set_sizes, size_at
 from automl.models.state_matching import load_state
 from automl.models.tensors import file_size, from_bytes, metadata_of, to_bytes, to_file
 from automl.models.torch_state import release_memory_after
-from automl.models.upcasting import held_like
+from automl.models.upcasting import Packed, held_like
 from automl.runs.artifacts import Artifact
 
 _PLAIN_FORMAT, _EDITED_FORMAT = 1, 2
@@ -115,7 +115,7 @@ def restore_weights(model: nn.Module, content: bytes) -> None:
     The model may be the original or any compressed form of it. If the file is damaged or for
     another architecture, this raises InputError and leaves the model as it was.
     """
-    stored = _unpack(content)
+    stored = _unpack(content, packs=stays_packed(model))
     if stored.edits != edits_of(model):
         trial = clone_without_weights(model)
         try:
@@ -172,7 +172,7 @@ def _matched_weights(model: nn.Module, stored: _Stored) -> dict[str, Tensor]:
     return weights
 
 
-def _unpack(content: bytes) -> _Stored:
+def _unpack(content: bytes, *, packs: bool) -> _Stored:
     weights, kinds = from_bytes(content), attachment_kinds()
     attachments: list[Attachment] = []
     try:
@@ -192,10 +192,13 @@ def _unpack(content: bytes) -> _Stored:
             kind, target, facts = entry
             own = {name: weights[f"{target}:{name}"] for name in packed[target]}
             attachment, replaced = kinds[kind].restore(target, facts, own, attachments)
+            decode = partial(attachment.decoded, target, facts, own, attachments.copy())
             attachments.append(attachment)
             for name, tensor in replaced.items():
                 path = f"{target}.{name}".lstrip(".")
                 weights[path] = dtypes.stored(path, tensor) if dtypes else tensor
+                if packs and name == "weight" and tensor.numel() >= _LARGE_WEIGHT:
+                    weights[path] = Packed([decode], tensor.shape, weights[path].dtype)
                 release_memory_after(tensor)
             if last_entries[target] is entry:
                 for name in own:

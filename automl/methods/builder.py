@@ -1,6 +1,6 @@
 """Turns a policy into a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from cachetools import LRUCache
 from torch import Tensor, nn
@@ -75,8 +75,9 @@ class Builder:
             lambda: stats_of(load_stats(), _STATISTICS)
         )
         self._cached = CachedRepair(original, space.layers, statistics)
-        self._constraints = CachedConstraints(statistics)
-        self._blind_constraints = CachedConstraints({})
+        kinds = {each.kind: each for method in space.methods for each in method.attachments}
+        self._constraints = CachedConstraints(statistics, kinds)
+        self._blind_constraints = CachedConstraints({}, kinds)
         self._samples, self._few_samples = samples, samples.slice(0, _FEW_SAMPLES)
         self._resized = {
             "cached": ResizedRepair(original, space.layers, self._few_samples),
@@ -91,21 +92,7 @@ class Builder:
 
         With `training_hooks`, it is the model that fine-tuning starts from.
         """
-        candidate = Candidate(
-            share_model(self._original),
-            self._space.layers,
-            training_hooks,
-            self._few_samples,
-            is_repaired=repair != "none",
-        )
-        # What an earlier compression attached would not fit the new shapes and values.
-        remove_attachments(candidate.model)
-        settled = tuple(
-            choice
-            for method, choices in self._space.by_method(policy)
-            for choice in method.apply(choices, candidate, self._method_stats[method.name])
-        )
-        self._space.inherited.apply(candidate)
+        candidate, settled = self._applied(policy, repair, training_hooks)
         is_refitted = repair == "sequential" and candidate.needs_refit
         sequential = self._sequential_repair(candidate.resized) if is_refitted else None
         constrained = [
@@ -127,6 +114,35 @@ class Builder:
         for change in candidate.after_repair:
             change(candidate.model)
         return candidate.model, settled
+
+    def solve(self, policy: Policy) -> list[bytes]:
+        """The layers that a policy rounds, as another worker's `adopt` takes them."""
+        candidate, _ = self._applied(policy, "cached", None)
+        layers = [each for each in self._space.weights if each.name in candidate.constraints]
+        return self._constraints.dump(self._constraints.impose(candidate, layers))
+
+    def adopt(self, layers: Iterable[bytes]) -> None:
+        self._constraints.adopt(layers)
+
+    def _applied(
+        self, policy: Policy, repair: Repair, training_hooks: TrainingHooks | None
+    ) -> tuple[Candidate, Policy]:
+        candidate = Candidate(
+            share_model(self._original),
+            self._space.layers,
+            training_hooks,
+            self._few_samples,
+            is_repaired=repair != "none",
+        )
+        # What an earlier compression attached would not fit the new shapes and values.
+        remove_attachments(candidate.model)
+        settled = tuple(
+            choice
+            for method, choices in self._space.by_method(policy)
+            for choice in method.apply(choices, candidate, self._method_stats[method.name])
+        )
+        self._space.inherited.apply(candidate)
+        return candidate, settled
 
     def _make_room(self) -> None:
         """Drops what cached repair keeps. The final one needs the most memory, and none of that."""

@@ -128,6 +128,9 @@ class Method(ABC):
     """Whether fine-tuning starts from another model than the one delivered without it."""
     builds_by_importance = False
     """Whether `apply` rests on the outputs' importance, and not only `errors`."""
+    is_guided = False
+    """Whether it rounds a language model's weights. The moments are then weighted by each token's
+    harm, so `errors` are divergences that need no probes, and a refit would add little."""
     slots: Sequence[Slot]
     """Its decisions, in the order in which an episode takes them."""
 

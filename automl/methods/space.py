@@ -88,6 +88,11 @@ class Space:
         several = len(self.methods) > 1
         return [f"{slot.method}/{slot.name}" if several else slot.name for slot in self.slots]
 
+    @property
+    def is_guided(self) -> bool:
+        """Whether all its methods are. Each layer is then rounded by itself, whatever the others get."""
+        return all(method.is_guided for method in self.methods)
+
     def method(self, name: str) -> Method:
         return next(method for method in self.methods if method.name == name)
 

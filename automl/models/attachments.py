@@ -79,6 +79,17 @@ class Attachment:
         """
         raise NotImplementedError
 
+    @classmethod
+    def decoded(
+        cls,
+        target: str,
+        facts: Mapping[str, Any],
+        tensors: Mapping[str, Tensor],
+        earlier: Sequence["Attachment"],
+    ) -> Tensor:
+        """The weight that `restore` gives."""
+        return cls.restore(target, facts, tensors, earlier)[1]["weight"]
+
     def begin_training(self, model: nn.Module) -> None:
         pass
 
@@ -113,6 +124,19 @@ class Attachment:
     def end_training(self, model: nn.Module) -> None:
         """Leaves the model's own tensors obeying the rule again."""
         pass
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether it implements `scaled_parts` and `rescale`."""
+        return False
+
+    def scaled_parts(self, model: nn.Module) -> Sequence[Tensor]:
+        """The target's weight as a sum of parts [run, weight], with a stored scale for each run."""
+        raise NotImplementedError
+
+    def rescale(self, model: nn.Module, factors: Sequence[Tensor]) -> None:
+        """Multiplies the scales of each part, and with them the model's weight."""
+        raise NotImplementedError
 
     def lower(
         self, target: str, model: nn.Module, unfolded: nn.Module, factors: Mapping[str, Tensor]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from automl.models.upcasting import Upcast
+from automl.models.upcasting import Packed, Upcast
 
 _SHARED_BYTES = 2**16
 
@@ -39,6 +39,8 @@ def with_parameters(model: nn.Module, given: Mapping[int, Tensor] | None = None)
 
 
 def _can_share(weight: Tensor) -> bool:
+    if isinstance(weight, Packed):
+        return True
     if isinstance(weight, Upcast):
         weight = weight.stored
     elif type(weight) is not nn.Parameter or weight.is_sparse or weight.nbytes < _SHARED_BYTES:

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from automl.memory import memory_budget
 from automl.models.cloning import named_tensors
+from automl.models.offloading import offloading_device
 from automl.models.upcasting import Upcast, held, widened
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
@@ -83,6 +85,12 @@ def stored_bytes(model: nn.Module, tensors: Mapping[str, Tensor]) -> int:
 
 def is_large(model: nn.Module) -> bool:
     return sum(each.numel() for each in model.parameters()) >= _LARGE_MODEL
+
+
+def stays_packed(model: nn.Module) -> bool:
+    """Whether a second copy of its weights is too large, so that quantised ones are kept packed."""
+    halves = (each for each in model.parameters() if isinstance(each, Upcast) and each.is_cpu)
+    return 2 * sum(each.numel() for each in halves) > memory_budget() and not offloading_device()
 
 
 def make_working(model: nn.Module, dtypes: Dtypes | None = None) -> nn.Module:

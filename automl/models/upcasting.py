@@ -1,5 +1,6 @@
 """Tensors that are held in half precision and compute in float32."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -35,21 +36,33 @@ class Upcast(Tensor):
         wrapper.stored = stored
         return wrapper
 
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.stored.dtype
+
+    def writable(self) -> Tensor:
+        """`stored`, to be changed in place."""
+        return self.stored
+
+    def after(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of an operation that keeps the values, such as a view or a copy."""
+        return tree_map_only(Tensor, Upcast, func(self.stored, *args, **kwargs))
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, rest, kwargs = args[0], args[1:], kwargs or {}
         # In inference mode `reshape` and `to` arrive whole, and they may or may not copy.
         if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if isinstance(first, cls):
+        if isinstance(first, Upcast):
             if func is aten.copy_.default:
-                first.stored.copy_(held(rest[0]))
+                first.writable().copy_(held(rest[0]))
                 return first
             if func in (aten.embedding.default, aten.index_select.default):
                 return func(first.stored, *rest, **kwargs).float()
             if _keeps_values(func, kwargs):
                 kwargs = {key: value for key, value in kwargs.items() if key != "dtype"}
-                return tree_map_only(Tensor, cls, func(first.stored, *rest, **kwargs))
+                return first.after(func, rest, kwargs)
         return _in_float32(func, args, kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -69,6 +82,57 @@ class Upcast(Tensor):
         return self.stored.tolist()
 
 
+class Packed(Upcast):
+    """An `Upcast` in host memory that is decoded whenever it is read, until it is written to.
+
+    A quantised candidate of a large model then takes only the memory of its file.
+    """
+
+    _source: list[Callable[[], Tensor] | Tensor]
+    """One item, in a list that its aliases share."""
+    _dtype: torch.dtype
+
+    def __new__(
+        cls, source: list[Callable[[], Tensor] | Tensor], shape: torch.Size, dtype: torch.dtype
+    ) -> "Packed":
+        wrapper = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        wrapper._source, wrapper._dtype = source, dtype
+        return wrapper
+
+    @property
+    def stored(self) -> Tensor:  # type: ignore[override]
+        [source] = self._source
+        return source if isinstance(source, Tensor) else source().to(self._dtype).view(self.shape)
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self._dtype
+
+    def writable(self) -> Tensor:
+        self._source[0] = stored = self.stored
+        return stored
+
+    def after(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if isinstance(self._source[0], Tensor):
+            return super().after(func, args, kwargs)
+        is_alias = func in (aten.detach.default, aten.alias.default)
+        if is_alias or func in (aten.clone.default, aten._lazy_clone.default):
+            return Packed(self._source if is_alias else [*self._source], self.shape, self._dtype)
+        kind = _Glimpse if func.is_view else Upcast
+        return tree_map_only(Tensor, kind, func(self.stored, *args, **kwargs))
+
+
+class _Glimpse(Upcast):
+    """A view of a `Packed` tensor's decoded values, which that tensor does not keep."""
+
+    def writable(self) -> Tensor:
+        raise RuntimeError("A write into a view of packed weights would be lost.")
+
+    def after(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kind = _Glimpse if func.is_view else Upcast
+        return tree_map_only(Tensor, kind, func(self.stored, *args, **kwargs))
+
+
 def widened(tensor: Tensor) -> Tensor:
     """A plain tensor with the same values: a float32 copy of an `Upcast`, and any other itself."""
     return tensor.stored.float() if isinstance(tensor, Upcast) else tensor
@@ -76,7 +140,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 def multiplies_in_half(weight: Tensor) -> bool:
     """Whether this is an `Upcast` whose device has instructions for its type."""
-    return isinstance(weight, Upcast) and (weight.is_cuda or _cpu_multiplies(weight.stored.dtype))
+    return isinstance(weight, Upcast) and (weight.is_cuda or _cpu_multiplies(weight.stored_dtype))
 
 
 def _cpu_multiplies(half: torch.dtype) -> bool:
@@ -103,7 +167,7 @@ class _Float32Products(TorchDispatchMode):
 
 def half_linear(input: Tensor, weight: Upcast, bias: Tensor | None = None) -> Tensor:
     """A linear layer that multiplies as the half-precision model itself does, and gives float32."""
-    product = functional.linear(input.to(weight.stored.dtype), weight.stored).float()
+    product = functional.linear(input.to(weight.stored_dtype), weight.stored).float()
     return product if bias is None else product + bias
 
 
@@ -114,7 +178,9 @@ def held(value: Any) -> Any:
 
 def held_like(other: Tensor, values: Tensor) -> Tensor:
     """A copy of the values with another tensor's device and type, held as that one is."""
-    copy = values.to(other.device, held(other).dtype, copy=True)
+    if isinstance(values, Packed) and isinstance(other, Upcast) and other.is_cpu:
+        return values
+    copy = held(values).to(other.device, held(other).dtype, copy=True)
     return Upcast(copy) if isinstance(other, Upcast) else copy
 
 
@@ -135,5 +201,5 @@ def _in_float32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     outputs = [given.get(each.name) for each in declared if each.is_write]
     written = {id(copies[id(each)]): each for each in tree_leaves(outputs) if id(each) in upcast}
     for each in written.values():
-        each.stored.copy_(copies[id(each)])
+        each.writable().copy_(copies[id(each)])
     return tree_map(lambda value: written.get(id(value), value), result)

@@ -1,152 +1,135 @@
 """Imposes methods' constraints on layers whose best free weights are known."""
 
-import copy
-from collections.abc import Hashable, Iterable
+import hashlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
 
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 
 from automl.analysis.layers import Layer
 from automl.analysis.statistics import Moments, Statistics
 from automl.memory import cache_bytes
-from automl.models.attachments import Attachment, attachments_of, mask_among
-from automl.models.torch_state import release_memory_after
+from automl.models.attachments import mask_among
+from automl.models.offloading import offloading_device
+from automl.models.precision import is_large, stays_packed
+from automl.models.torch_state import torch_threads
 from automl.repair.candidate import Blocks, Candidate, LayerFit
-from automl.repair.least_squares import damped, kept_columns, norm_scale, shift_outputs
+from automl.repair.least_squares import damped, kept_columns, norm_scale
+from automl.repair.solved import Kinds, Solved, SolvedLayers, Stored
 
 _TIED_DAMPING = 0.3
 """A tied weight's other reader, such as an embedding, wants the weights themselves kept close."""
 
 
-class Imposed(NamedTuple):
-    """One layer's weights under all its constraints, ready to be written into a candidate."""
+@torch.no_grad()
+def imposed(
+    candidate: Candidate, layer: Layer, blocks: Blocks, mean: Tensor | None, thorough: bool = False
+) -> Solved:
+    """The layer under its constraints, imposed in turn. The candidate is not changed.
 
-    weight: Tensor
-    offsets: Tensor | None
-    """What brings the outputs' means back to where they were."""
-    attachments: list[Attachment]
-
-    @classmethod
-    def on(
-        cls,
-        candidate: Candidate,
-        layer: Layer,
-        blocks: Blocks,
-        mean: Tensor | None,
-        thorough: bool = False,
-    ) -> "Imposed":
-        """Imposes the layer's constraints in turn, without changing the candidate.
-
-        `mean` is the inputs' mean as [group, column], where it is known.
-        """
-        weight = candidate.model.get_parameter(layer.weight_name).detach()
-        # Offloaded weights are in host memory, and their moments on the GPU.
-        weight = weight.to(blocks[0][1].device) if blocks else weight
-        groups = 1 if mean is None else len(mean)
-        free = weight.flatten(1).unflatten(0, (groups, -1))
-        fit = LayerFit(layer, free, blocks, norm_scale(candidate.model, layer), thorough)
-        attachments = []
-        for constraint in candidate.constraints[layer.name]:
-            bound, attachment = constraint.impose(fit)
-            attachments.append(attachment)
-            mask = mask_among(attachments, layer.name)
-            fit = replace(fit, weight=bound, mask=None if mask is None else mask.view(bound.shape))
-        offsets = None if mean is None else ((free - bound) @ mean.unsqueeze(2)).flatten()
-        return cls(bound.reshape(weight.shape), offsets, attachments)
-
-    def write(self, candidate: Candidate, layer: Layer) -> None:
-        candidate.model.get_parameter(layer.weight_name).copy_(self.weight)
-        if self.offsets is not None:
-            shift_outputs(candidate.model, layer, self.offsets)
-        for attachment in copy.deepcopy(self.attachments):
-            attachment.install(candidate.model)
-        release_memory_after(self.weight)
-
-
-class _Packed(NamedTuple):
-    """An `Imposed` whose last constraint set the weights' bits, as a weights file would hold it."""
-
-    kind: type[Attachment]
-    facts: dict[str, Any]
-    tensors: dict[str, Tensor]
-    offsets: Tensor | None
-    earlier: list[Attachment]
-
-    def write(self, candidate: Candidate, layer: Layer) -> None:
-        tensors = {
-            name: each.clone() for name, each in self.tensors.items()
-        }  # Training moves some.
-        last, own = self.kind.restore(layer.name, self.facts, tensors, self.earlier)
-        Imposed(own["weight"], self.offsets, self.earlier).write(candidate, layer)
-        last.install(candidate.model)
+    `mean` is the inputs' mean as [group, column], where it is known.
+    """
+    weight = candidate.model.get_parameter(layer.weight_name).detach()
+    # Offloaded weights are in host memory, and their moments on the GPU.
+    weight = weight.to(blocks[0][1].device) if blocks else weight
+    groups = 1 if mean is None else len(mean)
+    free = weight.flatten(1).unflatten(0, (groups, -1))
+    fit = LayerFit(layer, free, blocks, norm_scale(candidate.model, layer), thorough)
+    attachments = []
+    for constraint in candidate.constraints[layer.name]:
+        bound, attachment = constraint.impose(fit)
+        attachments.append(attachment)
+        mask = mask_among(attachments, layer.name)
+        fit = replace(fit, weight=bound, mask=None if mask is None else mask.view(bound.shape))
+    offsets = None if mean is None else ((free - bound) @ mean.unsqueeze(2)).flatten()
+    return Solved(bound.reshape(weight.shape), offsets, attachments)
 
 
 class CachedConstraints:
     """Imposes constraints from the original's moments, so one result serves many candidates.
 
-    Quantised layers are kept bit-packed. A layer whose inputs no statistics describe is pruned by
-    magnitude and rounded to nearest.
+    A layer whose inputs no statistics describe is pruned by magnitude and rounded to nearest.
     """
 
-    def __init__(self, statistics: Statistics) -> None:
-        self._statistics = statistics
-        self._cache = LRUCache[Hashable, Imposed | _Packed](cache_bytes("rounded"), _size_of)
+    def __init__(self, statistics: Statistics, kinds: Kinds) -> None:
+        self._statistics, self._cache = statistics, SolvedLayers(cache_bytes("rounded"), kinds)
 
     def release(self) -> None:
-        """Forgets the solved layers."""
-        self._cache.clear()
+        self._cache.release()
+
+    def adopt(self, layers: Iterable[bytes]) -> None:
+        """Takes what `dump` gave in another worker."""
+        for content in layers:
+            self._cache.adopt(content)
+
+    def dump(self, keys: Iterable[str]) -> list[bytes]:
+        return [self._cache.dump(key) for key in keys]
 
     @torch.no_grad()
-    def impose(self, candidate: Candidate, layers: Iterable[Layer]) -> None:
-        for layer in layers:
-            if layer.origin is not None:  # Its weights are not the original's, so none are cached.
-                self._solve(candidate, layer).write(candidate, layer)
-                continue
-            kept = (candidate.kept_inputs(layer), candidate.kept_outputs(layer))
-            shape = (None if each is None else each.cpu().numpy().tobytes() for each in kept)
-            rules = ((type(each), each.key) for each in candidate.constraints[layer.name])
-            key = (layer.name, *shape, *rules)
-            if known := self._cache.get(key):
-                known.write(candidate, layer)
-                continue
-            imposed = self._solve(candidate, layer)
-            imposed.write(candidate, layer)
-            compact = _compact(imposed, candidate)
-            if _size_of(compact) <= self._cache.maxsize:
-                self._cache[key] = compact
+    def impose(self, candidate: Candidate, layers: Sequence[Layer]) -> list[str]:
+        """Returns the keys under which the layers are kept."""
+        model, keys = candidate.model, [_key(candidate, layer) for layer in layers]
+        new = [e for e, key in zip(layers, keys, strict=True) if not self._cache.has(key)]
+        is_on_cpu = all(each.is_cpu for each in model.parameters()) and not offloading_device()
+        threads = torch.get_num_threads() if is_on_cpu and is_large(model) else 1
+        solve, packs, names = (
+            partial(self._solve, candidate),
+            stays_packed(model),
+            {each.name for each in new},
+        )
+        with closing(_side_by_side(solve, new, threads)) as solutions:
+            for layer, key in zip(layers, keys, strict=True):
+                device = model.get_parameter(layer.weight_name).device
+                if known := self._cache.find(key, device):
+                    known.write(candidate, layer)
+                else:
+                    solved = next(solutions) if layer.name in names else solve(layer)
+                    solved.write(candidate, layer)
+                    known = solved.compact(candidate)
+                    if layer.origin is None:  # A factor's weights differ in each candidate.
+                        self._cache.keep(key, known)
+                if packs and isinstance(known, Stored):
+                    known.pack(candidate, layer)
+        return keys
 
-    def _solve(self, candidate: Candidate, layer: Layer) -> Imposed:
+    def _solve(self, candidate: Candidate, layer: Layer) -> Solved:
         if (tied := self._statistics.get(f"{layer.inputs_of}:tied")) is not None:
             seconds = _remaining(tied.moments, candidate, layer).blocks(centred=False)
             blocks = [(part, damped(second, _TIED_DAMPING).float()) for part, second in seconds]
-            return Imposed.on(candidate, layer, blocks, None)
+            return imposed(candidate, layer, blocks, None)
         if layer.inputs_of is None or layer.inputs_of not in self._statistics:
-            return Imposed.on(candidate, layer, (), None)
+            return imposed(candidate, layer, (), None)
         moments = _remaining(self._statistics[layer.inputs_of].moments, candidate, layer)
-        blocks = moments.blocks(layer.has_intercept)
-        return Imposed.on(candidate, layer, blocks, moments.mean)
+        return imposed(candidate, layer, moments.blocks(layer.has_intercept), moments.mean)
 
 
-def _compact(imposed: Imposed, candidate: Candidate) -> Imposed | _Packed:
-    """The smallest form of what was just written into the candidate."""
-    last = attachments_of(candidate.model)[-1]
-    if last.weight_bits is None:
-        return imposed
-    facts, tensors = last.store(candidate.model, resumable=True)
-    tensors = {name: each.clone() for name, each in tensors.items()}
-    return _Packed(type(last), facts, tensors, imposed.offsets, imposed.attachments[:-1])
+def _key(candidate: Candidate, layer: Layer) -> str:
+    kept = (candidate.kept_inputs(layer), candidate.kept_outputs(layer))
+    shape = [None if each is None else each.tolist() for each in kept]
+    rules = [(type(each).__name__, each.key) for each in candidate.constraints[layer.name]]
+    return hashlib.sha256(repr((layer.name, shape, rules)).encode()).hexdigest()
 
 
-def _size_of(kept: Imposed | _Packed) -> int:
-    if isinstance(kept, _Packed):
-        tensors, attachments = list(kept.tensors.values()), kept.earlier
-    else:
-        tensors, attachments = [kept.weight], kept.attachments
-    masks = (each.weight_mask for each in attachments)
-    return sum(each.nbytes for each in (*tensors, *masks, kept.offsets) if each is not None)
+def _side_by_side(
+    solve: Callable[[Layer], Solved], layers: Sequence[Layer], threads: int
+) -> Generator[Solved, None, None]:
+    """In order. Rounding is many small steps, so a thread for each layer uses the cores best."""
+    if threads == 1 or len(layers) < 2:
+        yield from map(solve, layers)
+        return
+    running = deque[Future[Solved]]()
+    with torch_threads(1), ThreadPoolExecutor(threads) as pool:
+        for layer in layers:
+            running.append(pool.submit(solve, layer))
+            if len(running) > threads + 1:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
 
 
 def _remaining(moments: Moments, candidate: Candidate, layer: Layer) -> Moments:

@@ -10,7 +10,7 @@ from automl.analysis.calls import FirstReaders, LayerCall, output_rows, sample_p
 from automl.analysis.statistics import rows_wanted
 from automl.models.torch_state import release_freed_memory
 from automl.repair.candidate import Candidate
-from automl.repair.constraints import Imposed
+from automl.repair.constraints import imposed
 from automl.repair.expressions import Recorder, RecordingWalk
 from automl.repair.joint import Fitted, fit_jointly, run_again
 from automl.repair.least_squares import InputMoments, LeastSquares, add_after_norm
@@ -190,4 +190,4 @@ class Refitter:
     def _constrain(self, call: LayerCall, moments: InputMoments) -> None:
         candidate, layer = self._candidate, call.layer
         inputs, thorough = (moments.blocks, moments.mean[:, 0]), self._config.rounds > 1
-        Imposed.on(candidate, layer, *inputs, thorough=thorough).write(candidate, layer)
+        imposed(candidate, layer, *inputs, thorough=thorough).write(candidate, layer)

@@ -2,11 +2,14 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from automl.config.schema import Job
 from automl.config.section import number
+from automl.methods.method import leaders_of
+from automl.models.precision import is_large
 from automl.runs.artifacts import Artifact
 from automl.runs.policy import Policy, values_of
 from automl.runs.result import Origin, Timing
@@ -19,7 +22,7 @@ from automl.searching.stages import TRAINING
 from automl.training.logs import TrainingLogger
 from automl.training.loop import Training, run_trainings
 from automl.training.state import Checkpoint, TrainState
-from automl.workers.candidates import Build, Draft
+from automl.workers.candidates import Build, Draft, Round
 from automl.workers.finetune import Finetune
 
 _TRIAL_STEPS, _INTERVALS_WHEN_CUT = 8, 4
@@ -76,7 +79,11 @@ def brief_steps(context: RunContext) -> int:
     settings = context.job.finetune
     steps = number(settings.recovery)
     is_cheap = steps * settings.batch_size * context.space.original["flops"] <= _CHEAP_FLOPS
-    return steps if is_cheap else math.ceil(steps / _BRIEF_SHARE)
+    return (
+        steps
+        if is_cheap or context.workload.recipe.tunes_scales
+        else math.ceil(steps / _BRIEF_SHARE)
+    )
 
 
 def build_work(job: Job, policy: Policy, *, is_draft: bool) -> Build:
@@ -88,6 +95,7 @@ def build_finalists(
 ) -> list[Finalist]:
     """Builds each policy. One that gives NaN is left out."""
     works = [build_work(context.job, policy, is_draft=is_draft) for _, policy in entrants]
+    works = [_with_rounded_layers(context, each) for each in works]
     return [
         Finalist(
             origin,
@@ -102,6 +110,22 @@ def build_finalists(
         for (origin, _), work, each in zip(entrants, works, context.gather(works), strict=True)
         if each is not None and each.scores.divergence is not None
     ]
+
+
+def _with_rounded_layers(context: RunContext, work: Build) -> Build:
+    """Has all the workers round a large model's layers. The pool keeps each, at each value."""
+    space, workers = context.space, context.deadline.workers if context.deadline else 1
+    is_spread = workers > 1 and space.is_guided and is_large(context.workload.model)
+    if not is_spread or context.job.repair.final == "none" or context.pool.has(work):
+        return work
+    together = defaultdict[tuple[int, int], list[int]](list)
+    for index, (leader, choice) in enumerate(
+        zip(leaders_of(space.slots), work.policy, strict=True)
+    ):
+        if choice.value != space.slots[index].full:
+            together[leader, choice.value].append(index)
+    rounded = context.gather([Round(tuple(own), value) for (_, value), own in together.items()], 0)
+    return replace(work, rounded=tuple(f for each in rounded if each for f in each.files.values()))
 
 
 def fine_tune(

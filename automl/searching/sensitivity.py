@@ -84,6 +84,8 @@ class Sensitivity:
 
         A chain is left out, as its first slot would hide the others.
         """
+        if self._context.space.is_guided:
+            return
         halfway = {
             index: min(nearest_level(slot.positions, 0.5), len(slot.values) - 2)
             for index, slot in enumerate(self._slots)
@@ -102,6 +104,8 @@ class Sensitivity:
 
     def probe(self, levels: Levels) -> bool:
         """Probes what a policy changes and no probe has come near. False if nothing was probed."""
+        if self._context.space.is_guided:
+            return False
         wanted = {
             index: level
             for index, level in enumerate(levels)

@@ -159,8 +159,9 @@ class Classification:
     def noisy_loss(self, outputs: Any, batch: Batch | None = None) -> Tensor:
         real = None if batch is None else self._real_tokens(outputs, batch)
         if real is None and not self._is_large:
-            return _noisy_kl(self._logits(outputs)).sum()
-        each = torch.cat([_noisy_kl(logits).sum(1) for logits in self._token_chunks(outputs)])
+            return _noisy_kl(self._logits(outputs), TEMPERATURE).sum()
+        chunks, temperature = self._token_chunks(outputs), 1.0 if self._is_large else TEMPERATURE
+        each = torch.cat([_noisy_kl(logits, temperature).sum(1) for logits in chunks])
         return (each if real is None else each.where(real.flatten(), 0)).sum()
 
     def _correct_counts(self, outputs: Any, target: Tensor, samples: int) -> Tensor:
@@ -344,8 +345,8 @@ def _kl(logits: Tensor, reference: Tensor, temperature: float) -> Tensor:
     return (theirs.exp() * (theirs - mine)).sum(1)
 
 
-def _noisy_kl(logits: Tensor) -> Tensor:
-    probabilities = functional.softmax(logits.detach() / TEMPERATURE, 1)
+def _noisy_kl(logits: Tensor, temperature: float) -> Tensor:
+    probabilities = functional.softmax(logits.detach() / temperature, 1)
     noise = probabilities.sqrt() * torch.randn_like(probabilities)
     return logits * (noise - probabilities * noise.sum(1, keepdim=True))
 

@@ -18,7 +18,7 @@ from automl.models.precision import make_working
 from automl.models.torch_state import half_precision
 from automl.task.outputs import main_output
 from automl.task.task import Task
-from automl.training import recovery
+from automl.training import recovery, scales
 
 _REFERENCE_BATCH = 64
 
@@ -84,6 +84,8 @@ class Recipe:
     """After so many steps the same batches come again."""
     unpads: bool = False
     """Whether its texts are batched by length, with no more padding than each batch needs."""
+    tunes_scales: bool = False
+    """Whether its recovery is that of `automl.training.scales`."""
 
     @property
     def recovers(self) -> bool:
@@ -115,6 +117,8 @@ class Recipe:
         settings, is_adam = self.settings, self.settings.optimizer == "adam"
         if settings.lr != "auto":
             rate, batch = settings.lr, settings.lr_batch or settings.batch_size
+        elif self.has_relative_rate and self.tunes_scales:
+            rate, batch = scales.RATE, settings.batch_size
         elif self.has_relative_rate:
             rate, batch = recovery.RELATIVE_RATE, recovery.RECOVERY_BATCH
         elif self.from_scratch or settings.retrain:
@@ -127,7 +131,7 @@ class Recipe:
     def lr(self, step: int, steps: int) -> float:
         """A linear warm-up, then the schedule."""
         settings, peak = self.settings, self.peak_lr
-        peak *= recovery.boldness(steps) if self.has_relative_rate else 1
+        peak *= recovery.boldness(steps) if self.has_relative_rate and not self.tunes_scales else 1
         warmup = math.ceil(settings.warmup * steps)
         if step < warmup:
             return peak * (step + 1) / warmup

@@ -5,7 +5,7 @@ state (Romero et al., 2015), by Adam steps that are a share of each tensor's own
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,12 +40,11 @@ _LEAST_AREA = 0.5
 _LEAST_SIZE = 1e-3
 
 
-def with_recovery_settings(job: Job) -> Job:
+def with_recovery_settings(job: Job, others: Mapping[str, Any]) -> Job:
     """If the job recovers, it gets recovery's values for the settings that have their default."""
     own, usual = job.finetune, FinetuneSettings()
-    left = {
-        key: value for key, value in _SETTINGS.items() if getattr(own, key) == getattr(usual, key)
-    }
+    wanted = {**_SETTINGS, **others}
+    left = {key: each for key, each in wanted.items() if getattr(own, key) == getattr(usual, key)}
     settings = {f"finetune.{key}": value for key, value in left.items()}
     return with_settings(job, settings) if number(own.recovery) else job
 

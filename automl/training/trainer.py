@@ -23,6 +23,7 @@ from automl.training.batches import DistillationBatch
 from automl.training.initialisation import warm_up
 from automl.training.process_group import ProcessGroup
 from automl.training.recipe import Recipe
+from automl.training.scales import TunedScales
 
 Watcher = Callable[[int, Callable[..., Any]], None]
 """Is given each step's number, and a function that runs the model as that step sees it."""
@@ -50,20 +51,26 @@ class Trainer:
         is_mixed: bool = True,
     ) -> None:
         """With `is_mixed`, forward passes run in the recipe's precision."""
-        self._model, self._objective, self._recipe = widen(model), objective, recipe
+        self._model, self._objective, self._recipe = model, objective, recipe
         self._steps, self._device, self._dtype = steps, device, recipe.precision(device, is_mixed)
         at_once = recipe.settings.batch_size // recipe.settings.micro_batches
         if at_once == 1 and any(isinstance(m, nn.BatchNorm1d) for m in model.modules()):
             raise InputError("Batch norms cannot train on one sample. Raise finetune.batch_size.")
+        self._attachments = attachments_of(model)
+        if recipe.tunes_scales:
+            scaled = (each for each in self._attachments if each.has_scales)
+            self._attachments = [TunedScales(each, model, self._dtype) for each in scaled]
+        else:
+            widen(model)
         constants = set(constants_of(model))
         tables = recovery.tables_of(model) if recipe.recovers else ()
         for name, parameter in model.named_parameters():
-            stays = name in constants or id(parameter) in tables
+            stays = name in constants or id(parameter) in tables or recipe.tunes_scales
             parameter.requires_grad_(parameter.is_floating_point() and not stays)
-        self._attachments = attachments_of(model)
         own = [tensor for each in self._attachments for tensor in each.trained_tensors(model)]
         self._clipped = [*model.parameters(), *own]
-        self._optimizers = [recipe.optimizer(list(model.parameters()), own, device)]
+        moved = [] if recipe.tunes_scales else list(model.parameters())
+        self._optimizers = [recipe.optimizer(moved, own, device)]
         gates = [(list(each.gates(model)), each.gate_lr(steps)) for each in self._attachments]
         if groups := [{"params": tensors, "lr": lr} for tensors, lr in gates if tensors]:
             self._optimizers.append(torch.optim.Adam(groups, fused=device.type == "cuda"))

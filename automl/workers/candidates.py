@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from automl.analysis.layers import Layer
+from automl.analysis.layers import Layer, predicts_tokens
 from automl.analysis.matrices import matrix_statistics
 from automl.analysis.statistics import collect_statistics
 from automl.config.schema import Repair
@@ -41,6 +41,7 @@ class Calibrate(Work[WorkResult]):
     def run(self, evaluator: Evaluator) -> WorkResult:
         workload, model = evaluator.workload, evaluator.original
         is_needed = any(method.builds_by_importance for method in workload.space.methods)
+        is_needed |= predicts_tokens(model, workload.space.layers)
         objective = workload.objective if is_needed or not self.only_to_build else None
         batches = evaluator.calibration.chunks(workload.batch_size)
         with torch.no_grad():
@@ -89,6 +90,26 @@ class Screen(Work[Scores]):
 
 
 @dataclass(frozen=True)
+class Round(Work[WorkResult]):
+    """Rounds the layers of some slots, for builds on any worker. Each layer is a file."""
+
+    kind = "round"
+    result_type = WorkResult
+    slots: tuple[int, ...]
+    value: int
+
+    def run(self, evaluator: Evaluator) -> WorkResult:
+        space = evaluator.workload.space
+        values = [
+            self.value if n in self.slots else full for n, full in enumerate(space.full_values)
+        ]
+        layers = evaluator.builder.solve(space.policy(values))
+        return WorkResult(
+            files={str(n): Artifact.of(each) for n, each in enumerate(layers) if each}
+        )
+
+
+@dataclass(frozen=True)
 class Build(Work[Built]):
     """Builds a candidate as it would be delivered, before any fine-tuning.
 
@@ -101,12 +122,16 @@ class Build(Work[Built]):
     policy: Policy
     repair: Repair | None = None
     """None is the job's."""
+    rounded: tuple[Artifact, ...] = ()
+    """Layers that `Round` has made, which only save time."""
 
     def key_parts(self) -> list[Any]:
         return [canonical_text(self.policy).encode(), self.repair]
 
     def run(self, evaluator: Evaluator) -> Built:
         job, space = evaluator.workload.job, evaluator.workload.space
+        if self.rounded:
+            evaluator.builder.adopt(each.read() for each in self.rounded)
         policy = space.settle(self.policy, _training_hooks(evaluator))
         repair, pairs = self.repair or job.repair.final, zip(space.slots, policy, strict=True)
         has_cuts = any(c.value != s.full and s.is_repaired and not s.rounds for s, c in pairs)

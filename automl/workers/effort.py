@@ -20,6 +20,8 @@ Settings = Mapping[str, Any]
 
 # The allowances: for one pass over each kind of samples, and for one CPU worker's distillation.
 _CALIBRATION, _SCREENING, _REWARD, _TEST = 4e11, 6e10, 6e11, 1.5e12
+_LANGUAGE_CALIBRATION = 2e12, 6144
+"""With the fewest tokens. Each counts by its harm, so a few of them carry most of the moments."""
 _DISTILLATION = 2.5e12
 _RECOVERY = 1e13, 8, 1000
 """At most so many multiply-accumulates of forward passes, epochs, and steps."""
@@ -60,6 +62,8 @@ class Trainable(NamedTuple):
     flops: float
     """For one sample."""
     samples: int
+    batch_size: int = RECOVERY_BATCH
+    """Of a recovery."""
 
 
 def planned_search(job: Job, hardware: Hardware, trainable: Trainable | None) -> Settings:
@@ -109,11 +113,13 @@ def recovery_steps(trainable: Trainable, power: int | None = None) -> int:
     if power is not None:
         allowance, epochs, most = power * allowance, 4 * epochs, 8 * most
     samples = min(allowance / trainable.flops, epochs * trainable.samples)
-    steps = min(int(samples / RECOVERY_BATCH), most)
+    steps = min(int(samples / trainable.batch_size), most)
     return steps if steps >= _STEPS[0] else _STEPS[0] * (power is not None)
 
 
-def planned_samples(job: Job, layers: Sequence[Layer], flops: float, filled: float = 1) -> Settings:
+def planned_samples(
+    job: Job, layers: Sequence[Layer], flops: float, filled: float = 1, is_language: bool = False
+) -> Settings:
     """How many samples each use gets, at most. `filled` is the share that is not padding."""
     flops = max(flops, 1) / (_THOROUGH_SAMPLES if job.effort == "thorough" else 1)
     outputs = layers[-1].positions if layers else 1
@@ -125,8 +131,12 @@ def planned_samples(job: Job, layers: Sequence[Layer], flops: float, filled: flo
 
     for_reward = max(_REWARD / flops, min(_REWARD / flops / filled, _ENOUGH_TEXTS))
     for_rows = min(_samples_for_rows(layers), _MOST_FOR_ROWS)
+    calibration = count(max(_CALIBRATION / flops, for_rows), 32, MOST_CALIBRATION)
+    if is_language:
+        allowance, tokens = _LANGUAGE_CALIBRATION
+        calibration = count(max(allowance / flops, tokens / outputs / filled), 8, MOST_CALIBRATION)
     return {
-        "samples.calibration": count(max(_CALIBRATION / flops, for_rows), 32, MOST_CALIBRATION),
+        "samples.calibration": calibration,
         "samples.screening": count(_SCREENING / flops, fewest, _MOST_SCREENING),
         "samples.reward": count(for_reward, max(2 * fewest, _FEWEST_TO_COMPARE), MOST_REWARD),
         "samples.test": count(_TEST / flops, 4 * fewest),

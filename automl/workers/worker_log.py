@@ -17,6 +17,7 @@ _MOST_BYTES = 2**20
 _ACTIVITIES = {
     "calibrate": "Calibrating",
     "screen": "Scoring a candidate",
+    "round": "Rounding a layer",
     "build": "Building a model",
     "draft": "Building a model",
     "tune": "Fine-tuning",

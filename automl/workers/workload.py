@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import nn
 
+from automl.analysis.layers import predicts_tokens
 from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.config.section import number, with_settings
@@ -93,7 +94,8 @@ class Workload:
 
 def plan_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workload:
     """A workload whose samples are counted but not yet drawn, which is enough for estimates."""
-    planned = planned_samples(job, space.layers, space.original["flops"], task.example.filled)
+    flops, is_language = space.original["flops"], predicts_tokens(task.model, space.layers)
+    planned = planned_samples(job, space.layers, flops, task.example.filled, is_language)
     job = with_settings(job, planned := left_open(job, planned))
     samples, data = job.samples, task.data
     return Workload(

@@ -2,6 +2,7 @@
 
 import ctypes
 import shutil
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ class TensorType(NamedTuple):
     block: int
     size: int
     """The bytes that 256 weights take."""
+    scales: tuple[int, ...] = (0,)
+    """The bytes of a block at which its float16 scale lies, and any for its offsets."""
 
     @property
     def code(self) -> Any:
@@ -35,17 +38,17 @@ class TensorType(NamedTuple):
 
 # Of two with one size, the first is the more accurate. Q4_0 is left out as IQ4_NL always is.
 TENSOR_TYPES = (
-    TensorType("Q2_K", 2, SUPER_BLOCK, 84),
+    TensorType("Q2_K", 2, SUPER_BLOCK, 84, (80, 82)),
     TensorType("IQ3_XXS", 3, SUPER_BLOCK, 98),
-    TensorType("Q3_K", 3, SUPER_BLOCK, 110),
+    TensorType("Q3_K", 3, SUPER_BLOCK, 110, (108,)),
     TensorType("IQ4_XS", 4, SUPER_BLOCK, 136),
-    TensorType("Q4_K", 4, SUPER_BLOCK, 144),
+    TensorType("Q4_K", 4, SUPER_BLOCK, 144, (0, 2)),
     TensorType("IQ4_NL", 4, SMALL_BLOCK, 144),
-    TensorType("Q4_1", 4, SMALL_BLOCK, 160),
-    TensorType("Q5_K", 5, SUPER_BLOCK, 176),
+    TensorType("Q4_1", 4, SMALL_BLOCK, 160, (0, 2)),
+    TensorType("Q5_K", 5, SUPER_BLOCK, 176, (0, 2)),
     TensorType("Q5_0", 5, SMALL_BLOCK, 176),
-    TensorType("Q5_1", 5, SMALL_BLOCK, 192),
-    TensorType("Q6_K", 6, SUPER_BLOCK, 210),
+    TensorType("Q5_1", 5, SMALL_BLOCK, 192, (0, 2)),
+    TensorType("Q6_K", 6, SUPER_BLOCK, 210, (208,)),
     TensorType("Q8_0", 8, SMALL_BLOCK, 272),
 )
 
@@ -109,3 +112,12 @@ def quantise(kind: TensorType, weights: Tensor, importance: Tensor | None) -> Te
 def dequantise(kind: TensorType, blocks: Tensor) -> Tensor:
     """The weights that the blocks stand for. This needs no llama.cpp, so a model loads without."""
     return torch.from_numpy(gguf_package().dequantize(blocks.cpu().numpy(), kind.code))
+
+
+def rescaled(kind: TensorType, blocks: Tensor, factors: Sequence[Tensor | float]) -> Tensor:
+    """The blocks with each of their scales multiplied, by one factor or by one for each block."""
+    each = blocks.cpu().view(-1, kind.size * kind.block // SUPER_BLOCK).clone()
+    for start, factor in zip(kind.scales, factors, strict=True):
+        scales = each.view(torch.float16)[:, start // 2]
+        scales.copy_(scales.float() * torch.as_tensor(factor).cpu())
+    return each.view(blocks.shape)

@@ -51,6 +51,7 @@ class TensorTypes(Method):
     unit = "bytes per 256 weights"
     measure = "bytes"
     attachments = (GgufWeights,)
+    is_guided = True
     header_use = HeaderUse(rounding={})
     speed_advice = "Smaller types speed up generation more than prompts. Time both by llama-bench."
 
@@ -118,7 +119,8 @@ class TensorTypes(Method):
             blocks = rounded_blocks(kind, rows, moments, feedback=self._feedback)
             error = dequantise(kind, blocks).to(rows.device) - rows
             errors.append(sum(float((error[:, c] @ m[0] * error[:, c]).sum()) for c, m in moments))
-        return harm * torch.tensor(errors, dtype=torch.float64)
+        tokens = max(each.positions for each in self._tensors)
+        return harm / (2 * tokens) * torch.tensor(errors, dtype=torch.float64)
 
     def errors(self, slot: Slot, method_stats: MethodStats) -> NDArray[np.float64]:
         if slot.name not in method_stats:
@@ -131,7 +133,7 @@ class TensorTypes(Method):
     ) -> list[Choice]:
         for layer, choice in zip(self._tensors, choices, strict=True):
             for part in candidate.parts_of(layer) if choice.value < _FLOAT_SIZE else ():
-                candidate.constrain(part, GgufRounding(choice.value, self._feedback))
+                candidate.constrain(part, GgufRounding(choice.value, self._feedback), is_fine=True)
         return list(choices)
 
     def report_notes(self, choices: Sequence[Choice]) -> Iterator[str]:

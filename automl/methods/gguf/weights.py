@@ -8,7 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from automl.methods.gguf.ggml import TENSOR_TYPES, TensorType, dequantise, quantise, types_for
+from automl.methods.gguf.ggml import (
+    TENSOR_TYPES,
+    TensorType,
+    dequantise,
+    quantise,
+    rescaled,
+    types_for,
+)
 from automl.models.attachments import Attachment, TrainingStep
 from automl.repair.candidate import Blocks, LayerFit
 from automl.repair.least_squares import regression_factor
@@ -19,7 +26,7 @@ _LEAST_IMPORTANCE = 1e-6
 
 @dataclass(eq=False)
 class GgufWeights(Attachment):
-    """The very blocks that a GGUF file will hold. Fine-tuning leaves them as they are."""
+    """The very blocks that a GGUF file will hold. Training can change only their scales."""
 
     kind = "gguf"
     target: str
@@ -49,6 +56,20 @@ class GgufWeights(Attachment):
     ) -> tuple[Self, dict[str, Tensor]]:
         kind = {each.name: each for each in TENSOR_TYPES}[facts["type"]]
         return cls(target, kind, tensors["blocks"]), {"weight": dequantise(kind, tensors["blocks"])}
+
+    @property
+    def has_scales(self) -> bool:
+        return True
+
+    def scaled_parts(self, model: nn.Module) -> Sequence[Tensor]:
+        kind, device = self.tensor_type, self.replaces(model)[0].device
+        alone = torch.eye(len(kind.scales)).tolist()
+        parts = (dequantise(kind, rescaled(kind, self.blocks, each)) for each in alone)
+        return [each.view(-1, kind.block).to(device) for each in parts]
+
+    def rescale(self, model: nn.Module, factors: Sequence[Tensor]) -> None:
+        self.blocks = rescaled(self.tensor_type, self.blocks, factors)
+        self.end_training(model)
 
     def begin_training(self, model: nn.Module) -> None:
         self._fixed = self.replaces(model)[0].detach()

@@ -154,6 +154,7 @@ class WeightMethod(Method):
         weights, layers = layers, [layer for layer in layers if not layer.is_matrix]
         self._matrices = [each for each in weights if each.is_matrix]
         settings = without_auto(settings, job, task.model, layers)
+        self.is_guided = predicts_tokens(task.model, layers) and not other_slots
         self._settings, self._layers, self._trains = settings, layers, job.delivery_steps > 0
         self._centres_experts = "hf" in job.export.formats  # Its readers need that.
         wanted = {**{layer.name: (layer.name, None) for layer in layers}, **other_slots}
@@ -223,6 +224,8 @@ class WeightMethod(Method):
         mean = sum(harms.values()) / max(len(harms), 1)
         if not mean > 0:
             return {}
+        if self.is_guided:
+            mean = 2 * self._layers[-1].positions  # This leaves a token's divergence.
         # A slot that has no statistics is taken to be as sensitive as the worst that has.
         worst = max(harms.values())
         harms = dict.fromkeys((slot.name for slot in self.slots), worst) | harms
@@ -272,7 +275,7 @@ class WeightMethod(Method):
                 own = own if own is None or kept is None else own.to(kept.device)[kept]
                 is_centred = self._centres_experts and part.expert is not None
                 constraint = replace(rounding, column_scale=own, is_centred=is_centred)
-                candidate.constrain(part, constraint, is_fine=rounding.is_fine)
+                candidate.constrain(part, constraint, is_fine=rounding.is_fine or self.is_guided)
         return list(choices)
 
     def _of_weights(self, choices: Sequence[Choice]) -> list[tuple[Layer, Choice]]:

@@ -217,6 +217,25 @@ class GridWeights(QuantisedWeights):
     def _restored_levels(cls, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Levels:
         return Grid(facts["bits"], tensors["levels"].float(), facts.get("limit", INT8_LIMIT))
 
+    @property
+    def has_scales(self) -> bool:
+        return True
+
+    def scaled_parts(self, model: nn.Module) -> Sequence[Tensor]:
+        return [in_ranges(self._values(model, self._indices(model)), self.range_size)]
+
+    def rescale(self, model: nn.Module, factors: Sequence[Tensor]) -> None:
+        indices, steps = self._indices(model), self.levels.table[:, 0]
+        # At random, as the nearest bfloat16 would undo every small change that many steps share.
+        noise = torch.randint(2**16, steps.shape, generator=torch.Generator().manual_seed(0))
+        bits = ((steps * factors[0]).view(torch.int32) + noise.to(steps.device).int()) & -(2**16)
+        self.levels, self.latent = self.levels.scaled(bits.view(torch.float32) / steps), None
+        self._weight(model).copy_(self._values(model, indices))
+
+    def _values(self, model: nn.Module, indices: Tensor) -> Tensor:
+        values = self._unfolded(self.levels.values(indices), self._weight(model).shape)
+        return self._masked(model, values)
+
     def _onnx_form(self, model: nn.Module, indices: Tensor, factors: Tensor) -> nn.Module:
         assert isinstance(self.levels, Grid)
         module: Any = model.get_submodule(weight_name(model, self.target).rpartition(".")[0])
