@@ -44,7 +44,14 @@ setup_commands:
   - ln -sfn ~/pythons/cpython-3.11.13-linux-x86_64-gnu ~/python
   - >-
     ~/uv/bin/uv pip install --python ~/python/bin/python3 --break-system-packages boto3
-    --reinstall-package automl-compress "$(echo ~/wheel/*.whl)[gpu,torchvision,timm,hf]"
+    --reinstall-package automl-compress "$(echo ~/wheel/*.whl)[gpu,torchvision,timm,hf,gguf]"
+  # llama.cpp, for the gguf format.
+  - >-
+    test -x ~/llama.cpp/bin/llama-quantize || (mkdir -p ~/micromamba &&
+    curl -fsSL https://conda.anaconda.org/conda-forge/linux-64/micromamba-2.9.0-0.tar.bz2
+    | tar -xj -C ~/micromamba bin/micromamba &&
+    ~/micromamba/bin/micromamba create -y -p ~/llama.cpp -c conda-forge 'llama.cpp=9222=cpu*')
+  - grep -q llama.cpp/bin ~/.bashrc || echo 'export PATH="$PATH:$HOME/llama.cpp/bin"' >> ~/.bashrc
   - grep -q python/bin ~/.bashrc || echo 'export PATH="$HOME/python/bin:$PATH"' >> ~/.bashrc
 head_setup_commands: []
 worker_setup_commands: []

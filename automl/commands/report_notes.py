@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from automl.data.loading import Data
+from automl.export.format import Format
 from automl.export.pt2 import Pt2
 from automl.export.registry import formats_named
 from automl.methods.auto import describe_picks
+from automl.methods.cost import Plan
 from automl.methods.space import Space
 from automl.models.constants import constants_of
 from automl.models.folding import folded_weights
@@ -56,6 +58,8 @@ def warnings_about(result: RunResult, context: RunContext, winner: Finalist) -> 
         )
     elif result.best.bytes > result.original.bytes:
         yield "The model is larger than the original: its ranges cost more than its weights save."
+    for each, plan in _formats_written(result, context, winner):
+        yield from each.warnings(plan)
     yield from _run_warnings(result, context, winner)
 
 
@@ -68,6 +72,8 @@ def notes_about(
             f"Latency is predicted for {result.latency_basis.machine.processor}, from its table. "
             "No time measured in this run decided anything: time the exported file there."
         )
+    written = _formats_written(result, context, winner)
+    yield from (note for each, plan in written for note in each.notes(plan))
     for each in formats_named(result.exports):
         if reason := each.why_not_run():
             yield f"The {each.name} file was neither scored nor timed, as {reason}"
@@ -151,6 +157,14 @@ def _model_notes(model: nn.Module, space: Space, values: Sequence[int]) -> Itera
         )
     if values:
         yield from space.inherited.report_notes(space.plan(values))
+
+
+def _formats_written(
+    result: RunResult, context: RunContext, winner: Finalist
+) -> Iterator[tuple[Format, Plan]]:
+    for each in context.space.formats:
+        if isinstance(each, Format) and each.name in result.exports:
+            yield each, context.space.plan(winner.values)
 
 
 def _run_warnings(result: RunResult, context: RunContext, winner: Finalist) -> Iterator[str]:

@@ -20,6 +20,7 @@ _WEIGHTS_KEYS = (
     "model.weights",
     "finetune.teacher.weights",
     "finetune.warm_start",
+    "export.float_gguf",
     SAVED_AGENT_KEY,
 )
 PATH_KEYS = (*CODE_PATH_KEYS, *_WEIGHTS_KEYS, "data.tokenizer", "latency.table")

@@ -148,6 +148,10 @@ class ExportSettings(Section):
     free_axes: bool = True
     ort_operators: bool | Auto = "auto"
     """Whether model.onnx may use the n-bit operators that only ONNX Runtime has."""
+    vllm: bool | Literal["fast", Auto] = "auto"
+    """Whether an hf folder must load in vLLM, or also run on its fast kernels."""
+    float_gguf: str | None = None
+    """The model as a GGUF file in float, whose names and settings model.gguf then takes."""
 
 
 class Job(Section):

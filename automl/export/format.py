@@ -122,9 +122,25 @@ class Format:
         """Sets of slots, by index, that must take one value, as layers that a runtime fuses do."""
         return ()
 
+    def offered(self, slot: Slot) -> Slot:
+        """The slot with the values that its runtime is best at. A given policy may have others."""
+        return slot
+
+    def loosen(self) -> bool:
+        """Offers more from now on, as the budget needs it. False if it has no more to offer."""
+        return False
+
     def cost(self, plan: Plan, cost: Cost) -> Cost:
         """The measures whose amounts in this format differ from the plan's `cost`."""
         return {}
+
+    def warnings(self, plan: Plan) -> Iterable[str]:
+        """For the report: where its runtime will not do what a user would expect of this model."""
+        return ()
+
+    def notes(self, plan: Plan) -> Iterable[str]:
+        """For the report: what else to know about this model in this format."""
+        return ()
 
     def snippet(self, usage: Usage) -> str | None:
         """Code for the report, which loads the files and runs them after `usage.preparation`."""

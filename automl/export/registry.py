@@ -63,7 +63,7 @@ def _write(export_format: Format, source: ExportSource) -> Files:
         if export_format.why_not_run() is None:
             export_format.open(folder, torch.device("cpu"), 1)
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
-        return {p.relative_to(folder).as_posix(): Artifact.of(p.read_bytes()) for p in paths}
+        return {p.relative_to(folder).as_posix(): Artifact.written_by(p.replace) for p in paths}
 
 
 def open_files(export_format: Format, files: Files, device: torch.device, threads: int) -> Runner:

@@ -65,7 +65,10 @@ def shaped_space(job: Job, task: Task) -> Space:
     space, formats = make_space(job, task), formats_named(job.export.formats)
     for each in formats:
         each.fit(job, task, space)
-    shaped = space_for_formats(space, formats, are_priced=job.budget.file == "exported")
+    shape = partial(space_for_formats, space, formats, are_priced=job.budget.file == "exported")
+    shaped = shape()
+    while not _rounding_can_meet(shaped, job) and any(each.loosen() for each in formats):
+        shaped = shape()
     for given, slot in zip(space.slots, shaped.slots, strict=True):
         pins = getattr(getattr(job, slot.method, None), "pins", ())
         if slot.frozen and slot.name in pins and slot.full not in given.values:
@@ -76,6 +79,13 @@ def shaped_space(job: Job, task: Task) -> Space:
     if job.budget.file != "tensors" and not sized_by(shaped, job):
         shaped = shaped.with_cost(WeightsHeader(task.model, space))
     return shaped
+
+
+def _rounding_can_meet(space: Space, job: Job) -> bool:
+    """Whether the limits on size are within reach of the fewest bits, with nothing removed."""
+    limits = space.limits(job.budget)
+    cost = space.cost([int(slot.values[0 if slot.rounds else -1]) for slot in space.slots])
+    return all(cost[each] <= limits[each] for each in ("bytes", "bits") if each in limits)
 
 
 def fitted_formats(space: Space, job: Job) -> list[Format]:
@@ -99,6 +109,8 @@ def space_for_formats(space: Space, formats: Sequence[Format], *, are_priced: bo
         _require_methods(each, (method.name for method in space.methods))
         for tie in each.ties(slots):
             _tie(slots, tie, each)
+    for each in formats:
+        slots = list(map(each.offered, slots))
     space = space.narrowed(slots).for_formats(formats)
     pricing = [each for each in formats if type(each).cost is not Format.cost and are_priced]
     return space.with_cost(partial(_highest_cost, pricing)) if pricing else space
@@ -106,7 +118,7 @@ def space_for_formats(space: Space, formats: Sequence[Format], *, are_priced: bo
 
 def _held_by_all(slot: Slot, formats: Sequence[Format]) -> Slot:
     if reason := next(filter(None, (each.why_whole(slot) for each in formats)), None):
-        return _whole(slot, slot.frozen or reason)
+        return slot.whole(slot.frozen or reason)
     held = np.ones(len(slot.values), dtype=bool)
     for each in formats:
         held &= each.holds(slot)
@@ -116,10 +128,6 @@ def _held_by_all(slot: Slot, formats: Sequence[Format]) -> Slot:
                 f"{slot.method}/{slot.name}. Loosen its bounds, or change export.formats."
             )
     return replace(slot, values=slot.values[held], positions=slot.positions[held])
-
-
-def _whole(slot: Slot, reason: str) -> Slot:
-    return replace(slot, values=np.array([slot.full]), positions=np.ones(1), frozen=reason)
 
 
 def _tie(slots: list[Slot], tie: Sequence[int], export_format: Format) -> None:

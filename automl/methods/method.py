@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -63,6 +63,11 @@ class Slot:
     """Whether sequential repair has later layers make up for its error."""
     chain: str | None = None
     """Names slots whose values also hold for the later ones, until one has a lower value."""
+
+    def whole(self, reason: str) -> "Slot":
+        """The slot, frozen at its full value for this reason."""
+        values, positions = np.array([self.full]), np.ones(1)
+        return replace(self, values=values, positions=positions, frozen=reason, follows=None)
 
 
 def leaders_of(slots: Sequence[Slot]) -> list[int]:

@@ -153,6 +153,6 @@ def test_images_are_not_root_and_pin_a_torch_that_the_package_takes(target):
     pins = dict(re.findall(r"(torch\w*)==(\S+)", stage))
     [extras] = re.findall(r"whl\)\[(.*)\]", stage)
     runtime = {"cpu": "cpu", "cuda": "gpu"}[target]
-    assert {runtime, "hf"} <= set(extras.split(",")) <= project["optional-dependencies"].keys()
+    assert {runtime, "gguf"} <= set(extras.split(",")) <= project["optional-dependencies"].keys()
     assert pins.keys() == {"torch", "torchvision"}
     assert all(version in wanted[name] for name, version in pins.items())

@@ -13,9 +13,11 @@ from building import evaluator_of
 from tiny_decoders import (
     TEMPLATE,
     byte_level,
+    disagreement,
     ratios,
     save_decoder,
     sentence_piece,
+    tensors_in,
     text,
     token_ids,
     written,
@@ -36,19 +38,8 @@ LLAMA_3_ROPE = {
 }
 
 
-def disagreement(model, folder):
-    """The error of llama.cpp's logits, relative to those of the model that was scored."""
-    [logits] = LlamaRunner(folder / "model.gguf", 1)({"input_ids": token_ids()})
-    expected = model.float()(token_ids()).logits
-    return float((logits - expected).norm() / expected.norm())
-
-
 def field(folder, key):
     return gguf.GGUFReader(folder / "model.gguf").fields[key].contents()
-
-
-def tensors_in(path):
-    return {each.name: each for each in gguf.GGUFReader(path).tensors}
 
 
 @needs_llama_cpp

@@ -54,7 +54,7 @@ def mixed(tmp_path_factory):
     settings |= {"num_hidden_layers": 2, "tie_word_embeddings": True}
     job = save_decoder(tmp_path_factory.mktemp("qwen"), "Qwen2", **settings)
     sections = {"compress": ["depth", "channels", "bits"], "bits": {"range": 32}}
-    space = prepared(job, "hf", **sections).space
+    space = prepared(job, "hf", export={"vllm": False}, **sections).space
     ratio_of = ratios(removed="0", bits=lambda n: 3 if "attn" in n else 8 if "down" in n else 5)
     given, run = list(map(ratio_of, space.slots)), job.parent / "run"
     result = automl.apply(job, given, out=run, progress=False, **HF, **sections)

@@ -162,7 +162,8 @@ def test_many_experts_give_few_open_slots_and_still_run_block_by_block(tmp_path)
 def test_the_hf_folder_has_packed_experts_where_transformers_reads_them(family, tmp_path):
     job = job_of(tmp_path, family, num_hidden_layers=2)
     ratio_of = ratios(removed="0", bits=lambda name: 4 if "experts" in name else 8)
-    model, folder, priced = written(job, ratio_of, "hf", compress=["depth", "bits"])
+    sections = {"compress": ["depth", "bits"], "export": {"vllm": False}}
+    model, folder, priced = written(job, ratio_of, "hf", **sections)
     assert_same_logits(stock(folder / "hf"), model)
     assert 0 <= priced - sum(each.stat().st_size for each in (folder / "hf").iterdir()) < 12000
     packed = [n for n in load_file(folder / "hf/model.safetensors") if n.endswith("_packed")]

@@ -1,11 +1,13 @@
-"""Tiny Llama, Mistral and Qwen2 models, with tokenizers of their families' kinds."""
+"""Tiny language models, with tokenizers of the usual kinds."""
 
+import copy
 import json
 import random
 import re
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf
 import tokenizers
 import torch
 import transformers
@@ -15,6 +17,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 from automl.api.arguments import gather_inputs
 from automl.commands.prepare import prepare
 from automl.export.format import ExportSource
+from automl.export.gguf.runner import LlamaRunner
 from automl.export.shaping import require_held
 from automl.searching.progress import ProgressTracker
 from automl.training.batches import local_feed
@@ -37,7 +40,7 @@ def text(words, seed=0):
     return " ".join(random.Random(seed).choices(_WORDS.split(" "), k=words))
 
 
-def byte_level(split=_LLAMA_3_SPLIT):
+def byte_level(split=_LLAMA_3_SPLIT, extra=""):
     inner = tokenizers.Tokenizer(models.BPE())
     inner.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -46,7 +49,7 @@ def byte_level(split=_LLAMA_3_SPLIT):
         ]
     )
     inner.decoder = decoders.ByteLevel()
-    return _trained(inner, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    return _trained(inner, extra, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
 
 
 def sentence_piece():
@@ -65,12 +68,12 @@ def sentence_piece():
     return inner
 
 
-def _trained(inner, **options):
+def _trained(inner, extra="", **options):
     special = list(_SPECIAL.values())
     trainer = trainers.BpeTrainer(
         vocab_size=340, special_tokens=special, show_progress=False, **options
     )
-    inner.train_from_iterator([text(2000)], trainer)
+    inner.train_from_iterator([text(2000), extra], trainer)
     return inner
 
 
@@ -79,10 +82,12 @@ def save_decoder(folder, family="Llama", tokenizer=None, dtype=torch.float32, **
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 384}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
-    config = getattr(transformers, f"{family}Config")(
-        **sizes | settings, initializer_range=0.08, bos_token_id=1, eos_token_id=2
+    kind, settings = getattr(transformers, f"{family}ForCausalLM"), copy.deepcopy(settings)
+    model = kind(
+        kind.config_class(
+            **sizes | settings, initializer_range=0.08, bos_token_id=1, eos_token_id=2
+        )
     )
-    model = getattr(transformers, f"{family}ForCausalLM")(config)
     for vector in (each for each in model.parameters() if each.ndim == 1):
         vector.data += 0.3 * torch.randn_like(vector)
     model.generation_config.eos_token_id = [2, 0]
@@ -110,7 +115,7 @@ class Written(NamedTuple):
 
 
 def prepared(job, export_format, data=None, **sections):
-    sections |= {"export": {"formats": [export_format]}}
+    sections |= {"export": {**sections.get("export", {}), "formats": [export_format]}}
     return prepare(gather_inputs(job, data, sections, ()), ProgressTracker())
 
 
@@ -144,3 +149,15 @@ def ratios(*, cut="", removed="none", bits=None):
 
 def token_ids():
     return torch.randint(3, 300, (2, 24), generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def disagreement(model, folder):
+    """The error of llama.cpp's logits, relative to those of the model that was scored."""
+    [logits] = LlamaRunner(folder / "model.gguf", 1)({"input_ids": token_ids()})
+    expected = model.float()(token_ids()).logits
+    return float((logits - expected).norm() / expected.norm())
+
+
+def tensors_in(path):
+    return {each.name: each for each in gguf.GGUFReader(path).tensors}

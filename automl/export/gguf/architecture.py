@@ -1,140 +1,185 @@
-"""A Llama, Mistral or Qwen2 model as one of llama.cpp's architectures: its settings and tensors."""
+"""A model of a known family as one of llama.cpp's architectures: its settings and tensors."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from automl.errors import InputError
+from automl.export.gguf.families import LLAMA, family_of
+from automl.export.gguf.file import Layout, Piece, Source, keys_of
+from automl.export.gguf.positions import Positions
 from automl.methods.gguf.ggml import gguf_package
-from automl.methods.gguf.weights import GgufWeights
-from automl.models.attachments import attachments_of
 from automl.models.edits import Remove, edits_of
-from automl.models.hf_config import is_stock, kept_blocks, renamed
-from automl.models.precision import dtypes_of
+from automl.models.hf_config import kept_blocks
 
-FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM")
 _ROTATED = ("attn_q", "attn_k")
-_STATIC_ROPES = ("default", "linear", "llama3")
-_FLOAT_TYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
+_EXPERT = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.\d+\.(\w+)_proj\.weight")
+_GEMMA_27B_BLOCKS = 62
+"""llama.cpp knows Gemma 3's largest model by this, and scales its attention in another way."""
 
 
-class StoredTensor(NamedTuple):
-    """A tensor as the file holds it: each row's bytes, and the name of its type."""
-
-    name: str
-    rows: Tensor
-    type_name: str
-
-
-def require_convertible(model: Any) -> None:
-    """Raises InputError if llama.cpp would compute something else than the model does."""
-    if not is_stock(model) or type(model).__name__ not in FAMILIES:
-        raise InputError(
-            f"The gguf format is for {', '.join(FAMILIES)} of transformers, and this model is a "
-            f"{type(model).__name__}. Use another of export.formats."
-        )
-    rope, blocks = model.config.rope_parameters, set(model.model.layers)
-    odd = [
-        edit.target
-        for edit in edits_of(model)
-        if not (isinstance(edit, Remove) and model.get_submodule(edit.target) in blocks)
-    ]
-    faults = (
-        (model.config.hidden_act != "silu", f"its activation is {model.config.hidden_act}"),
-        (rope["rope_type"] not in _STATIC_ROPES, f"its rope_type is {rope['rope_type']}"),
-        (bool(odd), f"{min(odd, default='')} was factorised, or removed from its block"),
-    )
-    for applies, reason in faults:
-        if applies:
-            raise InputError(f"The gguf format cannot hold this model, as {reason}.")
+def name_map(architecture: str, blocks: int) -> Any:
+    """The `gguf` package's names for an architecture's tensors, or None if it has none."""
+    gguf = gguf_package()
+    known = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+    return gguf.get_tensor_name_map(known[architecture], blocks) if architecture in known else None
 
 
 class Architecture:
     """The model under the plainest of llama.cpp's architectures that runs it.
 
-    `qwen2` takes only that family's stock shapes. `llama` also takes fewer heads and scaled
-    positions, and `deci` is `llama` with widths for each block.
+    `qwen2` takes only that family's stock shapes. `llama` also takes fewer heads, and `deci` is
+    `llama` with widths for each block. Of a model that also sees, it has only the text's decoder.
     """
 
     def __init__(self, model: Any) -> None:
-        require_convertible(model)
-        self._model, config, layers = model, model.config, model.model.layers
-        self._blocks = {f"model.layers.{index}": layers[index] for index in kept_blocks(layers)}
+        family, decoder = family_of(model), model.get_decoder()
+        assert family is not None
+        self._model, self._decoder, self._config = model, decoder, decoder.config
+        self._blocks = [decoder.layers[index] for index in kept_blocks(decoder.layers)]
         if not self._blocks:
             raise InputError("llama.cpp needs a block, and none is left. Keep one by depth.pins.")
-        attentions = [block.self_attn for block in self._blocks.values()]
-        self._head_size = attentions[0].head_dim
-        self._widths = {
-            "feed_forward_length": [b.mlp.up_proj.out_features for b in self._blocks.values()],
-            "head_count": [each.q_proj.out_features // self._head_size for each in attentions],
-            "head_count_kv": [each.k_proj.out_features // self._head_size for each in attentions],
-        }
-        self._scales_positions = config.rope_parameters["rope_type"] != "default"
-        is_stock_shape = attentions[0].q_proj.out_features == config.hidden_size
-        if any(len(set(each)) > 1 for each in self._widths.values()):
-            self.name = "deci"
-        elif config.model_type == "qwen2" and is_stock_shape and not self._scales_positions:
-            self.name = "qwen2"
-        else:
-            self.name = "llama"
+        self._head_size = self._blocks[0].self_attn.head_dim
+        self.positions = Positions(decoder, self._head_size)
+        self._experts = getattr(self._blocks[0].mlp, "experts", None) is not None
+        self.has_free_widths = family.architecture in ("llama", "qwen2") and not self._experts
+        """Whether each block may have its own."""
+        self._widths = list(map(self._widths_of, self._blocks))
+        is_stock_shape = self._widths[0]["head_count"] * self._head_size == self._config.hidden_size
+        if self.has_free_widths and any(each != self._widths[0] for each in self._widths):
+            family = LLAMA._replace(architecture="deci")
+        elif self.has_free_widths and not (is_stock_shape and self.positions.kind in family.ropes):
+            family = LLAMA
+        self.family = family
+        if reason := next(self._faults(), None):
+            raise InputError(f"The gguf format cannot hold this model, as {reason}.")
 
-    def add_settings(self, writer: Any) -> None:
-        config = self._model.config
-        # These architectures have no sliding window, so they are exact only within it.
-        window = getattr(config, "sliding_window", None) or config.max_position_embeddings
-        settings = {
+    def _widths_of(self, block: Any) -> dict[str, int]:
+        config, attention = self._config, block.self_attn
+        heads = attention.o_proj.in_features // self._head_size
+        shared = config.num_attention_heads // config.num_key_value_heads
+        if hasattr(attention, "k_proj"):
+            shared = attention.o_proj.in_features // attention.k_proj.out_features
+        down = getattr(block.mlp, "down_proj", None)
+        return {
+            "feed_forward_length": config.intermediate_size if down is None else down.in_features,
+            "head_count": heads,
+            "head_count_kv": heads // shared,
+        }
+
+    def _faults(self) -> Iterator[str]:
+        config, family, layers = self._config, self.family, set(self._decoder.layers)
+        activation = getattr(config, "hidden_activation", None) or config.hidden_act
+        if activation != family.activation:
+            yield f"its activation is {activation}"
+        if self.positions.kind not in family.ropes:
+            yield f"its rope_type is {self.positions.kind}"
+        if fault := self.positions.fault():
+            yield fault
+        if family.has_period and len(self._blocks) < len(layers):
+            yield f"{family.architecture} can leave out no block"
+        if family.architecture != "deci" and any(e != self._widths[0] for e in self._widths):
+            yield f"{family.architecture} needs the same widths in all blocks"
+        if any(hasattr(each.mlp, "experts") != self._experts for each in self._blocks):
+            yield "only some of its blocks have experts"
+        if not getattr(config, "norm_topk_prob", True):
+            yield "its experts' weights do not sum to 1"
+        if getattr(config, "attn_logit_softcapping", None):
+            yield "it caps its attention's logits"
+
+    def layout(self) -> Layout:
+        name = self.family.architecture
+        keys = keys_of(self._settings(), name)
+        return Layout(name, keys, list(self._sources()), self.positions.tensors())
+
+    def _settings(self) -> dict[str, Any]:
+        config = self._config
+        settings = self.positions.settings() | {
             "block_count": len(self._blocks),
-            "context_length": min(window, config.max_position_embeddings),
             "embedding_length": config.hidden_size,
             "key_length": self._head_size,
             "value_length": self._head_size,
-            "rope_dimension_count": self._head_size,
-            "rope_freq_base": float(config.rope_parameters["rope_theta"]),
             "layer_norm_rms_eps": config.rms_norm_eps,
             "vocab_size": config.vocab_size,
             "quantization_version": gguf_package().GGML_QUANT_VERSION,
         }
-        for name, each in self._widths.items():
-            settings[name] = each if self.name == "deci" else each[0]
-        for name, value in settings.items():
-            getattr(writer, f"add_{name}")(value)
+        for name, width in self._widths[0].items():
+            is_listed = self.family.architecture == "deci"
+            settings[name] = [each[name] for each in self._widths] if is_listed else width
+        if self._experts:
+            settings["expert_count"] = self._expert_count
+            settings["expert_used_count"] = config.num_experts_per_tok
+        if hasattr(config, "moe_intermediate_size"):
+            settings["expert_feed_forward_length"] = config.moe_intermediate_size
+        if cap := getattr(config, "final_logit_softcapping", None):
+            settings["final_logit_softcapping"] = cap
+        return settings
 
-    def tensors(self) -> Iterator[StoredTensor]:
-        """Every tensor. Quantised ones are the very blocks that were scored."""
-        model, dtypes = self._model, dtypes_of(self._model)
-        attached = (each for each in attachments_of(model) if isinstance(each, GgufWeights))
-        quantised = {id(each.replaces(model)[0]): each for each in attached}
-        for name, own, tensor in self._named():
-            if attachment := quantised.get(id(tensor)):
-                rows, type_name = attachment.blocks, attachment.tensor_type.name
+    @property
+    def _expert_count(self) -> int:
+        return len(self._blocks[0].mlp.gate.weight)
+
+    def _sources(self) -> Iterator[Source]:
+        names = name_map(self.family.architecture, len(self._blocks))
+        experts = defaultdict[str, list[Piece]](list)
+        for usual, own, tensor in self._parameters():
+            if found := _EXPERT.fullmatch(usual):
+                roles = found[2].split("_")  # Gate and up may be one matrix.
+                parts = torch.arange(len(tensor)).chunk(len(roles))
+                for role, rows in zip(roles, parts, strict=True):
+                    experts[f"blk.{found[1]}.ffn_{role}_exps.weight"].append(Piece(own, rows))
+            elif name := names.get_name(usual, try_suffixes=(".weight", ".bias")):
+                yield self._source(name, own, tensor)
             else:
-                rows = dtypes.stored(own, tensor.detach())
-                # llama.cpp multiplies and adds vectors only in float32.
-                rows = rows if rows.ndim > 1 and rows.dtype in _FLOAT_TYPES else rows.float()
-                type_name = _FLOAT_TYPES[rows.dtype]
-            if self.name != "qwen2" and name.split(".")[-2] in _ROTATED:
-                rows = self._interleaved(rows)
-            yield StoredTensor(name, rows.contiguous().view(torch.uint8), type_name)
-        if self._scales_positions:
-            yield StoredTensor("rope_freqs.weight", self._slowings().view(torch.uint8), "F32")
+                raise InputError(f"llama.cpp's {self.family.architecture} has no place for {own}.")
+        for name, pieces in experts.items():
+            yield Source(name, pieces, stack=(self._expert_count,))
 
-    def _named(self) -> Iterator[tuple[str, str, Tensor]]:
-        """Each parameter with its name in the file and in the model."""
-        gguf = gguf_package()
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(self._blocks))
-        places = {block: f"model.layers.{number}" for number, block in enumerate(self._blocks)}
-        for own, tensor in self._model.named_parameters():  # A tied head is not among them.
-            module, _, part = renamed(own, places).rpartition(".")
-            yield f"{names[module]}.{part}", own, tensor
+    def _source(self, name: str, own: str, tensor: Tensor) -> Source:
+        role, rows = name.split(".")[-2], None
+        if self.family.interleaves and role in _ROTATED:
+            rows = torch.arange(len(tensor)).view(-1, 2, self._head_size // 2).mT.flatten()
+        return Source(
+            name,
+            [Piece(own, rows)],
+            is_float32=role == "ffn_gate_inp",
+            offset=self.family.norm_offset * role.endswith("norm"),
+            factor=self._query_factor if role == "attn_q_norm" else 1.0,
+        )
 
-    def _interleaved(self, rows: Tensor) -> Tensor:
-        """transformers rotates a head's two halves against each other, and `llama` neighbours."""
-        return rows.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
+    @property
+    def _query_factor(self) -> float:
+        """What turns the scale that llama.cpp gives attention's logits into the model's own."""
+        size = self._head_size
+        if self.family.architecture == "gemma3" and len(self._blocks) == _GEMMA_27B_BLOCKS:
+            size = self._config.hidden_size // self._widths[0]["head_count"]
+        return float(self._blocks[0].self_attn.scaling * size**0.5)
 
-    def _slowings(self) -> Tensor:
-        """By how much each rotary frequency is lower than the plain one."""
-        exponents = torch.arange(0, self._head_size, 2) / self._head_size
-        plain = self._model.config.rope_parameters["rope_theta"] ** -exponents
-        return plain / self._model.model.rotary_emb.inv_freq.float()
+    def _parameters(self) -> Iterator[tuple[str, str, Tensor]]:
+        """Each one's name in a plain model with no block missing, its own name, and itself."""
+        own = {id(each): name for name, each in self._model.named_parameters()}
+        modules = {
+            "model.embed_tokens": self._decoder.embed_tokens,
+            **{f"model.layers.{number}": block for number, block in enumerate(self._blocks)},
+            "model.norm": self._decoder.norm,
+            "lm_head": self._model.get_output_embeddings(),
+        }
+        for prefix, module in modules.items():
+            for usual, tensor in module.named_parameters(prefix):
+                if name := own.pop(id(tensor), None):  # A tied head has been the embedding.
+                    yield usual, name, tensor
+
+
+def require_plain_layers(model: Any) -> None:
+    """Raises InputError if the model was edited in another way than by leaving out blocks."""
+    blocks = set(model.get_decoder().layers) if family_of(model) else set()
+    for edit in edits_of(model):
+        if not (isinstance(edit, Remove) and model.get_submodule(edit.target) in blocks):
+            raise InputError(
+                f"The gguf format cannot hold this model, as {edit.target} was factorised, or "
+                "removed from its block."
+            )

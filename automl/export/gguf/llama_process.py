@@ -1,8 +1,8 @@
 """A program that gives llama.cpp's logits for the tokens that it is sent.
 
-Its arguments are libllama, a GGUF file and a number of threads. It first writes the size of the
-vocabulary. Then it reads a count and so many tokens, and writes their logits, until its input ends.
-Tokens with a negative count continue the text before them.
+Its arguments are libggml, libllama, a GGUF file and a number of threads. It first writes the size
+of the vocabulary. Then it reads a count and so many tokens, and writes their logits, until its
+input ends. Tokens with a negative count continue the text before them.
 It is a process of its own as llama.cpp aborts on an error, and brings its own OpenMP and BLAS.
 """
 
@@ -10,6 +10,7 @@ import ctypes
 import os
 import sys
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_int32, c_uint32, c_void_p
+from pathlib import Path
 from typing import Any
 
 _LEAST_CONTEXT = 256
@@ -52,6 +53,18 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
+_CPU = 0
+
+
+def _load_back_ends(library: str) -> None:
+    """conda-forge links them in. Releases put them beside ggml, and Homebrew where ggml knows."""
+    ggml = ctypes.CDLL(library)
+    ggml.ggml_backend_dev_by_type.restype = c_void_p
+    for folder in (os.fsencode(Path(library).parent), None):
+        if not ggml.ggml_backend_dev_by_type(_CPU):
+            ggml.ggml_backend_load_all_from_path(folder)
+
+
 def _load(library: str) -> Any:
     llama = ctypes.CDLL(library)
     for name, (result, *arguments) in _SIGNATURES.items():
@@ -61,7 +74,8 @@ def _load(library: str) -> Any:
     return llama
 
 
-def main(library: str, path: str, threads: str) -> None:
+def main(ggml: str, library: str, path: str, threads: str) -> None:
+    _load_back_ends(ggml)
     llama, tokens_in, logits_out = _load(library), sys.stdin.buffer, sys.stdout.buffer
     settings = llama.llama_model_default_params()
     settings.devices = (c_void_p * 1)()  # No GPU.

@@ -23,7 +23,7 @@ class LlamaRunner:
         resources = ExitStack()
         weakref.finalize(self, resources.close)
         self._log = resources.enter_context(TemporaryFile())  # noqa: SIM115
-        arguments = [llama_process.__file__, llama_library("llama"), path, threads]
+        arguments = [llama_process.__file__, *map(llama_library, ("ggml", "llama")), path, threads]
         self._process: Any = resources.enter_context(
             subprocess.Popen(
                 [sys.executable, "-I", "-S", *map(str, arguments)],

@@ -1,7 +1,8 @@
 """Quantised weights in the compressed-tensors layout, which transformers and vLLM read.
 
-Each group of a row has a scale and a whole zero point. A linear layer's integers are packed
-densely. An embedding's take a byte each, as transformers cannot tie or initialise a packed one.
+Each group of a row has a scale and, below 8 bits, a whole zero point. A linear layer's integers are
+packed densely. An embedding's take a byte each, as transformers cannot tie or initialise a packed
+one.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from automl.config.methods import MAX_BITS
 from automl.export.hf.experts import EXPERTS_TARGET, Parts, fused_layers, stored_parts
 from automl.methods.cost import Amounts
 from automl.methods.quantisation.levels import Grid, in_ranges
@@ -30,7 +32,9 @@ class Scheme(NamedTuple):
     bits: int
     group_size: int
     is_packed: bool
-    of_experts: bool = False
+    is_symmetric: bool
+    """Whether it has no zero points, without which alone vLLM's fast kernels take 8 bits."""
+    of_experts: bool
     """Fused experts have a group of their own, and no zero points."""
 
 
@@ -54,29 +58,28 @@ class Quantised:
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """What takes the place of the modules' weight in the file."""
         bits, first = self.scheme.bits, self.modules[0]
+        # The layout's integers are signed, and with no zero point their 0 stands for zero.
+        middle = int(self.zeros[0, 0]) if self.scheme.is_symmetric else 1 << bits - 1
+        signed, zeros = ((e.short() - middle).to(torch.int8) for e in (self.indices, self.zeros))
         if self.scheme.is_packed:
             from compressed_tensors.compressors import pack_to_int32
 
-            parts = (("packed", self.indices, 1), ("zero_point", self.zeros, 0))
-            for part, indices, dim in parts[: 1 if self.scheme.of_experts else 2]:
-                packed = pack_to_int32(_signed(indices, bits), bits, dim)
-                yield f"{first}.weight_{part}", packed.contiguous()
+            yield f"{first}.weight_packed", pack_to_int32(signed, bits, 1).contiguous()
+            if not self.scheme.is_symmetric:
+                yield f"{first}.weight_zero_point", pack_to_int32(zeros, bits, 0).contiguous()
             yield f"{first}.weight_scale", self.scales
             yield f"{first}.weight_shape", torch.tensor(self.indices.shape)
             return
-        yield f"{first}.weight", _signed(self.indices, bits)
+        yield f"{first}.weight", signed
         for module in self.modules:
-            yield f"{module}.weight_zero_point", _signed(self.zeros, bits)
+            if not self.scheme.is_symmetric:
+                yield f"{module}.weight_zero_point", zeros.clone()
             yield f"{module}.weight_scale", self.scales.clone()
 
 
-def _signed(indices: Tensor, bits: int) -> Tensor:
-    return (indices.short() - (1 << bits - 1)).to(torch.int8)
-
-
-def packed_bytes(rows: Amounts, columns: Amounts, groups: Amounts, bits: Amounts) -> Amounts:
-    """What packed weights and their zero points take, with so many groups in each row."""
-    words = rows * np.ceil(columns * bits / _WORD_BITS) + np.ceil(rows * bits / _WORD_BITS) * groups
+def packed_bytes(rows: Amounts, columns: Amounts, zeros: Amounts, bits: Amounts) -> Amounts:
+    """What packed weights and their zero points take, with so many of those in each row."""
+    words = rows * np.ceil(columns * bits / _WORD_BITS) + np.ceil(rows * bits / _WORD_BITS) * zeros
     return np.asarray(4 * words)
 
 
@@ -133,10 +136,12 @@ def quantised_weights(model: nn.Module, *, on_load: bool) -> list[Quantised]:
         modules, size = readers[id(weight)], attachment.range_size
         steps, offsets = (each.view(len(weight), -1) for each in grid.table.unbind(1))
         is_fused = attachment.target in fused
+        is_packed = on_load or not takes_a_byte(model, modules)
+        is_symmetric = is_fused or (grid.bits == MAX_BITS and bool((offsets == grid.limit).all()))
         found.append(
             Quantised(
                 modules,
-                Scheme(grid.bits, size, on_load or not takes_a_byte(model, modules), is_fused),
+                Scheme(grid.bits, size, is_packed, is_symmetric, is_fused),
                 grid.indices(in_ranges(weight.detach(), size)).to(torch.uint8).view(weight.shape),
                 zeros=(offsets / grid.stride).to(torch.uint8),
                 scales=(steps * grid.stride).to(scale_dtype(model, on_load=on_load or is_fused)),
@@ -168,7 +173,7 @@ def quantization_config(targets: Mapping[Scheme, list[str]], *, on_load: bool) -
             "weights": {
                 "type": "int",
                 "num_bits": scheme.bits,
-                "symmetric": scheme.of_experts,
+                "symmetric": scheme.is_symmetric,
                 "strategy": "group",
                 "group_size": scheme.group_size,
             },

@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -24,6 +23,7 @@ from automl.export.hf.experts import fused_layers
 from automl.export.hf.folder import own_state, pooling_files, save_model
 from automl.export.hf.size import FolderSize
 from automl.export.hf.structure import Structure
+from automl.export.hf.vllm import VllmRules
 from automl.export.pretrained import companion_files, write_files
 from automl.export.torch_runner import TorchRunner
 from automl.methods.cost import Cost, Plan
@@ -39,8 +39,8 @@ from automl.task.task import Task
 from automl.task.usage import Usage
 
 _GROUP_SIZES = (64, 32, 16)
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"))
-"""vLLM multiplies by each of these sets as by one matrix."""
+_MOST_UNDIVIDED = 0.1
+"""The share of the weights whose rows the groups need not divide, such as a vision tower's."""
 
 
 class HuggingFace(Format):
@@ -67,9 +67,7 @@ class HuggingFace(Format):
                 "The hf format holds no quantised activations. Remove bits.activations."
             )
         if job.bits.range == "auto":
-            rows = math.gcd(*(each.shape[1] for each in model.parameters() if each.ndim == 2))
-            size = next((each for each in _GROUP_SIZES if rows % each == 0), _GROUP_SIZES[-1])
-            job = with_settings(job, {"bits.range": size})
+            job = with_settings(job, {"bits.range": _group_size(model)})
         if not isinstance(job.bits.range, int):
             raise InputError(
                 f"The hf format stores groups with a whole zero point, which bits.range="
@@ -98,6 +96,7 @@ class HuggingFace(Format):
         if odd & self._experts:
             self._quantisable -= self._experts
         self._size = FolderSize(model, space, job.bits, self._files, self._on_load)
+        self._vllm = VllmRules(job, model, space)
 
     def why_whole(self, slot: Slot) -> str | None:
         if slot.rounds and slot.name not in self._quantisable:
@@ -110,21 +109,26 @@ class HuggingFace(Format):
     def ties(self, slots: Sequence[Slot]) -> Iterator[Sequence[int]]:
         channels = {s.name: index for index, s in enumerate(slots) if s.narrows}
         yield from ([channels[name] for name in names] for names in self._structure.alike)
-        sets = defaultdict[Any, list[int]](list)
-        for index, slot in enumerate(slots):
-            parent, _, own = slot.name.rpartition(".")
-            if not slot.rounds or slot.frozen:
-                continue
-            if slot.name in self._experts:
-                sets["experts"].append(index)
-            elif self._on_load and slot.values[0] < FLOAT_BITS:
-                sets["all"].append(index)
-            for fused in (each for each in _FUSED if own in each and not self._on_load):
-                sets[parent, fused].append(index)
-        yield from sets.values()
+        rounded = [i for i, s in enumerate(slots) if s.rounds and not s.frozen]
+        experts = [index for index in rounded if slots[index].name in self._experts]
+        others = [i for i in sorted({*rounded} - {*experts}) if slots[i].values[0] < FLOAT_BITS]
+        sets = [others] if self._on_load else self._vllm.fused(slots)
+        yield from filter(None, [experts, *sets])
+
+    def offered(self, slot: Slot) -> Slot:
+        return self._vllm.offered(slot)
+
+    def loosen(self) -> bool:
+        return self._vllm.loosen()
 
     def cost(self, plan: Plan, cost: Cost) -> Cost:
-        return {"bytes": self._size(plan)}
+        return {"bytes": self._size(plan), "bits": self._vllm.mean_bits(plan, cost["bits"])}
+
+    def warnings(self, plan: Plan) -> Iterator[str]:
+        return self._vllm.warnings(plan)
+
+    def notes(self, plan: Plan) -> Iterator[str]:
+        return self._vllm.notes(plan)
 
     def write(self, source: ExportSource, folder: Path) -> None:
         save_model(source.model, folder / self.path, dequantised_on_load=self._on_load)
@@ -166,3 +170,11 @@ class _FolderRunner(TorchRunner):
     def __call__(self, inputs: Any) -> Any:
         with redirect_stderr(io.StringIO()):
             return plain_outputs(super().__call__(inputs))
+
+
+def _group_size(model: Any) -> int:
+    """The largest that divides nearly all rows."""
+    matrices = [each for each in model.parameters() if each.ndim == 2]
+    most = _MOST_UNDIVIDED * sum(each.numel() for each in matrices)
+    undivided = {n: sum(m.numel() for m in matrices if m.shape[1] % n) for n in _GROUP_SIZES}
+    return next((size for size in _GROUP_SIZES if undivided[size] <= most), _GROUP_SIZES[-1])

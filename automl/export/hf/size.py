@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from automl.config.methods import FLOAT_BITS, BitsSettings
+from automl.config.methods import FLOAT_BITS, MAX_BITS, BitsSettings
 from automl.export.hf.compressed_tensors import (
     packed_bytes,
     readers_of,
@@ -69,10 +69,11 @@ class FolderSize:
         of_matrices = [plan.matrix_bits.get(name, FLOAT_BITS) for name in self._matrices]
         bits, columns = np.concatenate([plan.bits, of_matrices]), inputs * self._kernels
         groups = columns / np.where(columns % self._group, self._own_groups, self._group)
+        zeros = groups * (self._has_zeros & (bits < MAX_BITS))
         quantised = self._further_entries + np.where(
             self._is_packed,
-            packed_bytes(rows, columns, groups * self._has_zeros, bits),
-            rows * (columns + groups * self._readers),
+            packed_bytes(rows, columns, zeros, bits),
+            rows * (columns + zeros * self._readers),
         )
         quantised += rows * groups * self._scale_bytes
         floats = rows * columns * self._float_bytes

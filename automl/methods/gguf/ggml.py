@@ -15,7 +15,7 @@ from automl.errors import InputError, import_extra
 SUPER_BLOCK, SMALL_BLOCK = 256, 32
 _INSTALL = (
     "Install it on every machine of the run, with its programs on PATH: for example by "
-    "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`."
+    "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`, or from its releases."
 )
 
 
@@ -67,18 +67,25 @@ def llama_program(name: str) -> Path:
     """One of llama.cpp's programs. Raises InputError if it is not installed."""
     if (found := shutil.which(name)) is None:
         raise InputError(f"The gguf format needs llama.cpp, and {name} was not found. {_INSTALL}")
-    return Path(found).resolve()
+    return Path(found)
 
 
 def llama_library(name: str) -> Path:
-    """One of llama.cpp's shared libraries, which lie with its programs or in `../lib`."""
-    programs = llama_program("llama-quantize").parent
-    for folder in (programs, programs.parent / "lib", programs.parent / "lib64"):
-        for file in (f"lib{name}.so", f"lib{name}.so.0", f"lib{name}.dylib", f"{name}.dll"):
+    """One of llama.cpp's shared libraries, which lie with its programs or in `../lib`.
+
+    Each link to a program counts as its place: Homebrew links two packages into one prefix.
+    """
+    places = [llama_program("llama-quantize")]
+    while places[-1].is_symlink():
+        places.append(places[-1].parent / places[-1].readlink())
+    homes = [each.parent.resolve() for each in reversed(places)]
+    files = (f"lib{name}.so", f"lib{name}.so.0", f"lib{name}.dylib", f"lib{name}.0.dylib")
+    for folder in (f for home in homes for f in (home, home.parent / "lib", home.parent / "lib64")):
+        for file in (*files, f"{name}.dll"):
             if (folder / file).is_file():
                 return folder / file
     raise InputError(
-        f"The gguf format needs llama.cpp's shared libraries, and the one in {programs} comes "
+        f"The gguf format needs llama.cpp's shared libraries, and the one in {homes[0]} comes "
         f"without {name}. {_INSTALL}"
     )
 
