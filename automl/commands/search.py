@@ -126,7 +126,7 @@ class _Search:
 
 def _checked(inputs: Inputs, store: Store, tracker: ProgressTracker, pool: SearchPool) -> _Search:
     earlier = read_identity(store)
-    started = replace(inputs, job=as_started(inputs.job, store), run=earlier and store)
+    started = replace(inputs, job=as_started(inputs.job, store), run=store if earlier else None)
     (job, task, space), resolved = resolve(
         started, tracker, pool.hardware(started.job), earlier.resolved if earlier else {}
     )

@@ -75,7 +75,7 @@ class DataSettings(Section):
     channels: Literal[1, 3] | None = None
     layout: Literal["auto", "channels_first", "channels_last"] = "auto"
     classes: list[str] | None = None
-    columns: list[str] | None = Field(None, min_length=1, max_length=2)
+    columns: list[str] | None = Field(default=None, min_length=1, max_length=2)
     label: str | PositiveInt | Literal[False] | None = None
     tokenizer: str | None = None
     length: PositiveInt | Literal["most"] | None = None

@@ -73,10 +73,12 @@ def _preallocate(layers: list[Any], room: int) -> None:
                 for each in (first.keys, first.values)
             ]
 
-        def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        def update(
+            self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+        ) -> tuple[Tensor, Tensor]:
             start = self.get_seq_length()
-            stop = start + keys.shape[-2]
-            for whole, new in zip(self._rooms, (keys, values), strict=True):
+            stop = start + key_states.shape[-2]
+            for whole, new in zip(self._rooms, (key_states, value_states), strict=True):
                 whole[..., start:stop, :] = new
             self.keys, self.values = (whole[..., :stop, :] for whole in self._rooms)
             return self.keys, self.values

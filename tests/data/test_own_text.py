@@ -153,7 +153,12 @@ def test_the_report_has_each_kind_of_text_and_the_speed_of_generating(folder, tm
     for page in (console.file.getvalue(), (tmp_path / "report.html").read_text("utf-8")):
         assert f"{speed.best:,.1f}" in page
         assert f"{kinds['code'].agreement:.1%}" in page
-    assert len(list(tmp_path.glob("work/text-*"))) == 1
+    if source is None:  # It goes on with its own text, though this machine would now give another.
+        [kept] = tmp_path.glob("work/text-*")
+        (cache_folder() / "text" / kept.name).write_bytes(kept.read_bytes()[:-8] + bytes(8))
+        (tmp_path / "result.json").unlink()
+        automl.resume(tmp_path, progress=False)
+        assert read_result(open_store(tmp_path)).text_kinds == result.text_kinds
 
 
 def test_an_earlier_releases_job_gets_no_own_text():

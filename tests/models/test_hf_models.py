@@ -69,7 +69,7 @@ def test_gpt2_has_the_librarys_perplexity_and_linear_layers(tmp_path, texts):
     result = automl.apply(
         source,
         "uniform",
-        data=texts,
+        data={"source": str(texts), "own_text": 0},
         compress=["bits"],
         budget={"bits": 4},
         out=tmp_path / "run",

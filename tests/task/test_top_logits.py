@@ -137,7 +137,7 @@ def test_a_candidates_scores_do_not_depend_on_how_far_texts_are_padded(tmp_path)
     folder, scores = save_language_model(tmp_path / "model"), []
     source = str(write_reviews(tmp_path / "reviews.tsv", 40))
     for length in (12, 32):
-        evaluator = evaluator_of(str(folder), {"source": source, "length": length})
+        evaluator = evaluator_of(str(folder), {"source": source, "length": length, "own_text": 0})
         candidate = evaluator.restore(None)
         candidate.transformer.h[0].mlp.c_proj.weight.data[:, :16] = 0
         changed, original = evaluator.reward_scores(candidate), evaluator.original_scores()
