@@ -128,6 +128,7 @@ def quantised_weights(model: nn.Module, *, on_load: bool) -> list[Quantised]:
     """The model's weights that the layout holds."""
     readers, quantisable, found = readers_of(model), quantisable_modules(model), []
     fused = fused_layers(model)
+    dtypes = [scale_dtype(model, on_load=each) for each in (on_load, True)]
     for attachment in (each for each in attachments_of(model) if isinstance(each, GroupWeights)):
         weight, grid = weight_of(model, attachment.target), attachment.levels
         if attachment.target not in quantisable:
@@ -144,7 +145,7 @@ def quantised_weights(model: nn.Module, *, on_load: bool) -> list[Quantised]:
                 Scheme(grid.bits, size, is_packed, is_symmetric, is_fused),
                 grid.indices(in_ranges(weight.detach(), size)).to(torch.uint8).view(weight.shape),
                 zeros=(offsets / grid.stride).to(torch.uint8),
-                scales=(steps * grid.stride).to(scale_dtype(model, on_load=on_load or is_fused)),
+                scales=(steps * grid.stride).to(dtypes[is_fused]),
             )
         )
     # Only a model that came quantised, and was not searched for this format, can be otherwise.

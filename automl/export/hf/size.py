@@ -57,7 +57,8 @@ class FolderSize:
         # Three further tensors, and the name among the config's targets.
         self._further_entries = np.array([4 * (_ENTRY_BYTES + len(w.name)) for w in weights])
         self._module_rows = np.array([modules.row(each.name) for each in weights], dtype=int)
-        self._float_bytes = np.array([dtypes_of(model).of(w.weight_name).itemsize for w in weights])
+        dtypes = dtypes_of(model)
+        self._float_bytes = np.array([dtypes.of(w.weight_name).itemsize for w in weights])
         self._kernels = np.array([each.kernel for each in weights])
         self._matrices = [each.name for each in space.matrices]
         self._matrix_sizes = np.array([m.weight_shape for m in space.matrices]).reshape(-1, 2)
