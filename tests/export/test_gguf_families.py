@@ -11,6 +11,7 @@ from tiny_decoders import disagreement, prepared, ratios, save_decoder, tensors_
 
 import automl
 from automl.export.format import ExportSource
+from automl.export.gguf.architecture import Architecture
 from automl.export.gguf.families import FAMILIES
 from automl.methods.budgeted import BudgetedSpace
 
@@ -79,6 +80,14 @@ def test_a_family_whose_blocks_have_a_period_keeps_them_all(tmp_path, family):
     job = save_decoder(tmp_path, family, **MODELS[family])
     with pytest.raises(automl.InputError, match="apart by their places"):
         written(job, ratios(removed="0"), "gguf", compress=["depth"])
+
+
+@pytest.mark.parametrize(("family", "length"), [("Mistral", 64), ("SmolLM3", 512), ("Gemma3", 512)])
+def test_only_a_window_that_llama_cpp_lacks_shortens_the_context(family, length):
+    kind = getattr(transformers, f"{family}ForCausalLM")
+    config = kind.config_class(num_hidden_layers=6, sliding_window=64, max_position_embeddings=512)
+    with torch.device("meta"):
+        assert Architecture(kind(config)).positions.context_length == length
 
 
 def test_a_family_with_one_width_has_one_step_for_it(tmp_path):

@@ -35,7 +35,8 @@ class Positions:
     @property
     def context_length(self) -> int:
         """Only an architecture with local blocks has a window. The others are exact within it."""
-        window = None if self._local else getattr(self._config, "sliding_window", None)
+        is_used = _LOCAL in (getattr(self._config, "layer_types", None) or [_LOCAL])
+        window = is_used and not self._local and getattr(self._config, "sliding_window", None)
         return int(min(window or math.inf, self._config.max_position_embeddings))
 
     def fault(self) -> str | None:

@@ -18,7 +18,7 @@ from automl.models.precision import stored_bytes
 _TOKENS = 48
 _MOST_BLOCK_BYTES = 2**28
 _MOST_ERROR = 0.05
-"""Of the logits' spread. llama.cpp rounds activations to the weights' type, which gives 1 or 2%."""
+"""Of the logits' spread. It leaves room for builds that round activations to the weights' type."""
 
 
 def prove_architecture(model: Any, vocabulary: Keys, ids: list[int]) -> None:
