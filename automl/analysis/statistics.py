@@ -38,7 +38,10 @@ _ROWS_PER_WIDE_COLUMN = 4
 _SHRINKAGE = 0.3
 """Of the covariances towards their diagonal, with as many rows as columns."""
 _AMPLE_ROWS = 8
-"""For each column. An expert with fewer also runs on its block's rows, which count as one each."""
+_BORROWED_ROWS = 0.1
+"""Both for each column. An expert with fewer runs on its block's rows, which count as so many."""
+_EXPERT_RIDGE = 2
+"""In mean variances, for an expert with no rows. It halves with a row for each column."""
 _IMPORTANCE_SAMPLES = (32, 256)
 _IMPORTANCE_FLOPS = 2.5e11
 """A large model gets fewer samples, each of which has many positions."""
@@ -106,7 +109,8 @@ def rows_wanted(layer: Layer, per_column: int = 48) -> int:
 
 
 class _MomentSums:
-    def __init__(self, first: Tensor, blocks: Sequence[slice]) -> None:
+    def __init__(self, first: Tensor, blocks: Sequence[slice], is_expert: bool = False) -> None:
+        self._shrink = _shrink_to_sphere if is_expert else _shrink
         # Sums are taken about the first batch's mean, which keeps them exact enough in float32.
         self._origin = first.mean(1, keepdim=True)
         self._blocks = blocks
@@ -143,7 +147,7 @@ class _MomentSums:
             product.div_(self._count).addcmul_(
                 drift[:, block, None], drift[:, None, block], value=-1
             )
-            _shrink(product, self._count)
+            self._shrink(product, self._count)
         return Moments(self._origin[:, 0] + drift, tuple(self._products))
 
 
@@ -155,6 +159,18 @@ def _shrink(covariances: Tensor, rows: float) -> None:
     """
     strength = min(_SHRINKAGE * (covariances.shape[-1] / rows) ** 2, 1.0)
     covariances.div_(1 + strength).diagonal(dim1=1, dim2=2).mul_(1 + strength)
+
+
+def _shrink_to_sphere(covariances: Tensor, rows: float) -> None:
+    """Moves covariances, in place, towards equal and independent inputs (Ledoit and Wolf, 2004).
+
+    An expert's hidden units fire on few tokens, so not even their variances can be trusted. One
+    that the samples left silent would be given the others' rounding errors.
+    """
+    width, variances = covariances.shape[-1], covariances.diagonal(dim1=1, dim2=2)
+    ridge = _EXPERT_RIDGE * width / (rows + width)
+    variances.add_(ridge * variances.mean(1, keepdim=True))
+    covariances.div_(1 + ridge)
 
 
 def _panels(width: int) -> list[tuple[int, int]]:
@@ -217,9 +233,12 @@ class _MomentCollector(_Collector):
             wanted = math.ceil(rows_wanted(layer) / self._batches)
             patches = call.patches(sample_positions(call, wanted, seed=self._calls))
             if layer.name not in self.sums:
-                self.sums[layer.name] = _MomentSums(patches, self._blocks(layer))
+                self.sums[layer.name] = _MomentSums(
+                    patches, self._blocks(layer), bool(layer.expert)
+                )
             sums = self.sums[layer.name]
-            sums.add(patches, sums.width / patches.shape[1] if self._is_borrowing else 1.0)
+            borrowed = _BORROWED_ROWS * sums.width / patches.shape[1]
+            sums.add(patches, borrowed if self._is_borrowing else 1.0)
             del patches
         if self._ends_early and layer is self._last and not layer.expert:
             raise _AllSeen

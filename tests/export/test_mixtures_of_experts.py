@@ -114,14 +114,23 @@ def test_an_expert_has_its_own_tokens_moments_or_else_its_blocks(dispatch):
     busiest = int(picks.bincount().argmax())
 
     def error(name, rows):
-        [(_, second)] = statistics[name].moments.blocks(centred=False)
-        wanted = rows.T @ rows / len(rows)
-        return (second[0] - wanted).norm() / wanted.norm()
+        """In the mean and the correlations, of which shrinking changes only the strength."""
+        moments = statistics[name].moments
+        found, wanted = (each.triu(1) for each in (moments.covariances[0][0], rows.T.cov()))
+        turn = (found / found.norm() - wanted / wanted.norm()).norm()
+        return max(turn, (moments.mean[0] - rows.mean(0)).norm() / rows.std(0).norm())
 
     assert error(f"parts.{busiest}.0", hidden[picks == busiest]) < 0.1
     assert error(f"parts.{busiest}.0", hidden) > 0.3
     assert error("parts.7.0", hidden) < 0.3
     assert error("parts.7.2", model.parts[7][:2](hidden)) < 0.3
+    # The 32 inputs span 16 dimensions, and a rare expert must not rely on that.
+    spectra = [
+        torch.linalg.eigvalsh(statistics[f"parts.{n}.0"].moments.covariances[0])
+        for n in (7, busiest)
+    ]
+    assert spectra[0].min() > 0.5 * spectra[0].mean()
+    assert spectra[1].min() < 0.15 * spectra[1].mean()
     unreached, most = (statistics[f"parts.{n}.2"].importance for n in (7, busiest))
     assert 0 < unreached.min() <= unreached.max() < most.mean()
 
