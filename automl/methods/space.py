@@ -90,7 +90,7 @@ class Space:
 
     @property
     def is_guided(self) -> bool:
-        """Whether all its methods are. Each layer is then rounded by itself, whatever the others get."""
+        """Whether all its methods are. No layer then depends on what the others get."""
         return all(method.is_guided for method in self.methods)
 
     def method(self, name: str) -> Method:

@@ -95,7 +95,8 @@ class Packed(Upcast):
     def __new__(
         cls, source: list[Callable[[], Tensor] | Tensor], shape: torch.Size, dtype: torch.dtype
     ) -> "Packed":
-        wrapper = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        host = torch.device("cpu")
+        wrapper = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=host)
         wrapper._source, wrapper._dtype = source, dtype
         return wrapper
 

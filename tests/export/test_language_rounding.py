@@ -15,6 +15,7 @@ from automl.commands.prepare import local_context, plan_recipe
 from automl.data.batch import Batch
 from automl.export.weights_file import dump_weights
 from automl.methods.gguf import ggml
+from automl.methods.gguf.weights import column_costs, expected_error, rounded_blocks
 from automl.models import precision
 from automl.models.attachments import attachments_of
 from automl.models.upcasting import Packed
@@ -78,7 +79,8 @@ def test_a_token_whose_errors_do_no_harm_does_not_rule_the_moments():
 @pytest.mark.parametrize("export_format", ["hf", pytest.param("gguf", marks=needs_llama)])
 def test_recovery_moves_only_the_scales_and_lowers_the_divergence(tmp_path, export_format):
     context = context_for(save_decoder(tmp_path, hidden_size=128), export_format)
-    assert context.workload.recipe.tunes_scales and context.job.finetune.recovery
+    assert context.workload.recipe.tunes_scales
+    assert context.job.finetune.recovery
     built = context.pool.submit(Build(lowest(context.space))).result()
     tuned = context.pool.submit(Finetune(built.files["weights"], None, 0, 40, 40)).result()
     assert tuned.scores.divergence < 0.99 * built.scores.divergence
@@ -98,6 +100,20 @@ def test_every_gguf_type_is_linear_in_its_scales(kind):
     blocks = ggml.quantise(kind, weights, torch.ones(512))
     doubled = ggml.rescaled(kind, blocks, [2.0] * len(kind.scales))
     torch.testing.assert_close(ggml.dequantise(kind, doubled), 2 * ggml.dequantise(kind, blocks))
+
+
+@needs_llama
+@pytest.mark.parametrize("kind", ggml.types_for(512).values(), ids=lambda each: each.name)
+def test_a_types_expected_error_is_near_what_rounding_leaves(kind):
+    torch.manual_seed(0)
+    inputs = (
+        torch.randn(4096, 512) * torch.rand(512) + torch.randn(4096, 40) @ torch.randn(40, 512) / 9
+    )
+    weights, second = torch.randn(32, 512), inputs.T @ inputs / len(inputs)
+    moments = [(slice(0, 512), second[None])]
+    error = ggml.dequantise(kind, rounded_blocks(kind, weights, moments, feedback=True)) - weights
+    expected = expected_error(kind, weights, column_costs(moments, kind.block, feedback=True))
+    assert expected == pytest.approx(float((error @ second * error).sum()), rel=0.25)
 
 
 def test_layers_that_overflow_the_memory_are_not_solved_again(tmp_path, monkeypatch):
@@ -155,8 +171,9 @@ def test_a_large_models_candidate_stays_packed_and_is_the_same(
     finally:
         torch.set_num_threads(1)
     for model in (built, evaluator.restore(plain.files["weights"])):
-        assert all(isinstance(each, Packed) for each in model.parameters() if each.ndim > 1)
-        assert model.lm_head.weight is model.model.embed_tokens.weight and attachments_of(model)
+        packed = [each for each in model.parameters() if isinstance(each, Packed)]
+        assert len(packed) == len(attachments_of(model)) >= 7
+        assert model.lm_head.weight is model.model.embed_tokens.weight
         assert evaluator.reward_scores(model).divergence == plain.scores.divergence
         assert dump_weights(model) == plain.files["weights"].read()
 

@@ -22,10 +22,9 @@ from automl.methods.gguf.ggml import (
     SMALL_BLOCK,
     SUPER_BLOCK,
     TENSOR_TYPES,
-    dequantise,
     types_for,
 )
-from automl.methods.gguf.weights import GgufRounding, GgufWeights, rounded_blocks
+from automl.methods.gguf.weights import GgufRounding, GgufWeights, column_costs, expected_error
 from automl.methods.method import EVEN_GRIDS, HeaderUse, Method, MethodStats, Slot
 from automl.methods.quantisation.weight_method import bit_slots, without_auto
 from automl.repair.candidate import Candidate
@@ -114,11 +113,9 @@ class TensorTypes(Method):
         rows = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)].detach().float().clone()
         norms = weight.detach().float().norm(dim=1).square()
         harm = float(statistics.importance @ norms / rows.square().sum().clamp_min(1e-30))
-        errors = []
-        for kind in self._types[layer.name].values():
-            blocks = rounded_blocks(kind, rows, moments, feedback=self._feedback)
-            error = dequantise(kind, blocks).to(rows.device) - rows
-            errors.append(sum(float((error[:, c] @ m[0] * error[:, c]).sum()) for c, m in moments))
+        kinds, feedback = self._types[layer.name].values(), self._feedback
+        costs = {n: column_costs(moments, n, feedback=feedback) for n in {e.block for e in kinds}}
+        errors = [expected_error(kind, rows, costs[kind.block]) for kind in kinds]
         tokens = max(each.positions for each in self._tensors)
         return harm / (2 * tokens) * torch.tensor(errors, dtype=torch.float64)
 

@@ -1,8 +1,8 @@
 """A layer's weights in a GGUF tensor type: how they are rounded, and how they stay on a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any, Self
 
 import torch
@@ -109,11 +109,29 @@ def rounded_blocks(kind: TensorType, weights: Tensor, moments: Blocks, *, feedba
     if not moments:
         return quantise(kind, weights, None)
     if not feedback:
-        return quantise(kind, weights, _importance(torch.cat([m[0].diag() for _, m in moments])))
-    ends = sorted({0, *(part.stop // kind.block * kind.block for part, _ in moments)})
-    runs = (slice(*each) for each in pairwise(ends))
-    parts = [_with_feedback(kind, weights[:, run], _within(moments, run)) for run in runs]
-    return torch.cat(parts, 1)
+        return quantise(kind, weights, _importance(column_costs(moments, 1, feedback=False)))
+    runs = _runs(moments, kind.block)
+    return torch.cat([each.round(kind, weights[:, run]) for run, each in runs], 1)
+
+
+def column_costs(moments: Blocks, block: int, *, feedback: bool) -> Tensor:
+    """For each column, the output error that a unit of squared rounding error leaves."""
+    if not feedback:
+        return torch.cat([second[0].diag() for _, second in moments])
+    return torch.cat([each.costs for _, each in _runs(moments, block)])
+
+
+def expected_error(kind: TensorType, weights: Tensor, costs: Tensor) -> float:
+    """About what `rounded_blocks` would leave, in a single call of llama.cpp."""
+    rounded = dequantise(kind, quantise(kind, weights, _importance(costs))).to(weights.device)
+    return float((rounded - weights).square().sum(0) @ costs.float())
+
+
+def _runs(moments: Blocks, block: int) -> Iterator[tuple[slice, "_Feedback"]]:
+    ends = sorted({0, *(part.stop // block * block for part, _ in moments)})
+    return (
+        (run, _Feedback(_within(moments, run), block)) for run in starmap(slice, pairwise(ends))
+    )
 
 
 def _importance(costs: Tensor) -> Tensor:
@@ -129,25 +147,35 @@ def _within(moments: Blocks, run: slice) -> Tensor:
     return torch.block_diag(*pieces)
 
 
-def _with_feedback(kind: TensorType, weights: Tensor, second: Tensor) -> Tensor:
+class _Feedback:
     """Quantises one block of columns at a time, and moves those to come to make up for its error.
 
-    This is block LDLQ (Tseng et al., 2024). A column's importance is then the part of its error
-    that no later block can make up for.
+    This is block LDLQ (Tseng et al., 2024). A column's cost is then the part of its error that no
+    later block can make up for.
     """
-    size = kind.block
-    # The inputs that vary most go first, while there are most columns left to make up for them.
-    order = second.diag().view(-1, size).sum(1).argsort(descending=True, stable=True)
-    columns = (order.unsqueeze(1) * size + torch.arange(size, device=order.device)).flatten()
-    backwards = columns.flip(0)
-    lower = regression_factor(second[backwards][:, backwards].unsqueeze(0), _DAMPING)
-    upper = lower[0].flip(0, 1).float()
-    errors, blocks = weights.index_select(1, columns).float(), {}
-    for step, index in enumerate(order.tolist()):
-        done, own = slice(step * size), slice(step * size, (step + 1) * size)
-        pivot = upper[own, own]
-        shares = torch.linalg.solve_triangular(pivot, upper[done, own], upper=True, left=False)
-        moved = torch.addmm(errors[:, own], errors[:, done], shares)
-        blocks[index] = quantise(kind, moved, _importance(pivot.square().sum(1)))
-        errors[:, own] -= dequantise(kind, blocks[index]).to(errors.device)
-    return torch.cat([blocks[index] for index in sorted(blocks)], 1)
+
+    def __init__(self, second: Tensor, size: int) -> None:
+        # The inputs that vary most go first, while there are most columns left to make up for them.
+        order = second.diag().view(-1, size).sum(1).argsort(descending=True, stable=True)
+        columns = (order.unsqueeze(1) * size + torch.arange(size, device=order.device)).flatten()
+        backwards = columns.flip(0)
+        lower = regression_factor(second[backwards][:, backwards].unsqueeze(0), _DAMPING)
+        self._order, self._columns, self._upper = (
+            order.tolist(),
+            columns,
+            lower[0].flip(0, 1).float(),
+        )
+        pivots = self._upper.view(len(order), size, -1, size).diagonal(dim1=0, dim2=2)
+        self.costs = pivots.square().sum(1).T.flatten()[columns.argsort()]
+
+    def round(self, kind: TensorType, weights: Tensor) -> Tensor:
+        size, upper, costs = kind.block, self._upper, self.costs.split(kind.block)
+        errors, blocks = weights.index_select(1, self._columns).float(), {}
+        for step, index in enumerate(self._order):
+            done, own = slice(step * size), slice(step * size, (step + 1) * size)
+            pivot = upper[own, own]
+            shares = torch.linalg.solve_triangular(pivot, upper[done, own], upper=True, left=False)
+            moved = torch.addmm(errors[:, own], errors[:, done], shares)
+            blocks[index] = quantise(kind, moved, _importance(costs[index]))
+            errors[:, own] -= dequantise(kind, blocks[index]).to(errors.device)
+        return torch.cat([blocks[index] for index in sorted(blocks)], 1)
