@@ -28,6 +28,8 @@ class Batch:
 
     inputs: Any
     target: Any = None
+    groups: Tensor | None = None
+    """A number for each sample, where some are scored together, as a query's passages are."""
 
     def __len__(self) -> int:
         fields = tree_leaves(self.inputs, is_leaf=_is_ragged)
@@ -51,7 +53,7 @@ class Batch:
         return 1.0 if (mask := self.token_mask) is None else float(mask.float().mean())
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(*tree_map_only(Tensor, change, (self.inputs, self.target)))
+        return Batch(*tree_map_only(Tensor, change, (self.inputs, self.target, self.groups)))
 
     def slice(self, start: int, stop: int) -> "Batch":
         return self._map_fields(lambda field: field[start:stop])
@@ -73,7 +75,8 @@ class Batch:
         def changed(field: Any) -> Any:
             return change(field) if isinstance(field, Tensor | list) else field
 
-        return Batch(*tree_map(changed, (self.inputs, self.target), is_leaf=_is_ragged))
+        fields = (self.inputs, self.target, self.groups)
+        return Batch(*tree_map(changed, fields, is_leaf=_is_ragged))
 
 
 def _is_ragged(field: Any) -> bool:

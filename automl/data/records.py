@@ -48,11 +48,12 @@ class Records:
         tokenizer: Callable[[], Any] = lambda: None,
         apart: bool = False,
         lower_case: bool = False,
+        given: _Rows | None = None,
     ) -> None:
         self.paths, self.width, self.checksum = paths, 1, 0
         self.has_images = self.has_chats = False
         self._apart, self._lower_case = apart, lower_case
-        is_tagged = _is_tagged(paths[0], settings)
+        is_tagged = given is None and _is_tagged(paths[0], settings)
         self.is_prose = not labelled and not is_tagged and _is_prose(paths[0], settings)
         """Whether the files are running text, of which the rows are pieces."""
         self.continuations: set[int] = set()
@@ -67,7 +68,9 @@ class Records:
         self._skipped: list[str] = []
         self._spool, self._ends = Spool(), array("q", [0])
         for path in paths:
-            if (suffix := path.suffix.lower()) == ".parquet":
+            if given is not None:
+                rows = given
+            elif (suffix := path.suffix.lower()) == ".parquet":
                 rows = self._parquet_rows(path, settings, labelled)
             elif suffix in JSON_LINES:
                 rows = self._json_rows(path, settings, labelled, tokenizer)
@@ -83,6 +86,11 @@ class Records:
         self._spool.finish()
         if 0 < len(self.codes) < len(self):
             raise InputError(f"Only some of {', '.join(map(str, paths))} have labels.")
+
+    @classmethod
+    def of_rows(cls, path: Path, rows: _Rows) -> "Records":
+        """Rows that another reader has taken from this file."""
+        return cls([path], DataSettings(), labelled=True, given=rows)
 
     def __len__(self) -> int:
         return (len(self._ends) - 1) // self.width

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -101,6 +101,8 @@ class Subset:
 
     samples: Split
     rows: NDArray[np.integer]
+    ends: tuple[int, ...] = ()
+    """Where samples are scored in groups, the counts of first samples that part no group."""
 
     @classmethod
     def shuffled(cls, samples: Split, seed: Sequence[int]) -> "Subset":
@@ -150,7 +152,13 @@ class Unlabelled(Wrapped):
     """A split without its labels."""
 
     def changed(self, batch: Batch) -> Batch:
-        return Batch(batch.inputs)
+        return replace(batch, target=None)
+
+
+def whole_count(split: Split, wanted: int) -> int:
+    """How many of the split's first samples to score: those wanted, and their groups' others."""
+    ends = split.ends if isinstance(split, Subset) else ()
+    return next((end for end in ends if end >= wanted), min(wanted, len(split)))
 
 
 def unused_note(kind: str, names: Iterable[str]) -> list[str]:

@@ -154,7 +154,7 @@ def open_tables(
             pixels.describe(shape, classes),
         )
     else:
-        source = _open_texts(tables, targets, classes, tokenizer(), settings, model)
+        source = open_texts(tables, targets, classes, tokenizer(), settings, model)
     columns = set().union(*(each.unused_columns for each in tables.values()))
     notes = [
         *unused_note("Files without labels", bare),
@@ -169,7 +169,7 @@ def open_tables(
     return replace(source, notes=notes, label_origin=origin, class_names=unnumbered)
 
 
-def _open_texts(
+def open_texts(
     tables: Mapping[str, Records],
     targets: Mapping[str, Array],
     classes: list[str] | None,
@@ -177,6 +177,7 @@ def _open_texts(
     settings: DataSettings,
     model: Conventions,
 ) -> DataSource:
+    """The texts of these tables, tokenised."""
     if settings.mean or settings.std or settings.size:
         raise InputError("data.mean, data.std and data.size are for images, and this is text.")
     streams = {

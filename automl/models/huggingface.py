@@ -187,6 +187,12 @@ def is_transformers_model(module: nn.Module) -> bool:
     return any(_is_theirs(each, "PreTrainedModel") for each in type(module).__mro__)
 
 
+def has_head(model: nn.Module, head: str) -> bool:
+    """Whether it is a transformers model for this purpose, such as `TokenClassification`."""
+    names = (each.__name__ for each in type(model).__mro__)
+    return is_transformers_model(model) and any(each.endswith(f"For{head}") for each in names)
+
+
 def computed_buffer_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
     """The float32 buffers that transformers computes and never narrows, as rotary frequencies."""
     saved = model.state_dict().keys()

@@ -7,6 +7,7 @@ from automl.task import (
     detections,
     embeddings,
     language,
+    ranking,
     regression,
     restoration,
     segmentation,
@@ -16,6 +17,7 @@ from automl.task.kind import TaskKind
 TASKS = (
     detections.TASK,
     embeddings.TASK,
+    ranking.TASK,
     restoration.TASK,
     language.TASK,
     segmentation.TASK,

@@ -43,6 +43,7 @@ from automl.training.batches import (
 )
 from automl.training.trainer import Trainer
 from automl.workers.devices import offloads
+from automl.workers.groups import Ran, by_group
 from automl.workers.paired import Answers, ExpectedLoss, TextKinds
 from automl.workers.workload import Workload
 
@@ -270,6 +271,13 @@ class Evaluator:
                     yield batch.slice(0, left)
                 left -= len(batch)
 
+    def _ran(self, runner: Runner | None, batches: Iterable[DistillationBatch]) -> Iterator[Ran]:
+        for batch, reference, _ in batches:
+            if runner is None:
+                yield Ran(batch, self._original_outputs(batch, reference), reference)
+            else:
+                yield Ran(batch, _outputs(runner, batch), reference)
+
     def _scores(
         self,
         runner: Runner | None,
@@ -283,11 +291,7 @@ class Evaluator:
         loss = ExpectedLoss(self._calibrated if by_batch or is_test else objective)
         answers, kinds = Answers(objective), TextKinds(objective, self.workload.test_kinds)
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
-        for batch, reference, _ in training_batches:
-            if runner is None:
-                outputs = self._original_outputs(batch, reference)
-            else:
-                outputs = _outputs(runner, batch)
+        for batch, outputs, reference in by_group(self._ran(runner, training_batches)):
             judged = Batch(outputs, batch.target).to(self.device)
             outputs, target = judged.inputs, judged.target
             # A user's code may raise on these. A built-in score is spared the wait for the device.

@@ -12,6 +12,7 @@ from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.config.section import number, with_settings
 from automl.data.batch import Batch
+from automl.data.splits import whole_count
 from automl.data.typical import typical_batches
 from automl.methods.space import Space
 from automl.models.torch_state import channels_last
@@ -107,8 +108,8 @@ def plan_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workloa
         example=task.example,
         typical=(),
         calibration=_empty(min(number(samples.calibration), len(data.calibration))),
-        reward=_empty(min(number(samples.reward), len(data.reward))),
-        test_samples=min(number(samples.test) or len(data.test), len(data.test)),
+        reward=_empty(whole_count(data.reward, number(samples.reward))),
+        test_samples=whole_count(data.test, number(samples.test) or len(data.test)),
         activation_bytes=survey_of(task).activation_bytes,
         accepts_channels_last=task.accepts_channels_last,
         open_samples=tuple(planned),
