@@ -241,7 +241,7 @@ def test_importance_is_the_same_block_by_block(make, monkeypatch):
 
 def test_layers_with_one_input_share_their_moments_in_the_stored_statistics_too():
     model, batch = llama(), texts()
-    found = collect_statistics(model, find_layers(model, batch), Regression(), [batch])
+    found = collect_statistics(model, find_layers(model, batch), None, [batch])
     packed = pack_statistics(found)
     stored = unpack_statistics(packed)
     assert len(stored) == 15
