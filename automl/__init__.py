@@ -1,6 +1,6 @@
 """Automatic compression of PyTorch models: pruning and quantisation, searched by an agent.
 
-The names in `__all__` are the public API, which docs/api.md describes. Sub-packages are internal.
+The names in `__all__` are the public API, as in docs/reference/api.md. Sub-packages are internal.
 """
 
 from importlib import import_module

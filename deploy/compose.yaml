@@ -1,4 +1,4 @@
-# A head, workers and S3 storage on one machine. docs/deploy.md has the commands.
+# A head, workers and S3 storage on one machine. docs/reference/deploy.md has the commands.
 name: automl
 
 x-node: &node

@@ -1,4 +1,4 @@
-# Virtual machines on AWS, for `ray up` from the repository's root. docs/deploy.md has the commands.
+# Virtual machines on AWS, for `ray up` from the repository's root. docs/reference/deploy.md has the commands.
 cluster_name: automl
 auth_mode: token  # `ray up` sends this machine's ~/.ray/auth_token.
 max_workers: 4

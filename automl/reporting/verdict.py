@@ -191,7 +191,7 @@ def change_sentence(result: RunResult) -> str:
 
 def advice(result: RunResult) -> str:
     """What to do about the verdict, and where the model is."""
-    where = "The model is in the run's model folder, and docs/formats.md says how to load it."
+    where = "The model is in the run's model folder. docs/reference/formats.md says how to load it."
     return f"{_remedy(result)} {_SNIPPETS if result.snippets else where}".strip()
 
 

@@ -1,4 +1,4 @@
-"""The docstrings and docs/api.md cover every public name, argument and attribute."""
+"""The docstrings and docs/reference/api.md cover every public name, argument and attribute."""
 
 import dataclasses
 import inspect
@@ -10,7 +10,7 @@ import pytest
 
 import automl
 
-PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/reference/api.md").read_text(encoding="utf-8")
 SECTIONS = dict(re.findall(r"^#{2,} `?([^\n`]+)`?\n(.*?)(?=^#{2,} |\Z)", PAGE, re.M | re.S))
 PUBLIC = {name: getattr(automl, name) for name in automl.__all__}
 CLASSES = {
