@@ -82,24 +82,30 @@ class Budget(Section):
     """`budget`: limits on the compressed model's costs, and on the score that it may lose."""
 
     flops: float | str | None = None
+    """Multiply-accumulates of convolutions and matrix products for one input, such as `300M`."""
     params: float | str | None = None
+    """Parameters, such as `1.5M`."""
     nonzeros: float | str | None = None
+    """Weights that are not masked, such as `50k`."""
     bytes: float | str | None = None
+    """The size of the deployed file, whole, such as `2MB` or `512KiB`."""
     bitops: float | str | None = None
+    """Multiply-accumulates times weight bits times input bits, such as `40G`."""
     latency: float | str | None = None
+    """The time for one batch in `latency.runtime`, such as `2ms` or `500us`."""
     bits: Annotated[float, Field(ge=1, le=32)] | None = None
-    """The mean over all layers' weights."""
+    """The mean over all weights. It is never a share."""
     score_drop: NonNegativeFloat | None = None
+    """The most score to lose, in its own units. The smallest model within it wins."""
     within: Annotated[float, BeforeValidator(_share), Field(gt=0, lt=1)] | None = None
-    """The fastest model that loses at most so much: points of a share, or of another score."""
+    """The goal `--within`, such as `1%`: the fastest model that loses at most so much."""
     speedup: Annotated[float, BeforeValidator(_factor), Field(ge=1)] | None = None
+    """The goal `--speedup`: as `latency`, but a model that it ruins has missed its goal."""
     size: float | str | None = None
-    """As `latency` and `bytes`, but a model that they ruin has missed its goal."""
+    """The goal `--size`: as `bytes`, but a model that it ruins has missed its goal."""
     file: Literal["exported", "weights", "tensors"] = "exported"
-    """What `bytes` limits: the files of `export.formats`, or the one that `automl.load` reads.
-
-    `tensors`, that file without its header, is what the jobs of some stored runs meant.
-    """
+    """What `bytes` limits: the files of `export.formats`, or `weights.safetensors`. `tensors`,
+    which some stored runs have, is that without its header."""
 
     @field_validator(*_UNITS, "size")
     @classmethod

@@ -44,20 +44,28 @@ class WorkerSettings(Section):
     """`workers`: the number of Ray workers, their resources, retries and arithmetic."""
 
     count: NonNegativeInt | Auto = "auto"
-    """With 0 there is no Ray, and all work runs in the process that searches."""
+    """The most workers. `auto` takes what the nodes can hold, up to `search.lag`. With 0 there is
+    no Ray, and all work runs in the process that searches."""
     gpus_per_worker: NonNegativeFloat | Auto = "auto"
+    """A share of a GPU, or whole ones. `auto` uses GPUs if the nodes that are up have any."""
     threads: PositiveInt | Auto = "auto"
     """`auto` is one for a Ray worker, and all of torch's for work in this process."""
     resources: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Ray's custom resources that each worker holds."""
     start_timeout: Duration = 600.0
+    """The seconds to wait for a worker before the run stops."""
     work_timeout: Duration = 3600.0
+    """The seconds after which a piece of work counts as hung."""
     retries: NonNegativeInt = 2
+    """How often failed work is tried again."""
     precision: Literal["mixed", "float32"] = "mixed"
-    """Of training and screening on a GPU. The CPU always computes in float32."""
+    """`mixed` trains, and screens unquantised models, under autocast on a GPU, and recovers in
+    bfloat16 on a CPU that has it. `float32` also turns TF32 off."""
     deterministic: bool = False
     """Whether a GPU uses only kernels that give the same result every time, which is slower."""
     offload: bool | Auto = "auto"
-    """Whether the weights stay in host memory, and go to the GPU only while they are used."""
+    """Whether weights stay in host memory, and go to the GPU only while they are used. `auto` does
+    so if they would take over a third of its memory, unless the job fine-tunes."""
 
     @property
     def threads_each(self) -> int:
@@ -81,7 +89,7 @@ class ClusterSettings(Section):
     pip: list[str] = []
     """Requirements that Ray installs for this job."""
     env: dict[str, str | None] = Field(default_factory=dict, repr=False)
-    """Environment variables. One without a value takes the submitter's."""
+    """Environment variables, as names or a mapping. One without a value takes the submitter's."""
     files: list[str] = []
     """Files, folders or patterns to send, besides those that the job names."""
     paths: list[str] = []
@@ -123,11 +131,18 @@ class LatencySettings(Section):
     """`latency`: the runtime and device on which the model is timed, or a table of timings."""
 
     runtime: Literal["onnxruntime", "torch"] = "onnxruntime"
+    """It runs `model.onnx`, or for `torch` `model.pt2`. That format must be in `export.formats`."""
     device: Literal["cpu", "cuda"] = "cpu"
+    """What is timed. `cuda` has never been run."""
     batch_size: PositiveInt = 1
+    """The samples in a timed call."""
     threads: PositiveInt = 1
+    """The runtime's threads."""
     table: str | None = None
+    """A file from `automl profile`. Without one, the search measures its own, in seconds."""
     multiple: PositiveInt = 8
+    """Widths and ranks are multiples of this, doubled for every doubling of a layer beyond 32 times
+    it."""
 
     @property
     def format(self) -> Literal["onnx", "pt2"]:

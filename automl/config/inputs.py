@@ -42,8 +42,11 @@ class ModelSettings(Section):
     """`model` and `finetune.teacher`: what builds the model, its arguments and its weights."""
 
     source: str
+    """`file.py:callable`, `timm:NAME`, `torchvision:NAME`, `hf:NAME`, `zoo:NAME`, or a folder."""
     args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for what builds the model."""
     weights: str | None = None
+    """A safetensors or `torch.save` file, or a PEFT adapter's folder."""
     random_weights: bool = False
     """Whether a library model's weights may be random where the job names none."""
     original: str | None = None
@@ -53,7 +56,8 @@ class ModelSettings(Section):
     fold: bool = True
     """Whether weight norm, spectral norm and pruning hooks become plain weights."""
     keep: Literal["auto", "frozen"] | list[str] = "auto"
-    """What nothing may change: small frozen layers, all frozen ones, or those with these names."""
+    """The constants, which nothing changes: small frozen layers, all frozen ones, or these
+    names."""
     inherit: bool = True
     """Whether the zeros and the quantisation that the model came with are kept."""
 
@@ -62,22 +66,43 @@ class DataSettings(Section):
     """`data`: where the samples are, and how images and text are preprocessed."""
 
     source: str | None = None
-    """A language model needs none."""
+    """A file, a folder, or a callable that returns the samples. A language model needs none."""
     own_text: Annotated[float, Field(ge=0, lt=1)] | Auto = "auto"
-    """The share of a language model's samples that it writes itself, beside those of `source`."""
+    """The share of a language model's text that it writes itself. `auto` is half, or more where
+    `source` is short."""
     args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the `source`."""
     mean: list[float] | None = None
+    """Subtracted from the pixels: one value, or one for each channel. Unset, the model's own."""
     std: list[PositiveFloat] | None = None
+    """Then divides the pixels, in the same form."""
     size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    """A side, or height and width. Unset, the model's own, or else that of most images, or 224."""
     resize: PositiveInt | None = None
+    """The shorter side before the crop, such as 256 for a `size` of 224."""
     crop: bool | None = None
+    """Whether images are scaled to cover `size` and cropped at the centre, as they are unless the
+    model says otherwise, or are stretched."""
     interpolation: Literal["bilinear", "bicubic"] | None = None
+    """How images are scaled. Unset, the model's own way, or else `bilinear`."""
     channels: Literal[1, 3] | None = None
+    """Of the images. Unset, a folder of grey images has 1."""
     layout: Literal["auto", "channels_first", "channels_last"] = "auto"
+    """The order of axes in array files. `auto` goes by their shape."""
     classes: list[str] | None = None
+    """The class names in label order. Unset, the model's own, or what its predictions bear out."""
     columns: list[str] | None = Field(default=None, min_length=1, max_length=2)
+    """A table's input column, or two for a pair of texts, by name or by number from 1."""
     label: str | PositiveInt | Literal[False] | None = None
+    """The label's column. `false` ignores all labels, and `filename` takes an image's class from
+    its name."""
     tokenizer: str | None = None
+    """`hf:NAME` or a folder, in place of the model's own."""
     length: PositiveInt | Literal["most"] | None = None
+    """The tokens that every text is padded or cut to. Unset, it holds the longest text, within the
+    model's limit; `most` holds 99% of them, in at most 512."""
     pack: bool | None = None
+    """Whether a language model's texts are joined and cut into sequences of `length`. Unset,
+    running text and documents are."""
     seed: NonNegativeInt = 0
+    """Of the samples' order, and so of what is held out."""

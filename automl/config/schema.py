@@ -39,11 +39,15 @@ class SampleSettings(Section):
     """How many samples each stage uses, at most. `auto` follows from the model's cost."""
 
     calibration: PositiveInt | Auto = "auto"
+    """Training samples for the layers' statistics and for repair."""
     screening: PositiveInt | Auto = "auto"
+    """Validation samples for a probe or an episode."""
     reward: PositiveInt | Auto = "auto"
+    """Validation samples on which built models are compared."""
     test: PositiveInt | Auto | None = "auto"
-    """None is the whole split."""
+    """Test samples for the report. `null` is the whole split."""
     batch_size: PositiveInt = 64
+    """The samples that are scored at once."""
 
     @property
     def most_calibration(self) -> int:
@@ -59,6 +63,7 @@ class RepairSettings(Section):
     """How the weights of a model that may be delivered are refitted."""
 
     final: Repair = "sequential"
+    """The kind of repair."""
     reconstruct: NonNegativeInt = 0
     """Passes of gradient reconstruction that `sequential` repair gives every later branch."""
 
@@ -67,18 +72,31 @@ class DdpgSettings(Section):
     """DDPG's preset, and overrides of its values, which `agents/ddpg/agents.py` gives."""
 
     preset: Literal["dyna", "amc"] = "dyna"
+    """`dyna` learns mostly from simulated episodes. `amc` is the agent of AMC (He et al., 2018)."""
     simulations: PositiveInt | None = None
+    """Simulated episodes for each draw of the surrogate: 6. `amc` has none."""
     gamma: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The discount: 0.9, or 1 for `amc`."""
     warmup_episodes: NonNegativeInt | None = None
+    """Rewards before the first update: 0, or for `amc` a quarter, up to 100, which are random."""
     noise: _Rate | None = None
+    """Exploration noise, as a share of the action range: 0.1, or 0.5 for `amc`."""
     noise_decay: _Rate | None = None
+    """Its factor for each draw: 1. For `amc`, 0.95 for each episode."""
     actor_lr: _Rate | None = None
+    """Adam's rate for the actor: 0.003, or 0.0001 for `amc`."""
     critic_lr: _Rate | None = None
+    """Adam's rate for the critic: 0.01, or 0.001 for `amc`."""
     updates_per_episode: PositiveInt | None = None
+    """Updates after each reward: 4, or for `amc` one for each slot."""
     batch_size: PositiveInt | None = None
+    """Transitions in an update: 256, or 64 for `amc`."""
     hidden: PositiveInt | None = None
+    """The width of the two hidden layers: 32, or 300 for `amc`."""
     tau: _Rate | None = None
+    """How far the target networks follow in an update: 0.1, or 0.01 for `amc`."""
     replay_episodes: PositiveInt | None = None
+    """The latest draws that are learnt from: 12. For `amc`, 100 episodes."""
 
     @model_validator(mode="after")
     def _only_dyna_simulates(self) -> Self:
@@ -91,37 +109,52 @@ class RandomSettings(Section):
     """Overrides of random search's defaults, which `RandomSearch` gives and explains."""
 
     noise: _Rate | None = None
+    """The standard deviation round the prior, as a share of the action range: 0.05."""
 
 
 class CemSettings(Section):
     """Overrides of the cross-entropy method's defaults, which `CrossEntropy` gives and explains."""
 
     population: PositiveInt | None = None
+    """Episodes in a generation: 12."""
     elites: PositiveInt | None = None
+    """How many of the best it is refitted to: 4."""
     noise: _Rate | None = None
+    """The first standard deviation: 0.06 with the prior, else 0.15."""
     smoothing: Fraction | None = None
+    """The share of the old standard deviation that a refit keeps: 0.7."""
 
 
 class TpeSettings(Section):
     """Overrides of TPE's defaults, which `Tpe` gives and explains."""
 
     reach: _Rate | None = None
+    """How far it looks on either side of the prior: 0.15."""
 
 
 class SearchSettings(Section):
     """The agent, its reward, and how long it searches."""
 
     agent: AgentName = "ddpg"
+    """What proposes the policies."""
     episodes: NonNegativeInt | Auto = "auto"
+    """How many policies it proposes. `auto` follows the effort."""
     patience: PositiveInt | Auto | None = "auto"
-    """Episodes without a gain that pays, after which no new round begins. None never stops."""
+    """Episodes without a gain that pays, after which no new round begins. `null` never stops."""
     seed: NonNegativeInt = 0
+    """Of the agent's proposals."""
     reward: Literal["accuracy", "flops", "sparsity", "fidelity"] = "accuracy"
+    """What the search maximises. `fidelity` never looks at labels."""
     tolerance: Fraction = 0.15
+    """The error below which the `flops` reward counts only FLOPs."""
     candidate_steps: NonNegativeInt | Auto = "auto"
+    """Steps of fine-tuning before each reward. The delivered model gets at least as many."""
     prior: bool = True
+    """Whether the agent starts from the prior, or knows nothing of the slots' sensitivity."""
     start_from: str | None = None
+    """A run, or its `agent.safetensors`, whose agent this one starts from."""
     lag: PositiveInt | Auto = "auto"
+    """Episodes in flight; more workers than this sit idle. `auto` is at least 8."""
     ddpg: DdpgSettings = DdpgSettings()
     random: RandomSettings = RandomSettings()
     cem: CemSettings = CemSettings()
@@ -142,27 +175,37 @@ class ExportSettings(Section):
     """The files that the delivered model is written as."""
 
     formats: list[Literal[ExportFormat, Auto]] = ["pt2", "onnx"]
-    """`auto` is the one that such a model is served in."""
+    """`auto`, given alone, is `hf` for a language model and else `onnx`. One that cannot be written
+    fails the run."""
     opset: Annotated[int, Field(ge=18)] = 18
+    """Of `model.onnx`."""
     batch_size: PositiveInt | None = None
+    """Fixes the batch size of `model.onnx` and `model.pt2`."""
     free_axes: bool = True
+    """Whether their other sizes are free, or fixed at those of the job's data."""
     ort_operators: bool | Auto = "auto"
-    """Whether model.onnx may use the n-bit operators that only ONNX Runtime has."""
+    """Whether `model.onnx` may use ONNX Runtime's own operators. `auto` allows them if linear
+    layers and embeddings hold most parameters, unless `bits.activations` is `symmetric`."""
     vllm: bool | Literal["fast", Auto] = "auto"
-    """Whether an hf folder must load in vLLM, or also run on its fast kernels."""
+    """Whether an `hf` folder must load in vLLM, or also run on its fast kernels."""
     float_gguf: str | None = None
-    """The model as a GGUF file in float, whose names and settings model.gguf then takes."""
+    """The model as a GGUF file in float, whose names and settings `model.gguf` then takes."""
 
 
 class Job(Section):
     """A job file: the model, its data, how to compress it, and where to run."""
 
     format: Literal[3] = 3
+    """The version of the settings. A run's `job.yaml` states it, and so keeps its meaning when
+    defaults change."""
     name: str | None = None
+    """The report's title, in place of the model's name."""
     model: ModelSettings
     data: DataSettings = DataSettings()
     task: TaskSettings = TaskSettings()
     compress: Annotated[list[Literal[MethodName, Auto]], Field(min_length=1)] = ["auto"]
+    """The methods, with at most one of `bits` and `codebook`. `auto` picks those that can lower the
+    costs in `budget`."""
     channels: ChannelSettings = ChannelSettings()
     depth: DepthSettings = DepthSettings()
     resolution: ResolutionSettings = ResolutionSettings()
@@ -173,6 +216,8 @@ class Job(Section):
     codebook: CodebookSettings = CodebookSettings()
     budget: Budget = Budget()
     effort: Literal["quick", "standard", "thorough", Auto] = "auto"
+    """How much work a search does. `auto` is `thorough` where workers have GPUs, else
+    `standard`."""
     latency: LatencySettings = LatencySettings()
     samples: SampleSettings = SampleSettings()
     repair: RepairSettings = RepairSettings()
@@ -180,6 +225,7 @@ class Job(Section):
     finetune: FinetuneSettings = FinetuneSettings()
     workers: WorkerSettings = WorkerSettings()
     time_limit: TimeLimit | None = None
+    """For the whole search or sweep: seconds, or such as `90s`, `10m` or `1h30m`."""
     export: ExportSettings = ExportSettings()
     cluster: ClusterSettings = ClusterSettings()
     sweep: SweepSettings | None = None

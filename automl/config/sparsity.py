@@ -70,42 +70,69 @@ class GradualSettings(Section):
     """`sparsity.gradual`: the schedule of gradual magnitude pruning (Zhu and Gupta, 2017)."""
 
     initial: Sparsity = 0.0
+    """The sparsity at `begin`."""
     begin: StepOrShare = 0.1
+    """When the sparsity starts to rise."""
     end: EndStepOrShare = 0.5
+    """When it reaches the policy's."""
     exponent: PositiveFloat = 3.0
+    """The sparsity is `final + (initial - final) * (1 - progress) ** exponent`."""
     first: StepOrShare = 0
+    """When masks are first updated."""
     last: EndStepOrShare | None = None
+    """When they are last updated, if not at the end."""
     frequency: PositiveInt = 10
+    """Steps between updates."""
     threshold_decay: Sparsity = 0.0
+    """The old threshold's share in the new one."""
 
 
 class PenaltySettings(Section):
     """`sparsity.penalty`: the regulariser's weight and schedule, for variational dropout and L0."""
 
     weight: PositiveFloat | Auto = "auto"
+    """Of the KL divergence or expected count of weights. `auto` steers each layer to its target."""
     begin: StepOrShare = 0
+    """When the penalty starts to rise."""
     end: EndStepOrShare = 0.5
+    """When it is at its full weight."""
     settle: EndStepOrShare = 0.7
+    """From then on the mask is fixed, and the survivors train without noise."""
     lr: PositiveFloat | Auto = "auto"
+    """Adam's rate for the gates. `auto` is 100 / steps, within 0.001 and 0.5."""
 
 
 class SparsitySettings(Section):
     """`sparsity`: the sparsity allowed in each layer, its pattern, and how masks are trained."""
 
     min: Sparsity = 0.0
+    """The least sparsity that a search or an allocation gives a layer."""
     max: Sparsity = 0.99
+    """The greatest."""
     target: Sparsity | None = None
+    """A sparsity to allocate without a search."""
     allocation: Literal["uniform", "log-size", "global"] = "uniform"
+    """How `target` is spread: alike, by the logarithm of a layer's size, or by one threshold on
+    magnitude. The last two meet it, or else `budget.nonzeros`, over the whole model."""
     by_name: dict[Pattern, Sparsity] = Field(default_factory=dict)
+    """Fixed sparsities by regular expression, such as `{layer3: 0.9}`."""
     first_and_last: Sparsity | Literal["search"] = "search"
+    """Those two layers' sparsity; 0 leaves them dense."""
     block: Block = (1, 1)
+    """The inputs and outputs that are pruned as one; -1 is the whole dimension."""
     blocks: dict[Pattern, Block] = Field(default_factory=dict)
+    """`block` by regular expression."""
     pooling: Literal["mean", "max"] = "mean"
+    """How a block's magnitude follows from its weights'."""
     n_of_m: Annotated[str, AfterValidator(_is_n_of_m)] | None = None
+    """Such as `"2:4"`, along the input channels. `"N:4"` searches each layer's N."""
     training: Literal["fixed", "gradual", "variational-dropout", "l0", "scratch"] = "fixed"
+    """Whether fine-tuning keeps the repaired model's mask, learns one, or starts from new
+    weights."""
     gradual: GradualSettings = GradualSettings()
     penalty: PenaltySettings = PenaltySettings()
     matrices: bool = True
+    """Whether embeddings, recurrent weights and `nn.MultiheadAttention` get slots too."""
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:

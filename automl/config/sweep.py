@@ -14,8 +14,11 @@ class SweepOptions(Section):
     """The keys of `sweep` that say how trials run, as opposed to the job keys that it varies."""
 
     early_stopping: bool = True
+    """Whether trials that trail their rivals are stopped."""
     concurrent: PositiveInt | Auto = "auto"
+    """The most trials at once. `auto` is up to 4, as each keeps an agent and the data in memory."""
     retry_failed: bool = False
+    """Whether a resumed sweep runs its failed trials again."""
 
 
 def options_of(sweep: SweepSettings | None) -> SweepOptions:

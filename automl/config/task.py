@@ -24,14 +24,24 @@ class TaskSettings(Section):
     """`task`: the score, the training loss, and the divergence from the original's outputs."""
 
     score: str = "auto"
+    """A built-in score, such as `top5`, `miou` or `psnr`, or your own as `file.py:callable`."""
     higher_is_better: bool | None = None
+    """Needed for your own score, unless it has an attribute of this name."""
     is_share: bool = False
+    """Whether your own score lies between 0 and 1, and is shown as a percentage."""
     loss: str | None = None
+    """`file.py:callable` for training on labels, in place of cross-entropy or squared error."""
     divergence: str | None = None
+    """`file.py:callable` that says how far outputs are from the original's."""
     ignore_label: int | None = None
+    """A label that counts in no loss or score, as -100 never does. Unset, 255 in masks with up to
+    255 classes."""
     peak: PositiveFloat = 1.0
+    """The largest pixel value, for `psnr`."""
     allow_chance: bool = False
+    """Whether to search even if the original scores near chance."""
     pooling: Literal["auto", "none", "mean", "cls", "max", "lasttoken"] = "auto"
+    """How an embedding model pools its tokens. `auto` is the model's own way."""
 
     @property
     def follows_own_pooling(self) -> bool:
