@@ -8,11 +8,15 @@ from pydantic import BaseModel
 
 from automl.config.normalising import fields_of
 from automl.config.schema import Job
+from automl.config.sweep import SweepOptions
 from docs import write_settings
 
 ROOT = Path(__file__).parents[2]
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
+# Names that look like settings.
+FILE_ENDING = r"\.(onnx|pt2|gguf|json|py|data|)$"
+RESULT_KEYS = {"search.gain", "search.stopped_early"}
 
 
 def prose(page):
@@ -70,6 +74,15 @@ def test_every_setting_has_a_row_with_its_meaning():
         rows += write_settings.settings_of(section, f"{name}.")
     assert set(keys_of(Job)) - {row.key for row in rows} == set()
     assert [row.key for row in rows if not (row.meaning and row.takes)] == []
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.stem)
+def test_a_page_names_only_settings_that_exist(page):
+    known = {*keys_of(Job), *(f"sweep.{key}" for key in SweepOptions.model_fields)}
+    known |= {key.rpartition(".")[0] for key in known} | RESULT_KEYS
+    sections = "|".join(write_settings.sections())
+    named = re.findall(rf"`((?:{sections})\.[a-z_.]+)(?:`|: |=)", prose(page))
+    assert [key for key in named if key not in known and not re.search(FILE_ENDING, key)] == []
 
 
 def test_a_setting_without_a_docstring_does_not_take_its_neighbours():
