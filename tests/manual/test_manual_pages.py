@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 # Names that look like settings.
-FILE_ENDING = r"\.(onnx|pt2|gguf|json|py|data|)$"
+FILE_OR_ARGUMENT = r"\.(onnx|pt2|gguf|json|yaml|py|data|args\..+|)$"
 RESULT_KEYS = {"search.gain", "search.stopped_early"}
 
 
@@ -82,7 +82,7 @@ def test_a_page_names_only_settings_that_exist(page):
     known |= {key.rpartition(".")[0] for key in known} | RESULT_KEYS
     sections = "|".join(write_settings.sections())
     named = re.findall(rf"`((?:{sections})\.[a-z_.]+)(?:`|: |=)", prose(page))
-    assert [key for key in named if key not in known and not re.search(FILE_ENDING, key)] == []
+    assert [key for key in named if key not in known and not re.search(FILE_OR_ARGUMENT, key)] == []
 
 
 def test_a_setting_without_a_docstring_does_not_take_its_neighbours():
