@@ -1,11 +1,12 @@
 """Padded tokens, which would otherwise fill a text model's statistics and take most of its time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from automl.analysis.calls import LayerInterceptor
 from automl.analysis.layers import Layer
@@ -38,7 +39,10 @@ def real_tokens(model: nn.Module, layers: Sequence[Layer], batch: Batch) -> Tens
 
 
 def run_by_length(run: Callable[[Any], Any], inputs: Any) -> Any:
-    """Runs texts in groups of like length, each without the padding after its longest."""
+    """Runs texts in groups of like length, each without the padding after its longest.
+
+    Outputs for each token get zeros in its place.
+    """
     mask = Batch(inputs).token_mask
     if mask is None or not inputs.keys() <= _TOKEN_INPUTS:
         return run(inputs)
@@ -46,7 +50,8 @@ def run_by_length(run: Callable[[Any], Any], inputs: Any) -> Any:
     order, outputs = ends.argsort(stable=True), []
     for rows in order.tensor_split(max(min(len(order) // _FEWEST_IN_A_GROUP, _MOST_GROUPS), 1)):
         length = max(int(ends[rows].max()), 2)  # A traced model may take no axis of one.
-        outputs.append(run({name: each[rows, :length] for name, each in inputs.items()}))
+        own = run({name: each[rows, :length] for name, each in inputs.items()})
+        outputs.append(tree_map_only(Tensor, partial(_padded, length, mask.shape[1]), own))
 
     def joined(*parts: Any) -> Any:
         return torch.cat(parts)[order.argsort()] if isinstance(parts[0], Tensor) else parts[0]
@@ -54,9 +59,14 @@ def run_by_length(run: Callable[[Any], Any], inputs: Any) -> Any:
     return tree_map(joined, *outputs)
 
 
+def _padded(length: int, whole: int, output: Tensor) -> Tensor:
+    is_by_token = output.ndim == 3 and output.shape[1] == length
+    return nn.functional.pad(output, (0, 0, 0, whole - length)) if is_by_token else output
+
+
 @torch.no_grad()
-def runs_by_length(model: nn.Module, batch: Batch) -> bool:
-    """Whether a trial shows that `run_by_length` gives this model's outputs."""
+def runs_by_length(model: nn.Module, batch: Batch, *, ignores_padding: bool = False) -> bool:
+    """Whether a trial shows that `run_by_length` gives this model's outputs, or real tokens'."""
     if (mask := batch.token_mask) is None:
         return False
     shortest = mask.sum(1).argsort(stable=True)[: _TRIAL_SAMPLES + 1].flip(0)
@@ -65,7 +75,13 @@ def runs_by_length(model: nn.Module, batch: Batch) -> bool:
         actual = tensors_in(run_by_length(lambda each: run_model(model, each), inputs))
     except Exception:  # Models refuse a length in every possible way.
         return False
-    pairs = zip(actual, tensors_in(run_model(model, inputs)), strict=True)
+    expected, real = tensors_in(run_model(model, inputs)), mask[shortest]
+    if ignores_padding:
+        actual, expected = (
+            [t[real] if t.shape[:2] == real.shape else t for t in each]
+            for each in (actual, expected)
+        )
+    pairs = zip(actual, expected, strict=True)
     return all(
         a.shape == b.shape and (a.float() - b.float()).norm() <= 1e-3 * b.float().norm()
         for a, b in pairs

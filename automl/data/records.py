@@ -269,9 +269,9 @@ def _is_tagged(path: Path, settings: DataSettings) -> bool:
         return False
     if settings.label is not False:
         raise InputError(
-            f"{path} has a tag for each word, as CoNLL files do, and such tags are not scored. Set "
-            "data.label=false to read its sentences and compare with the original's outputs, or "
-            "give a Dataset with a label for each token."
+            f"{path} has a tag for each word, as CoNLL files do, which only the built-in score of "
+            "a transformers model for token classification reads. Set data.label=false to read its "
+            "sentences without them, or give a Dataset with a label for each token."
         )
     return True
 

@@ -151,17 +151,17 @@ class Classification:
             return main + side_divergence(outputs, reference.side_outputs)
         if self._is_large:
             pairs = zip(self._token_chunks(outputs), self._token_chunks(reference), strict=True)
-            main = torch.cat([_kl(mine, theirs, temperature) for mine, theirs in pairs])
+            main = torch.cat([kl(mine, theirs, temperature) for mine, theirs in pairs])
         else:
-            main = _kl(self._logits(outputs), self._logits(reference), temperature)
+            main = kl(self._logits(outputs), self._logits(reference), temperature)
         return main.mean() * temperature**2 + side_divergence(outputs, side_outputs(reference))
 
     def noisy_loss(self, outputs: Any, batch: Batch | None = None) -> Tensor:
         real = None if batch is None else self._real_tokens(outputs, batch)
         if real is None and not self._is_large:
-            return _noisy_kl(self._logits(outputs), TEMPERATURE).sum()
+            return noisy_kl(self._logits(outputs), TEMPERATURE).sum()
         chunks, temperature = self._token_chunks(outputs), 1.0 if self._is_large else TEMPERATURE
-        each = torch.cat([_noisy_kl(logits, temperature).sum(1) for logits in chunks])
+        each = torch.cat([noisy_kl(logits, temperature).sum(1) for logits in chunks])
         return (each if real is None else each.where(real.flatten(), 0)).sum()
 
     def _correct_counts(self, outputs: Any, target: Tensor, samples: int) -> Tensor:
@@ -340,12 +340,14 @@ def _total_cross_entropy(logits: Tensor, indices: Tensor) -> Tensor:
     return functional.cross_entropy(rows, indices.flatten(), reduction="sum")
 
 
-def _kl(logits: Tensor, reference: Tensor, temperature: float) -> Tensor:
+def kl(logits: Tensor, reference: Tensor, temperature: float) -> Tensor:
+    """The KL divergence of each set of logits, which lie along the second axis."""
     mine, theirs = (functional.log_softmax(each / temperature, 1) for each in (logits, reference))
     return (theirs.exp() * (theirs - mine)).sum(1)
 
 
-def _noisy_kl(logits: Tensor, temperature: float) -> Tensor:
+def noisy_kl(logits: Tensor, temperature: float) -> Tensor:
+    """The terms of `Objective.noisy_loss` for that divergence."""
     probabilities = functional.softmax(logits.detach() / temperature, 1)
     noise = probabilities.sqrt() * torch.randn_like(probabilities)
     return logits * (noise - probabilities * noise.sum(1, keepdim=True))

@@ -1,6 +1,6 @@
 """What a task declares. Each task is one file, and one entry in `registry.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ class Trial(NamedTuple):
     samples: int = 0
     """How many the outputs have."""
     tokenizer: Any = None
+    classes: Sequence[str] = ()
+    """The names of the model's outputs, as the data's reader has them."""
 
     @property
     def score(self) -> str:

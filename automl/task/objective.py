@@ -92,6 +92,8 @@ class Objective(Protocol):
 
         It is in points of a score that is a share, and else a share of the score. It is far
         steadier than a difference of scores. None where the task has no such estimate.
+        Where a batch may have few of what the score counts, such as entities, it gives two
+        numbers: how many of them are lost, and how many there are.
         """
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor: ...

@@ -11,6 +11,7 @@ from automl.task import (
     regression,
     restoration,
     segmentation,
+    tagging,
 )
 from automl.task.kind import TaskKind
 
@@ -18,6 +19,7 @@ TASKS = (
     detections.TASK,
     embeddings.TASK,
     ranking.TASK,
+    tagging.TASK,
     restoration.TASK,
     language.TASK,
     segmentation.TASK,

@@ -117,8 +117,9 @@ def make_task(
         ) from error
     if not all(map(torch.equal, tensors_in(given.inputs), tensors_in(trial.inputs))):
         model.register_forward_pre_hook(_copy_inputs, with_kwargs=True)
+    classes = data.preprocessing.get("classes") or ()
     objective = choose_objective(
-        Trial(model, outputs, labelled, settings, len(trial), data.tokenizer), code
+        Trial(model, outputs, labelled, settings, len(trial), data.tokenizer, classes), code
     )
     prediction = main_output(outputs)
     if not prediction.isfinite().all():

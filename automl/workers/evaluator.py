@@ -126,7 +126,13 @@ class Evaluator:
     def trims_padding(self) -> bool:
         """Whether texts are scored in groups of like length. A GPU gains more by large batches."""
         is_worth = self.device.type == "cpu" and self._skips_padding
-        return is_worth and runs_by_length(self.original, self.calibration)
+        ignores = self._ignores_padding
+        return is_worth and runs_by_length(self.original, self.calibration, ignores_padding=ignores)
+
+    @property
+    def _ignores_padding(self) -> bool:
+        """Whether the objective says that it reads no padded token's output."""
+        return getattr(self.workload.objective, "ignores_padding", False)
 
     def _run_whole(self, model: nn.Module, inputs: Any) -> Any:
         with self._scoring(model, inputs):
@@ -147,8 +153,8 @@ class Evaluator:
     def _skips_padding(self) -> bool:
         """Whether padded tokens can be skipped: not if each token has an output to score."""
         mask = real_tokens(self.original, self.workload.space.layers, self.calibration)
-        if mask is None:
-            return False
+        if mask is None or self._ignores_padding:
+            return mask is not None
         outputs = tensors_in(run_model(self.original, self.calibration.slice(0, 2).inputs))
         return all(each.ndim <= 2 and each.shape[1:] != mask.shape[1:] for each in outputs)
 

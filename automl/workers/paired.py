@@ -10,7 +10,7 @@ from torch.nn import functional
 from automl.data.batch import Batch
 from automl.runs.result import TextKind
 from automl.runs.work_results import ChangedAnswer, mean_and_margin
-from automl.task.objective import Objective
+from automl.task.objective import NO_LABEL, Objective
 from automl.task.outputs import main_output, mean_square
 from automl.task.user_objective import UserObjective
 
@@ -26,11 +26,15 @@ class ExpectedLoss:
         self._objective = objective
         self._losses: list[tuple[int, Tensor]] = []
         self._moments: list[Tensor] = []
+        self._counted = 0.0
 
     def add(self, outputs: Any, reference: Any, batch: Batch) -> None:
         loss = self._objective.expected_loss(outputs, reference, batch.target is not None)
         if loss is None:
             return
+        if loss.ndim:
+            self._counted += float(loss[1])
+            loss = loss[0] / len(batch)
         self._losses.append((len(batch), loss))
         if self._objective.answer == "value":
             wanted = main_output(reference)
@@ -39,6 +43,8 @@ class ExpectedLoss:
     def result(self) -> tuple[float | None, float | None]:
         """The loss, and half its 95% interval."""
         sizes, losses = [n for n, _ in self._losses], [float(loss) for _, loss in self._losses]
+        if self._counted:
+            losses = [each * sum(sizes) / max(self._counted, 1) for each in losses]
         if self._moments:
             # Each is a share of its own batch's variance, which a few samples may hardly have.
             means, variances = torch.stack(self._moments).cpu().double().T
@@ -67,8 +73,10 @@ class Answers:
             return
         if objective.answer == "class":
             same, mask = before == after, batch.token_mask
+            counts = before != NO_LABEL
             if mask is not None and mask.shape == same.shape:
-                same = same[mask.to(same.device)]
+                counts &= mask.to(same.device)
+            same = same[counts]
             self._counts.append(torch.tensor([int(same.sum()), same.numel()]))
         is_vector = objective.answer == "neighbour" and first < _MOST_VECTORS
         if (is_vector or before.numel() == len(batch)) and first == self._paired:
