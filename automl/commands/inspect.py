@@ -17,6 +17,7 @@ from automl.commands.prepare import (
 )
 from automl.commands.profile import timed_space
 from automl.config.section import with_settings
+from automl.data.photos import at_own_sizes
 from automl.data.preview import first_sample
 from automl.errors import BudgetError
 from automl.export.weights_file import file_bytes
@@ -99,6 +100,8 @@ def evaluate_job(inputs: Inputs) -> dict[str, Any]:
         inputs = replace(inputs, job=with_settings(inputs.job, {"data.own_text": 0.0}))
     job, task = inputs.job, inputs.load()
     warn_of_randomness(task)
+    if job.task.score == "auto" and job.task.divergence is None:
+        task = replace(task, data=replace(task.data, test=at_own_sizes(task.data.test)))
     test = None if job.samples.test == "auto" else job.samples.test
     few = job.samples.model_copy(update={"calibration": 2, "reward": 2, "test": test})
     job = job.model_copy(update={"samples": few, "compress": []})

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 JOINED = "+"
 """Ends the keyword of an input without an axis of samples, such as all their pictures' patches."""
+APART = "*"
+"""Ends the keyword of a list of samples that differ in size, on each of which a model runs alone."""
 _BRIEF_TOKENS = 16
 
 
@@ -94,6 +96,8 @@ def call_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def run_model(model: nn.Module | Callable[..., Any], inputs: Any) -> Any:
+    if isinstance(inputs, Mapping) and (key := next(iter(inputs), "")).endswith(APART):
+        return [model(**{key.removesuffix(APART): each[None]}) for each in inputs[key]]
     args, kwargs = call_arguments(inputs)
     return model(*args, **kwargs)
 

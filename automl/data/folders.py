@@ -115,7 +115,7 @@ def has_images(folder: Path) -> bool:
 
 def open_image_folder(root: Path, settings: DataSettings, model: Conventions) -> DataSource:
     files = sorted(files_under(root))
-    images = _images_among(root, files)
+    images = images_among(root, files)
     masks, known = masks_among(images), settings.classes or model.classes
     images = [name for name in images if name not in masks]
     found = split_up(root, images, known)
@@ -129,9 +129,10 @@ def open_image_folder(root: Path, settings: DataSettings, model: Conventions) ->
         others = set(files) - set(images)
         if annotation := min(masks, default=None) or annotation_of(root, images, others):
             raise InputError(
-                f"{root / annotation} labels the images, and boxes, masks and lists of labels are "
-                "not read from files. Set data.label=false to compare with the original's outputs "
-                "instead, put the images in a folder for each class, or give a Dataset."
+                f"{root / annotation} labels the images. Masks and lists of labels are not read, "
+                "and boxes only for transformers' and torchvision's detectors. Set "
+                "data.label=false to compare with the original's outputs instead, put the images "
+                "in a folder for each class, or give a Dataset."
             )
     found = labelled or found
     first = next(iter(found.values()))
@@ -159,7 +160,7 @@ def open_image_folder(root: Path, settings: DataSettings, model: Conventions) ->
     ]
     pixels, shape = fitted_pixels(ImageTransform.of(model.filled(settings)), probes)
     parts: dict[str, Samples] = {
-        part: ImageFiles(each.folder, _packed(each.names), labels, pixels, class_of[part])
+        part: ImageFiles(each.folder, packed(each.names), labels, pixels, class_of[part])
         for part, each in found.items()
     }
     prefixes = {
@@ -176,11 +177,11 @@ def open_image_folder(root: Path, settings: DataSettings, model: Conventions) ->
     )
 
 
-def _packed(names: Sequence[str]) -> bytes:
+def packed(names: Sequence[str]) -> bytes:
     return zlib.compress(os.fsencode("\0".join(names)), 1)
 
 
-def _images_among(root: Path, files: Sequence[str]) -> list[str]:
+def images_among(root: Path, files: Sequence[str]) -> list[str]:
     images = [name for name in files if name.lower().endswith(EXTENSIONS)]
     if unreadable := [name for name in files if name.lower().endswith(_UNREADABLE)]:
         stems = {name.rpartition(".")[0] for name in images}  # Cameras save both forms.

@@ -46,6 +46,13 @@ def decoded(pixels: ImageTransform, files: Sequence[ImageFile]) -> torch.Tensor:
     return pixels.normalise(torch.stack(images).float().div_(255))
 
 
+def upright_size(file: ImageFile) -> tuple[int, int]:
+    """The image's height and width, as it is shown."""
+    with _opened(file) as image:
+        width, height = ImageOps.exif_transpose(image).size
+    return height, width
+
+
 def _require_one_picture(image: PillowFile) -> None:
     """Raises ValueError where the first page's colours, which are all that is read, are not it."""
     if image.format == "TIFF" and getattr(image, "is_animated", False):

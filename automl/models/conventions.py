@@ -14,6 +14,8 @@ from automl.models.origins import TOKENIZER_FILES, origin_with, origins_of
 from automl.models.pooling import pooling_of
 
 _PIXEL_KEYS = ("mean", "std", "size", "resize", "crop", "interpolation", "channels")
+LONGEST_SIDE = "longest_side"
+"""Among a processor's pixels, if it keeps an image's shape and limits its longer side."""
 IMAGENET_CLASSES = 1000
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _PILLOW_BICUBIC = 3
@@ -50,6 +52,7 @@ class Conventions:
     def filled(self, settings: DataSettings, *, normalise: bool = True) -> DataSettings:
         """The job's settings for images, with the model's in place of those left out."""
         given = {key: value for key, value in self.pixels.items() if value is not None}
+        given.pop(LONGEST_SIDE, None)
         if not (normalise or self.from_job):
             given = {key: value for key, value in given.items() if key not in ("mean", "std")}
         if settings.size and given.get("resize") and given.get("size"):
@@ -174,6 +177,8 @@ def _sizes(processor: Mapping[str, Any]) -> dict[str, Any]:
         if shorter >= 384:
             return {"size": (shorter, shorter), "crop": False}
         return {"size": (shorter, shorter), "resize": int(shorter / processor["crop_pct"])}
+    if shorter and size.get("longest_edge"):
+        return {"size": (shorter, shorter), LONGEST_SIDE: size["longest_edge"]}
     return {"size": (shorter, shorter)} if shorter else {}
 
 

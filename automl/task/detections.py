@@ -1,31 +1,36 @@
-"""Object detection as torchvision gives it: for each image, a dict of boxes, scores and labels."""
+"""Object detection: torchvision's decoded boxes, and the queries of transformers' detectors."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor, nn
+from torch.nn import functional
 
-from automl.data.batch import tensors_in
-from automl.errors import InputError
+from automl.config.task import SCORES
+from automl.data.batch import Batch, tensors_in
+from automl.data.photos import corners, open_photos
+from automl.errors import InputError, import_extra
+from automl.models.huggingface import has_head
 from automl.runs.result import MetricInfo
+from automl.task.average_precision import AveragePrecision, Found
+from automl.task.classification import kl, noisy_kl
 from automl.task.kind import TaskKind, Trial
-from automl.task.objective import Answer, Metric
+from automl.task.objective import TEMPERATURE, Answer, Metric
 from automl.task.outputs import mean_square
 from automl.task.regression import Regression
+from automl.task.usage import Usage
 
-Found = Mapping[str, Tensor]
-"""One image's objects. A box is its left, top, right and bottom."""
-
-_KEYS = ("boxes", "scores", "labels")
+_KEYS, _QUERY_KEYS = ("boxes", "scores", "labels"), ("logits", "pred_boxes")
 _CONFIDENT = 0.3
 """Without labels, the original's detections with at least this score are the objects to find."""
-_OVERLAPS = np.linspace(0.5, 0.95, 10)
-_RECALLS = np.linspace(0, 1, 101)
+_HIT, _FIRST_STEP = 0.5, 0.475
+"""The least overlap that counts. From the second on, a box earns about evenly with its overlap."""
+_BOX_SCALE, _SMALLEST = 0.1, 0.01
+"""A move by the first share of a box's size weighs as one nat. No size is below the second."""
 _COMPARED = 10
 """The detections of an image whose masks or keypoints are compared."""
 _MAP = MetricInfo(
@@ -38,9 +43,15 @@ _MAP = MetricInfo(
 
 def detection(trial: Trial) -> "Detections | None":
     """A list with an item for each sample holds decoded results, whose first is no logits."""
-    outputs, samples = trial.outputs, trial.samples
-    if _are_dicts(outputs, set(_KEYS)) and trial.score == "auto":
-        return Detections(reads_labels=trial.settings.score == "auto")
+    outputs, samples, is_built_in = trial.outputs, trial.samples, trial.settings.score == "auto"
+    is_decoded = _are_dicts(outputs, set(_KEYS))
+    if trial.score == "auto" and (is_decoded or _has_queries(trial.model)):
+        if is_built_in:
+            import_extra("pycocotools", "detection")
+        if is_decoded:
+            return Detections(is_built_in)
+        config: Any = trial.model.config
+        return Queries(is_built_in, has_no_object=outputs["logits"].shape[2] > config.num_labels)
     is_listed = isinstance(outputs, list | tuple) and len(outputs) == samples
     if is_listed and any(each.shape[:1] != (samples,) for each in tensors_in(outputs)):
         raise InputError(
@@ -58,41 +69,172 @@ def _are_dicts(items: Any, keys: set[str]) -> bool:
 
 @dataclass(frozen=True)
 class Detections(Regression):
-    """Decoded boxes, scored by COCO's mean average precision (Lin et al., 2014)."""
+    """Decoded boxes, scored by COCO's mean average precision."""
 
     metric = _MAP
     answer: ClassVar[Answer] = None
+    label_key: ClassVar[str] = "labels"
     reads_labels: bool = True
     """False under a user's own score, whose labels may have any form."""
+    precision: float = 1.0
+    box_error: float = 0.2
+    """The original's score, and one minus the overlap of its hits, where labels show them."""
+
+    def decoded(self, outputs: Any) -> list[Found]:
+        return list(outputs)
+
+    def objects(self, target: Any) -> list[Found]:
+        """The labels, in the form of `decoded`."""
+        return list(target)
 
     def check_target(self, target: Any) -> None:
-        if self.reads_labels and not _are_dicts(target, {"boxes", "labels"}):
+        if self.reads_labels and not _are_dicts(target, {"boxes", self.label_key}):
             raise InputError(
-                "A detector's labels are a list with a dict of `boxes` and `labels` for each "
-                "image. Give a DataLoader whose collate_fn makes that, or set task.score."
+                f"A detector's labels are a list with a dict of `boxes` and `{self.label_key}` for "
+                "each image. Give a DataLoader whose collate_fn makes that, or set task.score."
             )
 
     def stand_in_target(self, reference: Any) -> Any:
-        return [
-            {key: each[key][each["scores"] >= _CONFIDENT] for key in _KEYS} for each in reference
-        ]
+        return list(map(_confident, self.decoded(reference)))
 
     def loss(self, outputs: Any, target: Any) -> Tensor:
-        raise InputError("Decoded boxes have no built-in loss. Set task.loss, or finetune.steps=0.")
+        raise InputError("Boxes have no built-in loss. Set task.loss, or finetune.steps=0.")
 
     def new_metric(self) -> Metric:
-        return _MeanAveragePrecision()
+        return _DecodedPrecision(self)
 
-    def smooth_score(self, outputs: Any, target: Any) -> None:
-        return None
+    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor:
+        """The worth of the original's detections that is lost, and all their worth.
 
-    def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> None:
-        return None
+        A detection is worth its squared score. A changed score loses its squared change, as in the
+        Brier score, and a moved box what an independent error adds to the box's own.
+        """
+        pairs = zip(self.decoded(outputs), self.decoded(reference), strict=True)
+        return torch.stack([self._lost(*pair) for pair in pairs]).sum(0)
+
+    def calibrated(self, labelled: Iterable[tuple[Any, Any]]) -> Self:
+        """With the `precision` and `box_error` of these outputs of the original."""
+        metric, overlaps = self.new_metric(), []
+        for outputs, target in labelled:
+            metric.add(outputs, target, len(target))
+            pairs = zip(self.stand_in_target(outputs), self.objects(target), strict=True)
+            overlaps += [_matched(*pair)[2] for pair in pairs]
+        if not len(hits := torch.cat(overlaps)):
+            return self
+        return replace(self, precision=metric.result(), box_error=1 - float(hits.mean()))
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         """The distance between the two sets of boxes, which may differ in number and order."""
         pairs = zip(outputs, reference, strict=True)
         return torch.stack([_distance(*pair) + _other_errors(*pair) for pair in pairs]).mean()
+
+    def _lost(self, mine: Found, theirs: Found) -> Tensor:
+        rows, columns, overlaps = _matched(mine, theirs)
+        now, before = mine["scores"].float(), theirs["scores"].float()
+        added = (self.box_error**2 + (1 - overlaps).square()).sqrt() - self.box_error
+        kept = 1 - (added / (1 - _FIRST_STEP - self.box_error)).clamp_max(1)
+        worth, shared = before.square().sum(), (now[rows] * before[columns]) @ (1 + kept) / 2
+        lost = (now.square().sum() + worth - 2 * shared).clamp_min(0)
+        return torch.stack([self.precision * lost, worth])
+
+
+@dataclass(frozen=True)
+class Queries(Detections):
+    """DETR's outputs (Carion et al., 2020): class logits and a box for each of its queries.
+
+    A box is its centre, width and height as shares of the image, in the labels too.
+    """
+
+    label_key: ClassVar[str] = "class_labels"
+    has_no_object: bool = True
+    """Whether a softmax has a last class for no object. Otherwise each class has a sigmoid."""
+
+    def reference(self, outputs: Any, batch: Batch, temperature: float = 1.0) -> Any:
+        return dict(zip(_QUERY_KEYS, _parts(outputs), strict=True))
+
+    def decoded(self, outputs: Any) -> list[Found]:
+        logits, boxes = _parts(outputs)
+        chances, boxes = self._chances(logits), corners(boxes)
+        if self.has_no_object:
+            scores, labels = chances.max(2)
+        else:
+            scores, places = chances.flatten(1).topk(chances.shape[1])
+            queries, labels = places // chances.shape[2], places % chances.shape[2]
+            boxes = boxes.take_along_dim(queries[..., None], 1)
+        images = zip(boxes, scores, labels, strict=True)
+        return [dict(zip(_KEYS, each, strict=True)) for each in images]
+
+    def objects(self, target: Any) -> list[Found]:
+        return [
+            {**each, "boxes": corners(each["boxes"]), "labels": each[self.label_key]}
+            if self.label_key in each
+            else each  # A stand-in is decoded already.
+            for each in target
+        ]
+
+    def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
+        """Of each query's classes and box. Queries are paired first, as some models sort them."""
+        (logits, boxes), (wanted, places) = _parts(outputs), _parts(reference)
+        with torch.no_grad():
+            costs = torch.cdist(places, boxes) + torch.cdist(*map(self._chances, (wanted, logits)))
+            orders = [linear_sum_assignment(each.nan_to_num().cpu())[1].tolist() for each in costs]
+            order = torch.tensor(orders, device=logits.device)[..., None]
+        logits, boxes = logits.take_along_dim(order, 1), boxes.take_along_dim(order, 1)
+        classes = kl(self._rows(logits), self._rows(wanted), temperature).sum() * temperature**2
+        moves = ((boxes - places) * self._box_weights(wanted, places)).square().sum() / 2
+        return (classes + moves) / wanted.shape[:2].numel()
+
+    def noisy_loss(self, outputs: Any, batch: Batch | None = None) -> Tensor:
+        logits, boxes = _parts(outputs)
+        noise = torch.randn_like(boxes) * self._box_weights(logits.detach(), boxes.detach())
+        return noisy_kl(self._rows(logits), TEMPERATURE).sum() + (boxes * noise).sum()
+
+    def _chances(self, logits: Tensor) -> Tensor:
+        return logits.softmax(2)[..., :-1] if self.has_no_object else logits.sigmoid()
+
+    def _rows(self, logits: Tensor) -> Tensor:
+        """The logits of each softmax. A sigmoid is one of two classes."""
+        if self.has_no_object:
+            return logits.flatten(0, 1)
+        return functional.pad(logits.reshape(-1, 1), (1, 0))
+
+    def _box_weights(self, logits: Tensor, boxes: Tensor) -> Tensor:
+        """A box counts as much as it holds an object, and its errors as shares of its size."""
+        sizes = boxes[..., 2:].clamp_min(_SMALLEST).repeat(1, 1, 2)
+        return self._chances(logits).amax(2, keepdim=True) / (_BOX_SCALE * sizes)
+
+
+class _DecodedPrecision(AveragePrecision):
+    """Mean average precision of outputs and labels as a model has them."""
+
+    def __init__(self, objective: Detections) -> None:
+        super().__init__()
+        self._objective = objective
+
+    def add(self, outputs: Any, target: Any, samples: int) -> None:
+        super().add(self._objective.decoded(outputs), self._objective.objects(target), samples)
+
+
+def _parts(outputs: Any) -> tuple[Tensor, Tensor]:
+    """The logits and the boxes, also of images that ran apart."""
+    listed = outputs if isinstance(outputs, list) else [outputs]
+    logits, boxes = (torch.cat([each[key] for each in listed]).float() for key in _QUERY_KEYS)
+    return logits, boxes
+
+
+def _confident(found: Found) -> Found:
+    return {key: found[key][found["scores"] >= _CONFIDENT] for key in _KEYS}
+
+
+def _matched(first: Found, second: Found) -> tuple[Tensor, Tensor, Tensor]:
+    """The places of the boxes that pair up, the surest first, and each pair's overlap."""
+    overlaps = _overlaps(first, second).nan_to_num()
+    gains = overlaps * (overlaps >= _HIT) * first["scores"][:, None]
+    gains = (gains * second["scores"] if "scores" in second else gains).detach().nan_to_num()
+    pairs = linear_sum_assignment(gains.cpu(), maximize=True)
+    rows, columns = (torch.as_tensor(each, device=gains.device) for each in pairs)
+    hits = gains[rows, columns] > 0
+    return rows[hits], columns[hits], overlaps[rows[hits], columns[hits]]
 
 
 def _overlaps(first: Found, second: Found) -> Tensor:
@@ -126,39 +268,25 @@ def _other_errors(mine: Found, theirs: Found) -> Tensor:
     return total
 
 
-class _MeanAveragePrecision:
-    """The mean over classes and overlaps. It ranks the detections of the whole split."""
-
-    def __init__(self) -> None:
-        self._objects = Counter[int]()
-        self._found = defaultdict[int, list[tuple[float, NDArray[np.bool_]]]](list)
-
-    def add(self, outputs: Any, target: Any, samples: int) -> None:
-        for found, wanted in zip(outputs, target, strict=True):
-            self._objects.update(wanted["labels"].tolist())
-            # A column of zeros stands for no object.
-            overlaps = np.pad(_overlaps(found, wanted).cpu().numpy(), ((0, 0), (0, 1)))
-            is_free = np.ones((len(_OVERLAPS), overlaps.shape[1]), dtype=bool)
-            scores, labels = found["scores"].tolist(), found["labels"].tolist()
-            for row in np.argsort(np.negative(scores), kind="stable"):
-                free = overlaps[row] * is_free
-                hits = free.max(1) >= _OVERLAPS
-                is_free[hits, free.argmax(1)[hits]] = False
-                self._found[labels[row]].append((scores[row], hits))
-
-    def result(self) -> float:
-        return sum(map(self._average_precision, self._objects)) / max(len(self._objects), 1)
-
-    def left_out(self) -> list[float]:
-        """It keeps no batches apart, so it has no sampling error."""
-        return []
-
-    def _average_precision(self, label: int) -> float:
-        ranked = [hits for _, hits in sorted(self._found[label], key=lambda each: -each[0])]
-        found = np.reshape(ranked, (-1, len(_OVERLAPS))).cumsum(0)
-        precisions = found / np.arange(1, len(found) + 1)[:, None]
-        reached = found / self._objects[label] >= _RECALLS[:, None, None]
-        return float((precisions * reached).max(1, initial=0).mean())
+def _has_queries(model: nn.Module) -> bool:
+    """Not so a detector that is told in words what to find."""
+    is_theirs = has_head(model, "ObjectDetection")
+    return is_theirs and "input_ids" not in inspect.signature(model.forward).parameters
 
 
-TASK = TaskKind(detection, (_MAP,))
+def _recognises(model: nn.Module, score: str) -> bool:
+    modules = (kind.__module__ for kind in type(model).__mro__)
+    is_torchvisions = any(each.startswith("torchvision.models.detection") for each in modules)
+    return (score == "auto" or score not in SCORES) and (is_torchvisions or _has_queries(model))
+
+
+def _preparation(usage: Usage) -> str:
+    if not _has_queries(usage.model):
+        return usage.preparation()
+    return (
+        f"{usage.preparation()}\n# Each of the model's queries gives class logits, and a box: its "
+        "centre, width and\n# height as shares of the photo."
+    )
+
+
+TASK = TaskKind(detection, (_MAP,), _recognises, "other", open_photos, preparation=_preparation)

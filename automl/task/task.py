@@ -26,7 +26,7 @@ from automl.task.user_objective import UserObjective
 
 _TRIAL_SAMPLES = 8
 _TYPICAL_SAMPLES = 64
-_LABEL_SAMPLES = 64
+_LABEL_SAMPLES, _LABEL_BYTES = 64, 64 * 2**20
 _SAMPLE_BYTES = 512 * 2**20
 _Fact = TypeVar("_Fact")
 
@@ -100,9 +100,10 @@ def make_task(
 ) -> Task:
     """Builds the task and tries a batch, so that a mismatch fails here and not on a worker."""
     count = len(data.calibration)
-    labelled = data.calibration.batch([index % count for index in range(_LABEL_SAMPLES)])
+    affordable = max(_LABEL_BYTES // max(data.calibration.batch([0]).nbytes, 1), 2)
+    labelled = data.calibration.batch([n % count for n in range(min(_LABEL_SAMPLES, affordable))])
     _require_finite(labelled)
-    tried = 2 if is_large(model) else _TRIAL_SAMPLES
+    tried = 2 if is_large(model) or affordable < _TRIAL_SAMPLES * 2 else _TRIAL_SAMPLES
     trial, given = (labelled.slice(0, tried).map(torch.clone) for _ in range(2))
     make_working(model)
     try:

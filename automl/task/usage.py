@@ -147,10 +147,10 @@ class Usage:
 
     def _image(self) -> str:
         settings = self.preprocessing
-        (height, width), resize = settings["size"], settings.get("resize")
+        (height, width), resize = settings["size"] or (0, 0), settings.get("resize")
         how = f"Image.{settings['interpolation'].upper()}"
-        fitting = [f"image = image.resize(({width}, {height}), {how})"]
-        if settings["crop"]:
+        fitting = [f"image = image.resize(({width}, {height}), {how})"] if width else []
+        if settings["crop"] and width:
             shorter = f", {resize} / min(image.size)" if resize else ""
             fitting = [
                 f"scale = max({width} / image.width, {height} / image.height{shorter})",

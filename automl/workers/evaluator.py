@@ -30,6 +30,7 @@ from automl.models.upcasting import Upcast
 from automl.runs.artifacts import Artifact
 from automl.runs.work_results import BatchScores, Scores
 from automl.task.classification import Classification
+from automl.task.detections import Detections
 from automl.task.objective import TEMPERATURE, Objective
 from automl.task.outputs import has_nan, main_output
 from automl.task.top_logits import TokenReference
@@ -232,7 +233,7 @@ class Evaluator:
     def _calibrated(self) -> Objective:
         """The objective, told by the reward samples' labels how far to trust the original."""
         objective = self.workload.objective
-        if not isinstance(objective, Classification) or self._reward.target is None:
+        if not isinstance(objective, Classification | Detections) or self._reward.target is None:
             return objective
         return objective.calibrated((own, b.target) for b, own, _ in self._reward_batches(None))
 
