@@ -62,6 +62,6 @@ def import_extra(library: str, extra: str | None = None) -> ModuleType:
         return importlib.import_module(library)
     except ImportError as error:
         raise InputError(
-            f"{extra or library}: models need {library}, which cannot be imported ({error}). "
+            f"This job needs {library}, which cannot be imported ({error}). "
             f"Run: pip install 'automl-compress[{extra or library}]'"
         ) from error

@@ -26,7 +26,11 @@ MODELS = {
     "vit-base": "hf:google/vit-base-patch16-224",
     "distilbert": "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "minilm": "hf:sentence-transformers/all-MiniLM-L6-v2",
+    "reranker": "hf:cross-encoder/ms-marco-MiniLM-L6-v2",
+    "tagger": "hf:dslim/bert-base-NER",
+    "detr": "hf:facebook/detr-resnet-50",
 }
+ON_REQUEST = ("vit-base", "reranker", "tagger", "detr")
 TOLERANCE = 0.01
 HEADINGS = ["model", "made by", "score", "agreement", "within 1%", "speed", "size", "to make"]
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1"}
@@ -88,7 +92,7 @@ def rows_of(model: str, root: Path, given: argparse.Namespace) -> list[list[str]
         return [[model, "judging failed", *[""] * 6]]
     judged = json.loads((folder / "judged.json").read_text())
     original = judged["original"]
-    allowed = TOLERANCE * (1 if about["metric"] == "accuracy" else abs(original["score"]))
+    allowed = TOLERANCE * (abs(original["score"]) if about["metric"] == "Spearman" else 1)
 
     def holds(name: str) -> bool:
         return bool(original["score"] - judged[name]["score"] <= allowed + 1e-9)
@@ -122,7 +126,10 @@ def rows_of(model: str, root: Path, given: argparse.Namespace) -> list[list[str]
 _DATA = {
     "images": "train/ and test/ image folders, for image classifiers",
     "sst2": "train.tsv and dev.tsv (text, label), for text classifiers",
-    "stsb": "train.csv, dev.csv and test.csv (two texts, score), for embedders and rerankers",
+    "stsb": "train.csv, dev.csv and test.csv (two texts, score), for embedders",
+    "dbpedia": "corpus.jsonl, queries.jsonl and qrels/test.tsv, for rerankers",
+    "wikigold": "train.txt and test.txt (a word and its tag on each line), for taggers",
+    "coco": "data.yaml, and images/ and labels/ with train/ and val/, for DETR",
 }
 
 
@@ -133,7 +140,7 @@ def main() -> None:
     options.add_argument(
         "--models",
         nargs="+",
-        default=[each for each in MODELS if each != "vit-base"],
+        default=[each for each in MODELS if each not in ON_REQUEST],
         help=f"{', '.join(MODELS)}, timm:NAME, hf:NAME",
     )
     options.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))

@@ -11,7 +11,7 @@ from torch import nn
 
 from automl.commands.own_text import Writer
 from automl.commands.remote_inputs import with_downloads
-from automl.config.inputs import ModelSettings, split_callable
+from automl.config.inputs import ModelSettings, split_callable, split_library
 from automl.config.schema import Job
 from automl.data.loading import Data, data_from_objects, load_data
 from automl.data.tokens import TOKENIZER_FILE
@@ -100,7 +100,9 @@ class Inputs:
         job = self._local
         if self.data is not None:
             return data_from_objects(self.data, job.data, job.samples, model)
-        conventions = None if split_callable(job.data.source or "") else self._conventions(model)
+        source = job.data.source or ""
+        is_code = split_callable(source) and not split_library(source)
+        conventions = None if is_code else self._conventions(model)
         is_training = self.purpose == "train"
         is_random = job.model.random_weights and not self.has_weights
         conventions = conventions and replace(

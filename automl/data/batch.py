@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 JOINED = "+"
 """Ends the keyword of an input without an axis of samples, such as all their pictures' patches."""
 APART = "*"
-"""Ends the keyword of a list of samples that differ in size, on each of which a model runs alone."""
+"""Ends the keyword of a list of samples that differ in size, which a model runs on one by one."""
 _BRIEF_TOKENS = 16
 
 

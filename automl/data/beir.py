@@ -77,7 +77,8 @@ def _judgement_files(root: Path) -> dict[str, Path]:
     if len(found) > 1 and not named:
         raise InputError(f"Name the files in {root / 'qrels'} for a split: {', '.join(PARTS)}.")
     by_stem = {each.stem: each for each in found}
-    return {part: by_stem[stem] for part, stem in named.items()} or {"test": e for e in found}
+    parts = {part: by_stem[stem] for part, stem in named.items()}
+    return parts or dict(zip(["test"], found, strict=False))
 
 
 def _texts(path: Path) -> Iterator[tuple[str, str]]:

@@ -23,6 +23,7 @@ from automl.data.array_files import (
 )
 from automl.data.arrays import open_arrays
 from automl.data.folders import EXTENSIONS, has_images, open_image_folder
+from automl.data.hf_datasets import is_dataset, written_out
 from automl.data.layouts import files_under, is_stray, unused_files
 from automl.data.numbering import numbered_for
 from automl.data.objects import open_objects
@@ -35,7 +36,7 @@ from automl.models.user_code import call_user_code
 
 _FORMS = (
     "a folder of images, CIFAR or IDX files, an .npz, CSV, TSV, Parquet, .jsonl or .txt file, "
-    "or file.py:callable"
+    "hf:NAME or file.py:callable"
 )
 NO_DATA = (
     "Give some of the model's inputs as the data (--data, or data.source): a few hundred, with or "
@@ -69,6 +70,14 @@ def _open_source(
     # The notes go into the report, which is shared.
     above = f"{path.parent}{os.sep}"
     return replace(source, notes=[note.replace(above, "") for note in source.notes])
+
+
+def _open_dataset(
+    name: str, settings: DataSettings, model: Conventions, read: Reader
+) -> DataSource:
+    with written_out(name, settings.args, as_text=model.predicts_next_token) as (folder, notes):
+        source = _open_source(str(folder), settings, model, read)
+    return replace(source, notes=[*notes, *source.notes])
 
 
 def _open_file(path: Path, settings: DataSettings, model: Conventions) -> DataSource:
@@ -181,15 +190,18 @@ def load_data(
         raise InputError(NO_DATA)
     if settings.source == IN_MEMORY:
         raise InputError("This job's data was passed from Python. Set data.source to its files.")
-    if split_callable(settings.source):
+    is_set = is_dataset(settings.source)
+    if split_callable(settings.source) and not is_set:
         returned = call_user_code(settings.source, settings.args, "data", settings.seed)
         return data_from_objects(returned, settings, samples, model)
-    if settings.args:
+    if settings.args and not is_set:
         raise InputError(
             "data.args are for a file.py:callable, and the source is not. Remove them."
         )
     conventions = conventions or Conventions()
-    source = _open_source(settings.source, settings, conventions, read)
+    source = (_open_dataset if is_set else _open_source)(
+        settings.source, settings, conventions, read
+    )
     if model is not None:
         if source.tokenizer is not None:
             use_padding(model, source.tokenizer.pad_token_id)

@@ -1,4 +1,4 @@
-"""A detector's data: a folder of photos, with any boxes in the form that the model's library has."""
+"""A detector's data: a folder of photos, with any boxes as the model's library has them."""
 
 import re
 import zlib

@@ -87,7 +87,8 @@ def in_pairs(data: Data) -> Data:
 
 def _pairs_of(split: Split, mixed: int) -> Subset:
     assert isinstance(split, Subset)
-    assert isinstance(queries := split.samples, Queries)
+    queries = split.samples
+    assert isinstance(queries, Queries)
     turns = np.full(len(queries), -1)
     turns[split.rows] = np.arange(len(split)) // mixed
     rows = np.random.default_rng(0).permutation(np.flatnonzero(turns[queries.numbers] >= 0))

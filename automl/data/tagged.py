@@ -125,7 +125,8 @@ def _with_tags(
             ends = (sizes + 1).cumsum() - 1
             numbers = _numbers(each.tags or [], tagset, settings, f"{path}, from line {each.line}")
             words.append(np.stack([ends - sizes, ends, numbers], 1).astype(np.int32))
-        assert isinstance(texts := source.parts[part], TableSamples)
+        texts = source.parts[part]
+        assert isinstance(texts, TableSamples)
         firsts = np.cumsum([0, *map(len, words)])
         parts[part] = TaggedSentences(
             texts.records, None, texts.decoder, np.concatenate(words), firsts
