@@ -248,9 +248,12 @@ class GridWeights(QuantisedWeights):
         codes = self._masked(model, from_ranges(self.levels.codes(indices), shape))
         has_bias = isinstance(getattr(module, "bias", None), Tensor)
         has_bias = has_bias and not getattr(module, "transposed", False)
+        # Only its own input's step counts: another's is next to zero if that input always is.
+        inputs = [a.step for a in activations if (a.target, a.side) == (self.target, "input")]
+        inputs = inputs or [a.step for a in activations if a.side != "input"]
         finest = torch.zeros(())
-        if has_bias:
-            finest = module.bias.detach().abs() / min(a.step for a in activations) / _BIAS_REACH
+        if has_bias and inputs:
+            finest = module.bias.detach().abs() / min(inputs) / _BIAS_REACH
         form = integer_rows(codes, steps * factors, finest)
         # ONNX Runtime quantises a convolution's bias itself, but not one before a float output.
         for own in activations if has_bias and isinstance(module, nn.Linear) else ():
