@@ -36,7 +36,8 @@ class Labels:
 
 def read_yolo(root: Path, images: Sequence[str], others: set[str]) -> Labels | None:
     """A text file for each image, beside it or where `labels` stands for `images` in its path."""
-    found = {image: own for image in images if (own := _label_file(image, others))}
+    spelt = {name.lower(): name for name in others} | {name: name for name in others}
+    found = {image: own for image in images if (own := _label_file(image, spelt))}
     if not found:
         return None
     labels = Labels(files=set(found.values()), is_yolo=True)
@@ -59,10 +60,10 @@ def read_yolo(root: Path, images: Sequence[str], others: set[str]) -> Labels | N
     return labels
 
 
-def _label_file(image: str, others: set[str]) -> str | None:
+def _label_file(image: str, spelt: Mapping[str, str]) -> str | None:
     beside = str(PurePosixPath(image).with_suffix(".txt"))
     apart = re.sub(r"(?i)^(.*/)?images/", lambda found: f"{found[1] or ''}labels/", beside)
-    return next((each for each in (apart, beside) if each in others), None)
+    return next(filter(None, map(spelt.get, (apart, beside, apart.lower(), beside.lower()))), None)
 
 
 def _description(path: Path) -> Mapping[str, Any]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from automl.errors import InputError
 _WORD_FIELDS = ("tokens", "words", "token", "word", "sentence", "text")
 _TAG_FIELDS = re.compile(r"(?i)tag|label|^ner$|pos$")
 _REMARK = re.compile(r"-DOCSTART-|# ?\w+.* = |#(begin|end) document|# new(doc|par)\b")
+_ENDS_IN_TAG = re.compile(r'[\s,;|]"?(O|[BIESLU]-\S+)"?$')
 _HEADER = {"word", "token", "words", "tokens"}
 _PROBED = 1000
 
@@ -36,7 +37,15 @@ def has_words(path: Path, settings: DataSettings) -> bool:
     """Whether the file's sentences are split into words, and not plain text."""
     if (suffix := path.suffix.lower()) in (*JSON_LINES, ".parquet"):
         return _word_field(next(_rows(path), (0, {}))[1], settings) is not None
-    return suffix in TAGGED or (suffix in (".txt", ".tsv", ".tab") and is_tagged_words(path))
+    if suffix not in (".txt", ".tsv", ".tab"):
+        return suffix in TAGGED
+    return _has_span_tags(path) or is_tagged_words(path)
+
+
+def _has_span_tags(path: Path) -> bool:
+    """Whether most lines end in such a tag. A fault among them is then reported as one."""
+    lines = list(filter(None, map(str.strip, islice(text_lines(path), _PROBED))))
+    return 2 * sum(_ENDS_IN_TAG.search(each) is not None for each in lines) > len(lines)
 
 
 def read_sentences(path: Path, settings: DataSettings, fit: Fit) -> list[Sentence]:
@@ -53,6 +62,8 @@ def _conll(path: Path, settings: DataSettings, fit: Fit) -> list[Sentence]:
     if not (widths := Counter(len(cells) for _, cells in rows if cells)):
         return []
     width = widths.most_common(1)[0][0]
+    if width == 1 and _has_span_tags(path):
+        raise InputError(f"{path} needs a space or a tab between each word and its tag.")
     blocks = [list(block) for is_full, block in groupby(rows, lambda r: bool(r[1])) if is_full]
     is_numbered = width > 2 and 2 * sum(e[0][1][0] in ("0", "1") for e in blocks) > len(blocks)
     word = _column(settings.columns[0], width, path) if settings.columns else int(is_numbered)

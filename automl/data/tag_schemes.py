@@ -58,7 +58,7 @@ class Tagset:
         return OUTSIDE in self.tags and len(self.tags) > 1
 
     def has(self, tag: str) -> bool:
-        return plain(tag)[2:] in self._kinds
+        return plain(tag)[1:] in self._kinds
 
     def fit(self, tags: Iterable[str]) -> float:
         """The share of the tags, other than O, that it has."""
@@ -83,7 +83,7 @@ class Tagset:
 
     @cached_property
     def _kinds(self) -> set[str]:
-        return {tag[2:] for tag in self.tags}
+        return {tag[1:] for tag in self.tags}
 
     def _number(self, kind: str, places: str) -> int:
         """The first of these places in an entity for which the model has an output."""

@@ -15,6 +15,7 @@ from automl.errors import InputError, did_you_mean, import_extra
 from automl.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, is_adapter
 from automl.models.dequantising import in_float, loading_settings
 from automl.models.experts import with_split_experts
+from automl.models.frozen_norms import with_real_norms
 from automl.models.origins import Origin, note_origin
 from automl.models.plain_linear import with_plain_linears
 from automl.models.torch_state import seeded
@@ -223,7 +224,7 @@ def make_compressible(model: nn.Module) -> nn.Module:
         for name, child in list(parent.named_children()):
             if is_transposed_linear(child):
                 setattr(parent, name, linears.setdefault(child, _as_linear(child)))
-    return with_plain_linears(with_split_experts(model))
+    return with_real_norms(with_plain_linears(with_split_experts(model)))
 
 
 def is_transposed_linear(module: nn.Module) -> bool:

@@ -3,6 +3,8 @@
 import json
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -178,10 +180,17 @@ def test_the_order_of_queries_does_not_count(has_no_object):
 def test_detr_is_exported_with_int8(detr, photos, tmp_path):
     data, run = write(tmp_path / "data", photos, "yolo"), tmp_path / "run"
     job = {"compress": ["bits"], "budget": {"bits": 8}, "effort": "quick", "progress": False}
-    job["bits"] = {"activations": 8}
+    job |= {"bits": {"activations": 8}, "export": {"formats": ["onnx"], "free_axes": False}}
     automl.apply(detr, "uniform", data=data, out=run, **job)
     result = RunResult.model_validate_json((run / "result.json").read_text())
     assert not result.failures
     assert 0 < result.best.expected_loss < 0.1
-    assert result.exports["onnx"].score == pytest.approx(result.best.score, abs=0.05)
-    assert b"QuantizeLinear" in (run / "model/model.onnx").read_bytes()
+    inputs = gather_inputs(detr, data, {}, ()).load().example.inputs
+    session = onnxruntime.InferenceSession(run / "model/model.onnx")
+    [boxes] = session.run(["pred_boxes"], {name: each.numpy() for name, each in inputs.items()})
+    for model in (automl.load(run), transformers.DetrForObjectDetection.from_pretrained(detr)):
+        np.testing.assert_allclose(boxes, model(**inputs).pred_boxes.detach(), atol=0.01)
+    graph = onnx.load(run / "model/model.onnx").graph
+    convolutions = [node for node in graph.node if node.op_type == "Conv"]
+    assert {len(node.input) for node in convolutions} == {3}  # The frozen norms became biases.
+    assert "QuantizeLinear" in {node.op_type for node in graph.node}

@@ -118,6 +118,8 @@ def test_numbered_tags_need_their_names(tagger, by_seqeval, tmp_path):
     [
         (".txt", conll("{w} {t}", [*TAGS[:3], "B-DATE", *TAGS[4:]]), "no tag like 'B-DATE'"),
         (".conll", lambda own: conll("{w} {t}")(own) + "\nlee", "has 1 column"),
+        (".txt", conll("{w};{t}"), "needs a space or a tab"),
+        (".txt", lambda own: "A long title\n" * 30 + conll("{w} {t}")(own), "line 1 has 3 column"),
         (".jsonl", listed(TAGS[:3]), "no list of as many tags"),
     ],
 )
@@ -153,6 +155,7 @@ def test_without_labels_only_words_count_and_padding_never(tagger, tmp_path):
 def test_an_int8_file_is_scored_by_its_entities(tagger, by_seqeval, tmp_path):
     data = write(tmp_path, ".txt", conll("{w} {t}"))
     job = {"compress": ["bits"], "budget": {"bits": 8}, "effort": "quick", "progress": False}
+    job["export"] = {"formats": ["onnx"]}
     automl.apply(tagger, "uniform", data=data, out=tmp_path / ".run", **job)
     result = RunResult.model_validate_json((tmp_path / ".run/result.json").read_text())
     assert result.original.score == pytest.approx(by_seqeval)
