@@ -27,6 +27,7 @@ from automl.models.edits import (
     is_within,
     splits_kernel,
 )
+from automl.models.seq2seq import generates
 
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
 TRANSPOSED = frozenset({"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"})
@@ -193,6 +194,11 @@ def predicts_tokens(model: nn.Module, layers: Sequence[Layer]) -> bool:
     """Whether the last layer has an output for each entry of an embedding."""
     vocabularies = {len(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
     return any(e.kind == "linear" and e.weight_shape[0] in vocabularies for e in layers[-1:])
+
+
+def continues_text(model: nn.Module, layers: Sequence[Layer]) -> bool:
+    """Whether it is a language model: one that predicts tokens, and not from an encoder."""
+    return predicts_tokens(model, layers) and not generates(model)
 
 
 def find_layers(model: nn.Module, example: Batch) -> list[Layer]:

@@ -1,10 +1,11 @@
 """What a job's goals mean for its model: the formats, and the limits that the search works with."""
 
-from automl.analysis.layers import predicts_tokens
+from automl.analysis.layers import continues_text
 from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.config.section import with_settings
 from automl.models.huggingface import is_language_model
+from automl.models.seq2seq import generates
 from automl.task.task import Task
 
 
@@ -26,9 +27,10 @@ def with_limits(job: Job, task: Task) -> Job:
     job = with_settings(job, settings)
     if budget.within is None:
         return job
-    is_timed = job.latency.format in formats and not predicts_tokens(
+    is_timed = job.latency.format in formats and not continues_text(
         task.model, survey_of(task).layers
     )
+    is_timed &= job.latency.format == "onnx" or not generates(task.model)
     measure = "latency" if is_timed else "bytes"
     settings = {} if measure in job.budget.limits() else {f"budget.{measure}": 1.0}
     if not is_timed and job.bits.first_and_last == "auto":  # The loss is measured, and not feared.

@@ -86,6 +86,8 @@ def _stored(split: Split) -> Split:
 
 
 def _text_form(job: Job, task: Task, exports: Mapping[str, ExportedFile]) -> TextForm | None:
+    if "length" not in task.data.preprocessing:  # A tokenizer may be only for what it writes.
+        return None
     if (tokenizer := tokenizer_in(task.data.preprocessing_files)) is None:
         return None
     # Without a mask, or in front of the text, padding is a part of what the model reads.

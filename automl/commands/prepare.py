@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from automl.analysis.layers import predicts_tokens
+from automl.analysis.layers import continues_text, predicts_tokens
 from automl.analysis.survey import survey_of
 from automl.commands.estimates import make_deadline, planned_work
 from automl.commands.goals import with_limits
@@ -153,7 +153,8 @@ def _tunes_scales(job: Job, task: Task) -> bool:
     """Whether the job quantises a language model, which then recovers by its scales alone."""
     is_sized = not job.budget.limits().keys().isdisjoint({"bytes", "bits"})
     is_rounded = is_sized if "auto" in job.compress else makes(job, EVEN_GRIDS)
-    return is_rounded and predicts_tokens(task.model, survey_of(task).layers)
+    is_suited = continues_text if job.budget.latency else predicts_tokens
+    return is_rounded and is_suited(task.model, survey_of(task).layers)
 
 
 def _scale_settings(task: Task) -> dict[str, Any]:

@@ -165,6 +165,8 @@ class Data:
     """The kind of each test text, where a language model wrote some of them."""
     kept_files: Mapping[str, bytes] = field(default_factory=dict)
     """What a run has to store in order to get this data again, by its path there."""
+    label_samples: int = 64
+    """How many samples show a task what the labels are. Fewer, where each takes long to make."""
 
     def wrapped(self, wrap: Callable[[Split], Split]) -> "Data":
         names = ("train", "calibration", "reward", "test")

@@ -1,6 +1,6 @@
 """The interface of an export format, and the model that is handed to one."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from automl.methods.method import Slot
 from automl.methods.space import Space
 from automl.models.cloning import share_model
 from automl.models.precision import Dtypes, as_dtype, dtypes_of, in_own_dtypes
+from automl.models.seq2seq import Step
 from automl.task.outputs import plain_outputs
 from automl.task.task import Task
 from automl.task.usage import Usage
@@ -36,6 +37,14 @@ class Decoder(Protocol):
 
     def decode(self, tokens: Sequence[int]) -> torch.Tensor:
         """The last logits of a new text, computed one token after another as in generating."""
+
+
+@runtime_checkable
+class Stepper(Protocol):
+    """An encoder-decoder's runner that keeps a cache, and so is timed on whole generations."""
+
+    def steps(self, inputs: Mapping[str, torch.Tensor]) -> Step:
+        """Runs the encoder on a batch's inputs."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,10 @@ class Format:
     def write(self, source: ExportSource, folder: Path) -> None:
         """Writes the model into an empty folder. The files keep their paths in the run."""
         raise NotImplementedError
+
+    def path_among(self, files: Collection[str]) -> str:
+        """`path`, for a format whose layout depends on the model."""
+        return self.path
 
     def holds(self, slot: Slot) -> NDArray[np.bool_]:
         """For each of the slot's values, whether this format can store it."""

@@ -14,6 +14,7 @@ from automl.export.pretrained import companion_files
 from automl.models.hf_config import is_stock
 from automl.models.huggingface import is_language_model, quiet_transformers
 from automl.models.pooling import pooling_of
+from automl.models.seq2seq import generates
 from automl.runs.result import MODEL_FOLDER
 from automl.runs.sharing import shared_config, shared_files
 from automl.task.task import Task
@@ -35,8 +36,10 @@ _PIPELINES = {
 
 
 def has_loaders(model: nn.Module) -> bool:
-    """Whether they can run its file. They want a cache of a model that writes, which it lacks."""
+    """Whether they can run its file. They want a language model's cache, which it lacks."""
     any_model: Any = model
+    if generates(model):
+        return is_stock(model)
     if not is_stock(model) or is_language_model(model) or any_model.config.is_encoder_decoder:
         return False
     if (pooling := pooling_of(model)) is None:
@@ -71,6 +74,10 @@ def loader_files(job: Job, task: Task, compressed: nn.Module) -> dict[str, bytes
     except Exception as error:  # Such as one with code of its own. The run's files matter more.
         logging.getLogger(__name__).warning("The model's own tokenizer is left out: %s", error)
     configs = {"config.json": shared_config(config)}
+    if generates(model):  # `generate` would otherwise rerun the decoder on all tokens so far.
+        config["use_cache"] = True
+        settings = json.loads(model.generation_config.to_json_string()) | {"use_cache": True}
+        configs = {"config.json": shared_config(config), "generation_config.json": settings}
     if TOKENIZER_FILE in files:  # optimum-onnx needs transformers 4.
         configs[TOKENIZER_FILE] = with_older_tokenizer_keys(json.loads(files[TOKENIZER_FILE]))
     files |= {name: json.dumps(each, indent=2).encode() for name, each in configs.items()}
@@ -99,6 +106,21 @@ def loader_snippet(usage: Usage) -> str | None:
         f"from transformers import pipeline\n{opening}"
         f'outputs = pipeline("{task}", model, {preparer}={folder})({example})'
     )
+
+
+def generating_snippet(usage: Usage) -> str:
+    """Code that generates with the ONNX files of an encoder-decoder."""
+    kinds = {"input_ids": "Seq2SeqLM", "pixel_values": "Vision2Seq"}
+    kind = f"ORTModelFor{kinds.get(str(usage.model.main_input_name), 'SpeechSeq2Seq')}"
+    lines = [
+        f"import torch\nfrom optimum.onnxruntime import {kind}  # pip install optimum-onnx\n",
+        f'model = {kind}.from_pretrained("{MODEL_FOLDER}", use_io_binding=False)',
+        'given = {n: torch.from_numpy(x) for n, x in inputs.items() if "decoder" not in n}',
+        "outputs = model.generate(**given)",
+    ]
+    if "sample_rate" in usage.preprocessing:
+        lines.append("texts = tokenizer.batch_decode(outputs, skip_special_tokens=True)")
+    return "\n".join(lines)
 
 
 def _in_sentence_transformers(kind: str, call: str) -> str:

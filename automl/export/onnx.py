@@ -1,6 +1,6 @@
 """The ONNX format, run by ONNX Runtime where that is installed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -16,21 +16,33 @@ from automl.analysis.norms import fold_norms
 from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.data.batch import Batch, tensors_in
+from automl.data.typical import steps_in
 from automl.export.format import ExportSource, Format, Runner
+from automl.export.loader_files import generating_snippet
 from automl.export.onnx_graph import onnx_graph, save_graph
 from automl.export.onnx_guards import Guards
 from automl.export.onnx_kernels import use_kernels, uses_n_bit
+from automl.export.onnx_seq2seq import (
+    DECODER,
+    ENCODER,
+    FOLDER,
+    Seq2SeqRunner,
+    require_same_steps,
+    write_seq2seq,
+)
 from automl.export.onnx_size import OnnxSize
 from automl.export.onnx_speed import speed_up
 from automl.export.token_outputs import own_outputs
 from automl.methods.cost import Cost, Plan
 from automl.methods.method import Slot
 from automl.methods.quantisation.onnx_ops import Widened, stand_in
+from automl.methods.resolution.method import Resolution
 from automl.methods.space import Space
 from automl.models.attachments import attachments_of
 from automl.models.cloning import share_model
 from automl.models.pooling import EMBEDDING, pooling_of
 from automl.models.precision import Dtypes, as_dtype, dtype_name, dtypes_of, widen
+from automl.models.seq2seq import attends_in_decoder, generates
 from automl.runs.result import MODEL_FOLDER
 from automl.task.task import Task
 from automl.task.usage import Usage
@@ -45,10 +57,24 @@ class Onnx(Format):
     name = "onnx"
     path = "model.onnx"
     _size: OnnxSize | None = None
+    _fill_the_cache: frozenset[str] = frozenset()
+    """The layers of a generating model's attention that write into its decoder's cache."""
 
     def fit(self, job: Job, task: Task, space: Space) -> None:
         if job.budget.limits_exports:
             self._size = OnnxSize(job, task.model, survey_of(task).graph, space)
+        if _is_seq2seq(task.model, task.example):
+            self._fill_the_cache = frozenset(attends_in_decoder(task.model))
+
+    def why_whole(self, slot: Slot) -> str | None:
+        if slot.removes and not self._fill_the_cache.isdisjoint(slot.layers):
+            return "optimum's decoder expects a cache for the attention of every layer"
+        if self._fill_the_cache and slot.method == Resolution.name:
+            return "optimum's encoder takes its input at the model's own size"
+        return None
+
+    def path_among(self, files: Collection[str]) -> str:
+        return FOLDER if ENCODER in files else self.path
 
     def holds(self, slot: Slot) -> NDArray[np.bool_]:
         """Any width fits into the next of 2, 4 and 8 bits, but would waste some of a budget."""
@@ -63,6 +89,8 @@ class Onnx(Format):
 
     def write(self, source: ExportSource, folder: Path) -> None:
         lowered = self._lowered(source)
+        if _is_seq2seq(source.model, source.example):
+            return self._write_seq2seq(source, lowered, folder)
         if lowered.traced.free:
             try:
                 return self._write(source, lowered, folder)
@@ -71,14 +99,19 @@ class Onnx(Format):
                 lowered = replace(lowered, settings=fixed)
         return self._write(source, lowered, folder)
 
+    def _write_seq2seq(self, source: ExportSource, lowered: ExportSource, folder: Path) -> None:
+        write_seq2seq(lowered.model, source.example, source.settings, _rewrite(source), folder)
+        if self.why_not_run() is None:
+            runner = self.open(folder, torch.device("cpu"), torch.get_num_threads())
+            assert isinstance(runner, Seq2SeqRunner)
+            sample = source.example.resized(source.settings.batch_size or 1)
+            require_same_steps(runner, source.model, sample)
+
     def _write(self, source: ExportSource, lowered: ExportSource, folder: Path) -> None:
         """Writes a file that is right at each size that it takes, or raises."""
         program, free = lowered.program, lowered.traced.free
         guards = Guards.of(program)
-        # A file in float is not worth tying to ONNX Runtime, unless the job says so.
-        is_worth = source.settings.ort_operators is True or bool(attachments_of(source.model))
-        rewrite = partial(speed_up, ort_operators=is_worth and _allows_ort_operators(source))
-        graph = onnx_graph(program, source.settings.opset, None if source.is_plain else rewrite)
+        graph = onnx_graph(program, source.settings.opset, _rewrite(source))
         guards.add_to(graph)
         save_graph(graph, folder / self.path)
         unproven = list(free)
@@ -111,6 +144,8 @@ class Onnx(Format):
         return replace(source, model=model, example=example)
 
     def snippet(self, usage: Usage) -> str:
+        if _is_seq2seq(usage.model, usage.example):
+            return generating_snippet(usage)
         dtype, array = dtypes_of(usage.model).usual, "x"
         if dtype in _OWN_INPUT_TYPES and usage.takes_floats:
             array = f"x.astype(np.{dtype_name(dtype)}) if x.dtype.kind == 'f' else x"
@@ -140,7 +175,10 @@ class Onnx(Format):
         providers, on_gpu = ["CPUExecutionProvider"], "CUDAExecutionProvider"
         if device.type == "cuda" and on_gpu in onnxruntime.get_available_providers():
             providers.insert(0, on_gpu)
-        return OnnxRunner(onnxruntime.InferenceSession(folder / self.path, options, providers))
+        session = partial(onnxruntime.InferenceSession, sess_options=options, providers=providers)
+        if (folder / ENCODER).exists():
+            return Seq2SeqRunner(session(folder / ENCODER), session(folder / DECODER))
+        return OnnxRunner(session(folder / self.path))
 
 
 class OnnxRunner:
@@ -163,6 +201,17 @@ class OnnxRunner:
         tensors = as_dtype(tensors_in(inputs), self._dtype)
         arrays = [tensor.cpu().contiguous().numpy() for tensor in tensors]
         return partial(self._session.run, self._wanted, dict(zip(self._names, arrays, strict=True)))
+
+
+def _is_seq2seq(model: nn.Module, example: Batch) -> bool:
+    return generates(model) and steps_in(example) is not None
+
+
+def _rewrite(source: ExportSource) -> Callable[[Any], None] | None:
+    # A file in float is not worth tying to ONNX Runtime, unless the job says so.
+    is_worth = source.settings.ort_operators is True or bool(attachments_of(source.model))
+    rewrite = partial(speed_up, ort_operators=is_worth and _allows_ort_operators(source))
+    return None if source.is_plain else rewrite
 
 
 def _allows_ort_operators(source: ExportSource) -> bool:

@@ -15,10 +15,12 @@ from automl.analysis.survey import survey_of
 from automl.analysis.tracing import Axis, input_nodes, quietly
 from automl.config.schema import Job
 from automl.data.batch import Batch, run_model
+from automl.errors import InputError
 from automl.export.format import ExportSource, Format, Runner
 from automl.methods.cost import Cost, Plan
 from automl.methods.space import Space
 from automl.models.precision import as_dtype, dtypes_of
+from automl.models.seq2seq import generates
 from automl.runs.result import MODEL_FOLDER
 from automl.task.task import Task
 from automl.task.usage import Usage
@@ -36,6 +38,14 @@ class Pt2(Format):
     runs_in_torch = True
     path = "model.pt2"
     _graph_bytes: int | None = None
+
+    def adapt(self, job: Job, task: Task) -> Job:
+        if generates(task.model) and job.budget.latency and job.latency.format == self.name:
+            raise InputError(
+                "The speed of a model that generates is that of whole generations, and "
+                f"{self.path} holds one pass with no cache. Export it as onnx."
+            )
+        return job
 
     def fit(self, job: Job, task: Task, space: Space) -> None:
         """Beside a format that is made for deploying, this one is the reference in PyTorch."""

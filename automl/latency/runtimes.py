@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from automl.config.execution import LatencySettings
 from automl.data.batch import Batch
-from automl.data.typical import unpadded
+from automl.data.typical import steps_in, unpadded
 from automl.errors import InputError
-from automl.export.format import Runner
+from automl.export.format import Runner, Stepper
 from automl.export.onnx import OnnxRunner
 from automl.export.registry import format_named
 from automl.latency.measure import Run, describe_machine, open_onnx
 from automl.latency.onnx_probes import onnx_probe
 from automl.latency.probes import Probe
 from automl.latency.torch_probes import torch_probe
+from automl.models.seq2seq import DECODER_IDS
 from automl.runs.latency import LatencyTarget, Machine
 
 
@@ -52,12 +54,15 @@ def _has_gpu(runtime: str) -> bool:
 def calls_on(runner: Runner, batches: Sequence[Batch], device: torch.device) -> list[Run]:
     """A call on each batch, as something to time.
 
-    Texts are padded only to the longest of their batch, unless the runner needs one length.
+    A model that generates makes a whole generation. Texts are padded only to the longest of their
+    batch, unless the runner needs one length.
     """
 
     def bound(batch: Batch) -> Run:
         inputs = batch.to(device).inputs
         call = runner.bound(inputs) if isinstance(runner, OnnxRunner) else partial(runner, inputs)
+        if isinstance(runner, Stepper) and (steps := steps_in(batch)):
+            call = partial(_generate, runner, inputs, steps)
         return _finished(call, device)
 
     try:
@@ -66,6 +71,14 @@ def calls_on(runner: Runner, batches: Sequence[Batch], device: torch.device) -> 
     except Exception:  # A file of one length refuses others, with no common error.
         return [bound(each) for each in batches]
     return calls
+
+
+def _generate(runner: Stepper, inputs: Any, steps: int) -> None:
+    """A whole generation of the sample's own tokens, so that no model gains by stopping early."""
+    step = runner.steps(inputs)
+    for tokens in inputs[DECODER_IDS][:, :steps].T:
+        if (logits := step(tokens)) is not None:
+            logits.argmax(1)
 
 
 def open_probe(settings: LatencySettings, probe: Probe) -> Run:

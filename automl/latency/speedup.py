@@ -12,7 +12,7 @@ import torch
 
 from automl.config.execution import LatencySettings
 from automl.data.batch import Batch, run_model
-from automl.data.typical import tokens_in, typical_batches
+from automl.data.typical import steps_in, tokens_in, typical_batches
 from automl.export.format import Decoder, Runner
 from automl.export.pt2 import Pt2
 from automl.export.registry import Files, format_named, open_files
@@ -23,6 +23,7 @@ from automl.models.cloning import share_model
 from automl.models.huggingface import is_language_model
 from automl.models.placing import moved
 from automl.models.precision import as_dtype, dtypes_of, in_own_dtypes
+from automl.models.seq2seq import generates
 from automl.models.torch_state import torch_threads
 from automl.runs.result import GenerationSpeed, Latency, Timing
 from automl.runs.work_results import Timings
@@ -82,6 +83,8 @@ class Time(Work[Timings]):
 
     def run(self, evaluator: Evaluator) -> Timings:
         job, target, own = evaluator.workload.job, LatencySettings(), format_named(self.format)
+        if generates(evaluator.original) and own.name == Pt2.name:
+            return Timings(latency=())  # It has no cache, and one pass is not its speed.
         opened = partial(open_files, own, device=_CPU, threads=1)
         before = opened(self.original) if self.original else _eager(evaluator, self.format)
         runners, rows = (before, opened(self.best)), list[Latency]()
@@ -120,6 +123,7 @@ class Time(Work[Timings]):
     def _row(self, timing: Timing, batches: Sequence[Batch], is_shortened: bool) -> Latency:
         varies = is_shortened or any(each.token_mask is not None for each in batches)
         lengths = [tokens_in(each) or 0 for each in batches]
+        steps = list(filter(None, map(steps_in, batches)))
         return Latency(
             format=self.format,
             batch_size=len(batches[0]),
@@ -127,7 +131,8 @@ class Time(Work[Timings]):
             best_ms=timing.ms,
             quartiles=(1 / timing.high, 1 / timing.low),
             against_torch=not self.original,
-            tokens=round(statistics.mean(lengths)) if varies else None,
+            tokens=round(statistics.mean(lengths)) if varies and not steps else None,
+            generated=round(statistics.mean(steps)) if steps else None,
         )
 
 

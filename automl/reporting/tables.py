@@ -85,7 +85,8 @@ def timings_table(result: RunResult) -> Table:
         (
             Cell(timing.format),
             Cell(
-                f"{timing.batch_size:,}", fmt.count(timing.tokens, "token") if timing.tokens else ""
+                f"{timing.batch_size:,}",
+                fmt.count(tokens, "token") if (tokens := timing.generated or timing.tokens) else "",
             ),
             Cell(
                 fmt.milliseconds(timing.original_ms), "in PyTorch" if timing.against_torch else ""
@@ -105,6 +106,8 @@ def timings_table(result: RunResult) -> Table:
     if not all(timing.against_torch for timing in result.latency):
         unless = " unless marked" if any(each.against_torch for each in result.latency) else ""
         sentences.append(f"The original ran in the same format{unless}.")
+    if any(timing.generated for timing in result.latency):
+        sentences.append("Each is a whole generation: the encoder, and a step for every token.")
     if any(timing.tokens for timing in result.latency):
         sentences.append("Texts have their own lengths, unless a file's input size is fixed.")
     if result.latency_basis is not None and result.best.timing is None:

@@ -80,7 +80,9 @@ def _measured_loss(result: RunResult, before: float, after: float) -> Loss:
 def is_large_loss(metric: MetricInfo, before: float, after: float) -> bool:
     if metric.decibels and before == metric.decibels[0]:
         return after < metric.decibels[1]
-    return bool(before) and metric.drop(before, after) > _large_drop(metric, before)
+    return bool(before or metric.large_drop) and metric.drop(before, after) > _large_drop(
+        metric, before
+    )
 
 
 def _large_drop(metric: MetricInfo, before: float) -> float:

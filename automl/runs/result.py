@@ -206,6 +206,8 @@ class Latency(Part):
     """Whether the original ran in PyTorch, and not as a file of this format."""
     tokens: int | None = None
     """The mean length of the batches, where texts differ in length."""
+    generated: int | None = None
+    """If the times are of whole generations: the mean number of tokens that they write."""
 
 
 class GenerationSpeed(Part):

@@ -118,7 +118,7 @@ def _score_files(context: RunContext, exported: Exported) -> dict[str, FileScore
 
 def _described(name: str, exported: Exported, scores: FileScores, own: Scores) -> ExportedFile:
     return ExportedFile(
-        file=format_named(name).path,
+        file=format_named(name).path_among(exported.files_of(name)),
         bytes=sum(file.size for file in exported.files_of(name).values()),
         score=scores.score,
         margin=scores.margin_from(own),

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from automl.data.batch import Batch
+from automl.models.seq2seq import Steps
 from automl.runs.result import MetricInfo
 from automl.task.outputs import (
     mean_square,
@@ -103,6 +104,22 @@ class Objective(Protocol):
 
         Given the batch, it leaves out a language model's padding.
         """
+
+
+class Decoder(NamedTuple):
+    """A model or a file, as a task runs it to get whole answers."""
+
+    run: Callable[[Any], Any]
+    steps: Steps
+    is_original: bool = False
+
+
+@runtime_checkable
+class Decodes(Protocol):
+    """An objective whose score is of what a model writes, which one pass only estimates."""
+
+    def decoded(self, outputs: Any, batch: Batch, decoder: Decoder | None) -> Any:
+        """What its metric takes as outputs, or as a target: from the decoder, or else estimated."""
 
 
 def noisy_squared_error(output: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ def has_nan(outputs: Any) -> Tensor:
 
 def side_outputs(outputs: Any) -> list[Tensor]:
     """The floating-point outputs other than the prediction."""
+    if isinstance(outputs, Mapping) and outputs.keys() == {"logits", "encoder_last_hidden_state"}:
+        return []  # Only its own decoder reads those states.
     main = stored_output(outputs)
     return [
         each.float()

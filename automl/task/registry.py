@@ -6,11 +6,13 @@ from automl.task import (
     classification,
     detections,
     embeddings,
+    generation,
     language,
     ranking,
     regression,
     restoration,
     segmentation,
+    speech,
     tagging,
 )
 from automl.task.kind import TaskKind
@@ -20,6 +22,8 @@ TASKS = (
     embeddings.TASK,
     ranking.TASK,
     tagging.TASK,
+    speech.TASK,
+    generation.TASK,
     restoration.TASK,
     language.TASK,
     segmentation.TASK,

@@ -16,6 +16,13 @@ from automl.data.loading import Data
 from automl.data.splits import Split, skim
 from automl.errors import AutomlError, InputError
 from automl.models.precision import is_large, make_working
+from automl.models.seq2seq import (
+    DECODER_IDS,
+    encoder_inputs,
+    generates,
+    most_positions,
+    written_lengths,
+)
 from automl.models.torch_state import channels_last
 from automl.task.choosing import choose_objective
 from automl.task.kind import Trial
@@ -26,7 +33,9 @@ from automl.task.user_objective import UserObjective
 
 _TRIAL_SAMPLES = 8
 _TYPICAL_SAMPLES = 64
-_LABEL_SAMPLES, _LABEL_BYTES = 64, 64 * 2**20
+_LABEL_BYTES = 64 * 2**20
+_TOKENS_FOR_A_STEP = 8
+"""A decoder's step waits for its weights, for about as long as so many tokens take in one pass."""
 _SAMPLE_BYTES = 512 * 2**20
 _Fact = TypeVar("_Fact")
 
@@ -67,6 +76,8 @@ class Task:
         That is the mean of the longest in each timed batch, unless the files take only one length.
         """
         inputs = self.example.inputs
+        if generates(self.model) and isinstance(inputs, Mapping) and DECODER_IDS in inputs:
+            return self._like_generating()
         if not (
             job.export.free_axes and isinstance(inputs, Mapping) and "attention_mask" in inputs
         ):
@@ -81,6 +92,14 @@ class Task:
         return samples.select([longest] * 2).map(
             lambda each: each[:, real] if each.shape[1:2] == mask.shape[1:] else each
         )
+
+    def _like_generating(self) -> Batch:
+        """The example, with so many tokens that one pass takes about as long as generating."""
+        ids = self.draw(self.data.calibration, _TRIAL_SAMPLES).inputs[DECODER_IDS]
+        length = round(_TOKENS_FOR_A_STEP * float(written_lengths(ids).float().mean()))
+        ids = self.example.inputs[DECODER_IDS][:, :1]
+        ids = ids.repeat(1, min(length, most_positions(self.model) or length))
+        return Batch(encoder_inputs(self.example.inputs) | {DECODER_IDS: ids})
 
     def verify(self, split: Split, rows: Sequence[int], size: int, *, decode: bool) -> None:
         """Raises for a bad sample or label among these. It holds `size` of them at a time."""
@@ -101,7 +120,8 @@ def make_task(
     """Builds the task and tries a batch, so that a mismatch fails here and not on a worker."""
     count = len(data.calibration)
     affordable = max(_LABEL_BYTES // max(data.calibration.batch([0]).nbytes, 1), 2)
-    labelled = data.calibration.batch([n % count for n in range(min(_LABEL_SAMPLES, affordable))])
+    rows = range(min(data.label_samples, affordable))
+    labelled = data.calibration.batch([row % count for row in rows])
     _require_finite(labelled)
     tried = 2 if is_large(model) or affordable < _TRIAL_SAMPLES * 2 else _TRIAL_SAMPLES
     trial, given = (labelled.slice(0, tried).map(torch.clone) for _ in range(2))

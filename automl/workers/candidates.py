@@ -15,6 +15,7 @@ from automl.config.schema import Repair
 from automl.export.weights_file import weights_artifact
 from automl.methods.builder import calibration_stats
 from automl.methods.space import Space
+from automl.models.seq2seq import CachedSteps
 from automl.models.tensors import to_file
 from automl.repair.candidate import TrainingHooks
 from automl.runs.artifacts import Artifact
@@ -210,4 +211,5 @@ class ScoreOnTest(Work[Scores]):
         if self.weights is None:
             return evaluator.test_scores(None)
         model = evaluator.folded(evaluator.restore(self.weights))
-        return evaluator.test_scores(lambda inputs: evaluator.run(model, inputs))
+        run, steps = partial(evaluator.run, model), partial(CachedSteps, model)
+        return evaluator.test_scores(run, steps=steps)

@@ -39,6 +39,8 @@ _MOST_FOR_ROWS = 192
 """Wide layers may ask for more calibration samples than the allowance gives, up to so many."""
 _OUTPUTS_SCREENED = 1024
 """A model with an output for each token or pixel needs fewer samples for a steady reward."""
+_FEWEST_GENERATED = 4
+"""An encoder-decoder has few tokens for the work of a sample, which may be 30 s of audio."""
 _LAG_PER_WORKER = 4
 _EPISODES_PER_LAG = {"quick": 0, "standard": 24, "thorough": 12}
 """`standard` ends sooner, unless its rounds go on gaining."""
@@ -118,12 +120,18 @@ def recovery_steps(trainable: Trainable, power: int | None = None) -> int:
 
 
 def planned_samples(
-    job: Job, layers: Sequence[Layer], flops: float, filled: float = 1, is_language: bool = False
+    job: Job,
+    layers: Sequence[Layer],
+    flops: float,
+    filled: float = 1,
+    is_language: bool = False,
+    generates: bool = False,
 ) -> Settings:
     """How many samples each use gets, at most. `filled` is the share that is not padding."""
     flops = max(flops, 1) / (_THOROUGH_SAMPLES if job.effort == "thorough" else 1)
     outputs = layers[-1].positions if layers else 1
     fewest = _within(math.ceil(_OUTPUTS_SCREENED / outputs), 2, 32)
+    fewest = min(fewest, _FEWEST_GENERATED) if generates else fewest
 
     def count(wanted: float, least: int, most: float = math.inf) -> int:
         whole = int(min(wanted, most))
@@ -131,7 +139,9 @@ def planned_samples(
 
     for_reward = max(_REWARD / flops, min(_REWARD / flops / filled, _ENOUGH_TEXTS))
     for_rows = min(_samples_for_rows(layers), _MOST_FOR_ROWS)
-    calibration = count(max(_CALIBRATION / flops, for_rows), 32, MOST_CALIBRATION)
+    calibration = count(
+        max(_CALIBRATION / flops, for_rows), 16 if generates else 32, MOST_CALIBRATION
+    )
     if is_language:
         allowance, tokens = _LANGUAGE_CALIBRATION
         calibration = count(max(allowance / flops, tokens / outputs / filled), 8, MOST_CALIBRATION)
@@ -139,7 +149,7 @@ def planned_samples(
         "samples.calibration": calibration,
         "samples.screening": count(_SCREENING / flops, fewest, _MOST_SCREENING),
         "samples.reward": count(for_reward, max(2 * fewest, _FEWEST_TO_COMPARE), MOST_REWARD),
-        "samples.test": count(_TEST / flops, 4 * fewest),
+        "samples.test": count(_TEST / flops, 32 if generates else 4 * fewest),
     }
 
 

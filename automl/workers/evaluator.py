@@ -24,6 +24,7 @@ from automl.models.attachments import attachments_of
 from automl.models.cloning import share_model
 from automl.models.offloading import offloading
 from automl.models.placing import moved
+from automl.models.seq2seq import CachedSteps, RereadingSteps, Steps
 from automl.models.tensors import views_of
 from automl.models.torch_state import autocast, half_precision, release_freed_memory
 from automl.models.upcasting import Upcast
@@ -31,8 +32,8 @@ from automl.runs.artifacts import Artifact
 from automl.runs.work_results import BatchScores, Scores
 from automl.task.classification import Classification
 from automl.task.detections import Detections
-from automl.task.objective import TEMPERATURE, Objective
-from automl.task.outputs import has_nan, main_output
+from automl.task.objective import TEMPERATURE, Decoder, Decodes, Objective
+from automl.task.outputs import has_nan, main_output, stored_output
 from automl.task.top_logits import TokenReference
 from automl.task.user_objective import UserObjective
 from automl.training.batches import (
@@ -210,10 +211,12 @@ class Evaluator:
         return self.test_scores(runner).score
 
     @torch.no_grad()
-    def test_scores(self, runner: Runner | None, *, as_given: bool = False) -> Scores:
+    def test_scores(
+        self, runner: Runner | None, *, as_given: bool = False, steps: Steps | None = None
+    ) -> Scores:
         """Scores on the test split; with no runner, the original's.
 
-        `as_given` leaves inputs as the data yields them.
+        `as_given` leaves inputs as the data yields them. `steps` generates with a cache.
         """
         size = max(self.workload.test_samples // _FEWEST_BATCHES, 2)
         batches = (batch for whole in self._test_batches() for batch in whole.chunks(size))
@@ -223,7 +226,33 @@ class Evaluator:
             )
             for index, batch in enumerate(batches)
         )
-        return self._scores(runner, pairs, is_test=True)
+        if runner is None:
+            return self._scores(None, pairs, decoder=self._original_decoder)
+        steps = steps or partial(RereadingSteps, lambda inputs: stored_output(runner(inputs)))
+        return self._scores(runner, pairs, decoder=Decoder(runner, steps))
+
+    @property
+    def _original_decoder(self) -> Decoder:
+        def placed(use: Any, inputs: Any) -> Any:
+            return use(self._teacher, self.place(Batch(inputs)).inputs)
+
+        return Decoder(partial(placed, self.run), partial(placed, CachedSteps), is_original=True)
+
+    def _to_score(
+        self, outputs: Any, target: Any, batch: Batch, decoder: Decoder | None
+    ) -> tuple[Any, Any]:
+        """What a metric gets. Without labels, a real decoding is held against the original's."""
+        objective = self.workload.objective
+        if isinstance(objective, UserObjective) and objective.own_score is None:
+            objective = objective.base
+        if not isinstance(objective, Decodes):
+            return outputs, target
+        written = objective.decoded(outputs, batch if decoder else batch.to(self.device), decoder)
+        if decoder is None or batch.target is not None:
+            return written, target
+        if decoder.is_original:
+            return written, written
+        return written, objective.decoded(outputs, batch, self._original_decoder)
 
     @cached_property
     def _teacher(self) -> nn.Module:
@@ -291,8 +320,10 @@ class Evaluator:
         training_batches: Iterable[DistillationBatch],
         *,
         by_batch: bool = False,
-        is_test: bool = False,
+        decoder: Decoder | None = None,
     ) -> Scores:
+        """Only the test split comes with a `decoder`."""
+        is_test = decoder is not None
         objective, count, is_smooth = self.workload.objective, 0, False
         metric, sizes, rows = objective.new_metric(), [], []
         loss = ExpectedLoss(self._calibrated if by_batch or is_test else objective)
@@ -321,7 +352,7 @@ class Evaluator:
             totals += row * len(batch)
             sizes.append(len(batch))
             rows.append(row)
-            metric.add(outputs, target, len(batch))
+            metric.add(*self._to_score(outputs, target, batch, decoder), len(batch))
             count += len(batch)
         # With a built-in score, the first wait for the device.
         smooth_score, divergence, broken = (totals / count).tolist()

@@ -15,7 +15,7 @@ from automl.config.schema import Job
 from automl.data.batch import Batch, run_model, tensors_in
 from automl.errors import AutomlError, InputError, is_out_of_memory
 from automl.export.axes import free_axis_names
-from automl.export.format import ExportSource, Format, Runner
+from automl.export.format import ExportSource, Format, Runner, Stepper
 from automl.export.registry import Files, format_named, open_files, write_formats
 from automl.export.shaping import fitted_formats
 from automl.export.weights_file import weight_bytes
@@ -23,6 +23,7 @@ from automl.memory import memory_budget
 from automl.models.huggingface import is_language_model
 from automl.models.placing import moved
 from automl.models.precision import dtypes_of
+from automl.models.seq2seq import Step, Steps
 from automl.models.upcasting import float32_products
 from automl.runs.artifacts import Artifact
 from automl.runs.work_results import Exported, FileScores
@@ -124,7 +125,8 @@ class ScoreFile(Work[FileScores]):
             return arranged_like(template, tensors_in(runner(inputs)))
 
         try:
-            scores = evaluator.test_scores(run, as_given=True)
+            steps = _in_size(opened.steps, size) if isinstance(opened, Stepper) else None
+            scores = evaluator.test_scores(run, as_given=True, steps=steps)
         except Exception as error:  # A faulty file is reported, and the model is still kept.
             if is_out_of_memory(error) or not self.is_delivered:
                 raise
@@ -136,6 +138,16 @@ class ScoreFile(Work[FileScores]):
         example = evaluator.workload.example.resized(size or 2)
         axes = free_axis_names(runner, example) if self.is_delivered else None
         return FileScores(**scores.model_dump(), free_axes=axes)
+
+
+def _in_size(steps: Steps, size: int | None) -> Steps:
+    """Generates for one sample, which a file of a fixed batch size gets several times."""
+
+    def start(inputs: Any) -> Step:
+        step = steps(Batch(inputs).resized(size or 1).inputs)
+        return lambda tokens: Batch(step(tokens.repeat(size or 1))).slice(0, 1).inputs
+
+    return start
 
 
 def _in_batches_of(size: int, runner: Runner, inputs: Any) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import nn
 
-from automl.analysis.layers import predicts_tokens
+from automl.analysis.layers import continues_text
 from automl.analysis.survey import survey_of
 from automl.config.schema import Job
 from automl.config.section import number, with_settings
@@ -15,6 +15,7 @@ from automl.data.batch import Batch
 from automl.data.splits import whole_count
 from automl.data.typical import typical_batches
 from automl.methods.space import Space
+from automl.models.seq2seq import generates
 from automl.models.torch_state import channels_last
 from automl.task.objective import Objective
 from automl.task.task import Task
@@ -95,8 +96,10 @@ class Workload:
 
 def plan_workload(job: Job, task: Task, space: Space, recipe: Recipe) -> Workload:
     """A workload whose samples are counted but not yet drawn, which is enough for estimates."""
-    flops, is_language = space.original["flops"], predicts_tokens(task.model, space.layers)
-    planned = planned_samples(job, space.layers, flops, task.example.filled, is_language)
+    flops, is_language = space.original["flops"], continues_text(task.model, space.layers)
+    planned = planned_samples(
+        job, space.layers, flops, task.example.filled, is_language, generates(task.model)
+    )
     job = with_settings(job, planned := left_open(job, planned))
     samples, data = job.samples, task.data
     return Workload(

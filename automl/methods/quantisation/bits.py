@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from automl.analysis.layers import Layer, predicts_tokens
+from automl.analysis.layers import Layer, continues_text, predicts_tokens
 from automl.analysis.statistics import Statistics
 from automl.analysis.survey import survey_of
 from automl.config.methods import FLOAT_BITS, MAX_BITS
@@ -53,11 +53,13 @@ class Bits(WeightMethod):
 
     @classmethod
     def pick(cls, aim: Aim) -> Pick:
-        job, is_language = aim.job, predicts_tokens(aim.task.model, aim.layers)
+        job, is_language = aim.job, continues_text(aim.task.model, aim.layers)
         is_cpu = (job.latency.runtime, job.latency.device) == ("onnxruntime", "cpu")
         has_kernels = is_cpu and set(job.export.formats) <= {"onnx", "pt2"}
         # Its groups must still divide the rows once channels are cut.
-        settings: dict[str, Any] = {"channels.multiple": LANGUAGE_GROUP} if is_language else {}
+        has_groups = predicts_tokens(aim.task.model, aim.layers)
+        has_groups &= is_language or "latency" not in aim.costs
+        settings: dict[str, Any] = {"channels.multiple": LANGUAGE_GROUP} if has_groups else {}
         if "latency" in aim.costs and has_kernels:
             # A transformer's activations vary too much from input to input for fixed ranges.
             share = sum(
