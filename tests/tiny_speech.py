@@ -39,6 +39,7 @@ def save_whisper(folder):
     model.generation_config = transformers.GenerationConfig(
         max_length=24,
         is_multilingual=True,
+        forced_decoder_ids=[[1, None], [2, ids["transcribe"]]],
         lang_to_id={f"<|{each}|>": ids[each] for each in ("en", "de")},
         task_to_id={each: ids[each] for each in ("translate", "transcribe")},
         no_timestamps_token_id=ids["notimestamps"],

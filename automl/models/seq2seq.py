@@ -120,9 +120,10 @@ class Greedy:
         start = _listed(setting("decoder_start_token_id")) or _listed(setting("bos_token_id"))
         prompt = [start, _listed(setting("forced_bos_token_id"))]
         if languages := setting("lang_to_id"):
-            chosen = _language_token(setting("language"), languages)
+            forced, tasks = dict(setting("forced_decoder_ids") or ()), setting("task_to_id")
+            chosen = _language_token(setting("language"), languages) or forced.get(1)
             prompt.append(_listed(chosen or list(languages.values())))
-            prompt.append(_listed(setting("task_to_id")[setting("task") or "transcribe"]))
+            prompt.append(_listed(tasks.get(setting("task")) or forced.get(2, tasks["transcribe"])))
         prompt.append(_listed(setting("no_timestamps_token_id")))
         words = model.get_output_embeddings().weight.shape[0]
         suppressed = (
