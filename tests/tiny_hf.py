@@ -53,6 +53,15 @@ def save_classifier(folder):
     return save_tokenizer(folder)
 
 
+def save_bert(folder, kind, words=WORDS, **settings):
+    """One layer, with weights so large that its outputs vary."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "max_position_embeddings": 32}
+    depth = {"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.5}
+    config = transformers.BertConfig(vocab_size=len(words), **sizes, **depth, **settings)
+    kind(config).save_pretrained(folder)
+
+
 def save_embedder(folder, modules=("Pooling", "Normalize"), **pooling):
     """A folder as sentence-transformers writes it."""
     torch.manual_seed(0)

@@ -23,7 +23,7 @@ class FrozenNorm(nn.BatchNorm2d):
     def train(self, mode: bool = True) -> Self:
         return self
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         state.pop(f"{prefix}num_batches_tracked", None)
         nn.Module._load_from_state_dict(self, state, prefix, *rest)
 

@@ -176,7 +176,8 @@ class Queries(Detections):
         """Of each query's classes and box. Queries are paired first, as some models sort them."""
         (logits, boxes), (wanted, places) = _parts(outputs), _parts(reference)
         with torch.no_grad():
-            costs = torch.cdist(places, boxes) + torch.cdist(*map(self._chances, (wanted, logits)))
+            costs = torch.cdist(places, boxes)
+            costs += torch.cdist(self._chances(wanted), self._chances(logits))
             orders = [linear_sum_assignment(each.nan_to_num().cpu())[1].tolist() for each in costs]
             order = torch.tensor(orders, device=logits.device)[..., None]
         logits, boxes = logits.take_along_dim(order, 1), boxes.take_along_dim(order, 1)

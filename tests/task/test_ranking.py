@@ -13,7 +13,7 @@ from automl.api.arguments import gather_inputs
 from automl.reporting.verdict import heading
 from automl.runs.result import RunResult
 from automl.task.ranking import Ranking
-from tests.tiny_hf import WORDS, save_tokenizer
+from tests.tiny_hf import WORDS, save_bert, save_tokenizer
 
 QUERIES, PASSAGES = 30, 14
 
@@ -21,18 +21,7 @@ QUERIES, PASSAGES = 30, 14
 @pytest.fixture(scope="module")
 def reranker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reranker")
-    torch.manual_seed(0)
-    config = transformers.BertConfig(
-        vocab_size=len(WORDS),
-        hidden_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        intermediate_size=32,
-        max_position_embeddings=32,
-        initializer_range=0.5,
-        num_labels=1,
-    )
-    transformers.BertForSequenceClassification(config).save_pretrained(folder)
+    save_bert(folder, transformers.BertForSequenceClassification, num_labels=1)
     return str(save_tokenizer(folder))
 
 

@@ -13,6 +13,7 @@ import automl
 from automl.api.arguments import gather_inputs
 from automl.data.tag_schemes import Tagset
 from automl.runs.result import RunResult
+from tests.tiny_hf import save_bert
 
 NAMES = ("O", "B-LOC", "I-LOC", "B-PER", "I-PER")
 PIECES = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ann", "##a", "lee", "in", "rome", ".", "#")
@@ -30,18 +31,9 @@ TAGS = SCHEMES["BIO"].split()
 @pytest.fixture(scope="module")
 def tagger(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tagger")
-    torch.manual_seed(0)
-    config = transformers.BertConfig(
-        vocab_size=len(PIECES),
-        hidden_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        intermediate_size=32,
-        max_position_embeddings=32,
-        initializer_range=0.5,
-        id2label=dict(enumerate(NAMES)),
+    save_bert(
+        folder, transformers.BertForTokenClassification, PIECES, id2label=dict(enumerate(NAMES))
     )
-    transformers.BertForTokenClassification(config).save_pretrained(folder)
     vocabulary = {piece: number for number, piece in enumerate(PIECES)}
     transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
     return str(folder)
