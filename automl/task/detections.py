@@ -80,11 +80,11 @@ class Detections(Regression):
     box_error: float = 0.2
     """The original's score, and one minus the overlap of its hits, where labels show them."""
 
-    def decoded(self, outputs: Any) -> list[Found]:
+    def detected(self, outputs: Any) -> list[Found]:
         return list(outputs)
 
     def objects(self, target: Any) -> list[Found]:
-        """The labels, in the form of `decoded`."""
+        """The labels, in the form of `detected`."""
         return list(target)
 
     def check_target(self, target: Any) -> None:
@@ -95,7 +95,7 @@ class Detections(Regression):
             )
 
     def stand_in_target(self, reference: Any) -> Any:
-        return list(map(_confident, self.decoded(reference)))
+        return list(map(_confident, self.detected(reference)))
 
     def loss(self, outputs: Any, target: Any) -> Tensor:
         raise InputError("Boxes have no built-in loss. Set task.loss, or finetune.steps=0.")
@@ -109,7 +109,7 @@ class Detections(Regression):
         A detection is worth its squared score. A changed score loses its squared change, as in the
         Brier score, and a moved box what an independent error adds to the box's own.
         """
-        pairs = zip(self.decoded(outputs), self.decoded(reference), strict=True)
+        pairs = zip(self.detected(outputs), self.detected(reference), strict=True)
         return torch.stack([self._lost(*pair) for pair in pairs]).sum(0)
 
     def calibrated(self, labelled: Iterable[tuple[Any, Any]]) -> Self:
@@ -152,7 +152,7 @@ class Queries(Detections):
     def reference(self, outputs: Any, batch: Batch, temperature: float = 1.0) -> Any:
         return dict(zip(_QUERY_KEYS, _parts(outputs), strict=True))
 
-    def decoded(self, outputs: Any) -> list[Found]:
+    def detected(self, outputs: Any) -> list[Found]:
         logits, boxes = _parts(outputs)
         chances, boxes = self._chances(logits), corners(boxes)
         if self.has_no_object:
@@ -213,7 +213,7 @@ class _DecodedPrecision(AveragePrecision):
         self._objective = objective
 
     def add(self, outputs: Any, target: Any, samples: int) -> None:
-        super().add(self._objective.decoded(outputs), self._objective.objects(target), samples)
+        super().add(self._objective.detected(outputs), self._objective.objects(target), samples)
 
 
 def _parts(outputs: Any) -> tuple[Tensor, Tensor]:
