@@ -53,7 +53,7 @@ def read_transcripts(
         if clip is not None and clip not in texts:
             texts[clip] = " ".join("".join(text_lines(root / name)).split())
             used.add(name)
-    return texts, used
+    return {clip: text for clip, text in texts.items() if text}, used
 
 
 def _key(name: str) -> str:

@@ -2,11 +2,13 @@
 
 import math
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
+from automl.analysis.layers import Layer
 from automl.analysis.survey import Graph
 from automl.config.methods import FLOAT_BITS, MAX_BITS, BitsSettings
 from automl.config.schema import Job
@@ -15,12 +17,15 @@ from automl.methods.cost import Amounts, Cost, Plan
 from automl.methods.method import EVEN_GRIDS
 from automl.methods.quantisation.onnx_ops import PACKED_WIDTHS
 from automl.methods.space import Space
+from automl.models.seq2seq import generates
 
 # The graph is known only once it is exported. These are the most that measured ones took.
 _STEP_BYTES = 300
 """For each torch operation of a forward pass."""
 _KERNEL_BYTES, _UNPACKING_BYTES, _ACTIVATION_BYTES = 1300, 1000, 600
 _TABLE_BYTES = 3000
+_RANGE_BITS = 0.75
+"""About what its scale and zero point add to a weight in a block of 64."""
 _FILE_BYTES = 2048
 """With the checks of its inputs' sizes."""
 
@@ -33,6 +38,9 @@ class OnnxSize:
         tables = sum(isinstance(each, nn.Embedding) for each in model.modules())
         self._graph = _FILE_BYTES + _STEP_BYTES * graph.steps + graph.constant_bytes
         self._graph += _TABLE_BYTES * tables * bool(grids)
+        self._in_both_files: list[tuple[int, Layer]] = []
+        if generates(model):  # Its decoder has two graphs, and may share its encoder's embedding.
+            self._graph, self._in_both_files = 2 * self._graph, _in_both_halves(model, space)
         self._matrices, n_bit = space.matrices, uses_n_bit(model, job.export)
         # Levels that the model came with may have any range.
         self._range: int | str = grids.recorded_settings["range"] if grids else SMALLEST_BLOCK
@@ -80,6 +88,15 @@ class OnnxSize:
                 is_qdq = self._is_static and matrix.kind != "embedding"
                 size += self._further(rows, columns, bits, density, is_qdq, self._is_n_bit[row])
                 vectors -= matrix.size
+        for row, weight in self._in_both_files:
+            given = 8 * dtypes.of(weight.weight_name).itemsize
+            bits = min(
+                plan.bits[row]
+                if row < len(plan.bits)
+                else plan.matrix_bits.get(weight.name, given),
+                given,
+            )
+            size += weight.size * (bits if bits > MAX_BITS else _packed(bits) + _RANGE_BITS) / 8
         # Biases and norms are widened, and each factor has a graph of its own.
         widening = max(4 - dtypes.usual.itemsize, 0) * vectors
         return float(size + widening + _UNPACKING_BYTES * weights.is_second.sum())
@@ -109,6 +126,13 @@ class OnnxSize:
         weights = ((counts + filling) * stored - counts * np.multiply(density, bits)) / 8
         graph = np.where(is_n_bit, _KERNEL_BYTES, _UNPACKING_BYTES)
         return float(np.sum(weights + is_quantised * (graph + np.multiply(rows, 2))))
+
+
+def _in_both_halves(model: Any, space: Space) -> list[tuple[int, Layer]]:
+    """The weights, with their rows, that both an encoder and its decoder read."""
+    shared = set(model.get_encoder().parameters()) & set(model.get_decoder().parameters())
+    weights = enumerate(space.weights)
+    return [(row, each) for row, each in weights if model.get_parameter(each.weight_name) in shared]
 
 
 @cache

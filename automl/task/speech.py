@@ -55,9 +55,10 @@ class Words:
     """Whisper's normaliser (Radford et al., 2023), which also unifies numbers and spellings."""
 
     def of_text(self, text: str) -> list[str]:
+        text = text.replace("\u2019", "'")
         if self.english is not None:
             return str(self.english(text)).split()
-        letters = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
+        letters = unicodedata.normalize("NFKC", text).casefold()
         kept = (" " if unicodedata.category(e)[0] in "PS" else e for e in letters.replace("'", ""))
         return _UNSPACED.sub(r" \g<0> ", "".join(kept)).split()
 
@@ -101,7 +102,8 @@ class Transcription(Generation):
 
     def _units(self, tokens: Sequence[int]) -> list[Any]:
         kept = super()._units(tokens)
-        return self.words.of_text(self.words.tokenizer.decode(kept, skip_special_tokens=True))
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return self.words.of_text(self.words.tokenizer.decode(kept, **options))
 
     def _edits(self, wanted: Sequence[Any], written: Sequence[Any]) -> int:
         if not wanted:

@@ -11,22 +11,26 @@ from tiny_speech import save_whisper, write_clips
 from torch.utils.data import StackDataset
 
 import automl
+from automl.api.arguments import gather_inputs
+from automl.commands.prepare import prepare
 from automl.export.format import ExportSource
 from automl.export.onnx_seq2seq import DECODER, ENCODER
 from automl.export.registry import format_named
 from automl.export.shaping import shaped_space
+from automl.latency.profiling import plan_profile
 from automl.models.seq2seq import Greedy
 from automl.runs.result import RunResult
+from automl.searching.progress import ProgressTracker
 from automl.task.generation import Generation
 
 pytestmark = pytest.mark.slow
 
 
-def translator(kind):
+def translator(kind, words=50):
     torch.manual_seed(0)
     if kind == "t5":
         sizes = {"d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 3}
-        config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **sizes)
+        config = transformers.T5Config(vocab_size=words, decoder_start_token_id=0, **sizes)
     else:
         sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
         sizes = {f"{side}_{k}": n for side in ("encoder", "decoder") for k, n in sizes.items()}
@@ -60,6 +64,26 @@ def test_the_files_write_what_generate_does_at_any_length_and_batch_size(tmp_pat
     assert written == [
         row[: len(own)].tolist() for row, own in zip(wanted.sequences, written, strict=True)
     ]
+
+
+def test_a_size_counts_the_embedding_that_is_in_both_files():
+    def predicted(words):
+        model, data = translator("t5", words)
+        sections = {"budget": {"bytes": 0.9}, "export": {"formats": ["onnx"]}}
+        _, task, job = space_of(model, data, compress=["bits"], **sections)
+        return shaped_space(job, task).original["bytes"]
+
+    assert predicted(1050) - predicted(50) == pytest.approx(2 * 1000 * 16 * 4)
+
+
+def test_a_speed_goal_is_planned_on_a_pass_that_is_like_generating(tmp_path):
+    model, clips = save_whisper(tmp_path / "whisper"), write_clips(tmp_path / "clips", range(12))
+    inputs = gather_inputs(model, clips, {"budget": {"within": 0.01}, "effort": "quick"}, ())
+    job, task, space = prepare(inputs, ProgressTracker())
+    assert (job.budget.latency, job.bits.activations) == (1.0, "dynamic")
+    assert {"bits", "channels"} <= set(job.compress)
+    assert task.typical_input(job).inputs["decoder_input_ids"].shape[1] == 24
+    assert "proj_out" in plan_profile(job, task, space).table["layers"]
 
 
 def test_the_decoders_attention_is_not_removed():

@@ -11,6 +11,7 @@ import torch
 import transformers
 from building import evaluator_of
 from tiny_speech import RATE, save_wav2vec2, save_whisper, sound, write_clips
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 import automl
 from automl.config.inputs import DataSettings
@@ -137,6 +138,8 @@ def test_a_long_recording_is_cut_unless_it_has_a_transcript(tmp_path, whisper):
 def test_words_are_counted_in_any_script():
     words = Words(None).of_text("L\u2019été, हिन्दी! 你好")
     assert words == ["lété", "हिन्दी", "你", "好"]
+    english = Words(None, EnglishTextNormalizer({})).of_text
+    assert english("Mr. Smith\u2019s got 2") == english("MISTER SMITH'S GOT TWO")
 
 
 @pytest.mark.slow
