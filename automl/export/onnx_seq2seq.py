@@ -69,7 +69,7 @@ def _cache_of(past: Sequence[Tensor]) -> Any:
 
     caches = DynamicCache(), DynamicCache()
     for place in range(0, len(past), 2):
-        layer = DynamicLayer()
+        layer: Any = DynamicLayer()
         layer.keys, layer.values = past[place : place + 2]
         layer.is_initialized, layer.dtype, layer.device = True, past[0].dtype, past[0].device
         caches[place // 2 % 2].layers.append(layer)

@@ -52,7 +52,7 @@ def decoded(
     name = "cache" if takes_cache else "past_key_values"
     outputs = model(
         decoder_input_ids=ids,
-        encoder_outputs=BaseModelOutput(last_hidden_state=states),  # type: ignore[arg-type]
+        encoder_outputs=BaseModelOutput(last_hidden_state=states),
         attention_mask=mask,
         use_cache=True,
         return_dict=True,

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
 def translator(kind, words=50):
     torch.manual_seed(0)
     if kind == "t5":
-        sizes = {"d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 3}
+        sizes = {"d_model": 32, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 3}
         config = transformers.T5Config(vocab_size=words, decoder_start_token_id=0, **sizes)
     else:
         sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
@@ -73,7 +73,7 @@ def test_a_size_counts_the_embedding_that_is_in_both_files():
         _, task, job = space_of(model, data, compress=["bits"], **sections)
         return shaped_space(job, task).original["bytes"]
 
-    assert predicted(1050) - predicted(50) == pytest.approx(2 * 1000 * 16 * 4)
+    assert predicted(1050) - predicted(50) == pytest.approx(2 * 1000 * 32 * 4)
 
 
 def test_a_speed_goal_is_planned_on_a_pass_that_is_like_generating(tmp_path):
