@@ -514,4 +514,4 @@ def _store(out: Location | None) -> Store:
 
 
 def _result_of(finished: "Finished") -> Result:
-    return Result(finished.store, lambda: finished.model)
+    return Result(*finished)

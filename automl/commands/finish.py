@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from automl.export.weights_file import dump_weights, file_bytes, restore_weights
 from automl.methods.space import Space
 from automl.methods.sparsity.given import count_nonzeros
 from automl.models.cloning import share_model
-from automl.models.precision import in_own_dtypes
+from automl.models.precision import in_own_dtypes, stays_packed
 from automl.models.tensors import architecture_fingerprint, weights_fingerprint
 from automl.policies.dialects.registry import dialect_files
 from automl.policies.writing import front_files, policy_files
@@ -218,26 +219,18 @@ def _missed_limits(result: RunResult, job: Job) -> Iterator[str]:
 
 
 def require_delivered(result: RunResult, store: Store, model: Callable[[], nn.Module]) -> None:
-    """Raises if the stored run failed in any way. The error's `result` is the `Kept` run."""
+    """Raises if the stored run failed in any way. The error's `result` is the `Finished` run."""
     place = "the error's `result`" if isinstance(store, MemoryStore) else store.location
     if error := result.error(f"The model, the report and all else that was made are in {place}."):
-        error.result = Kept(store, model)
+        error.result = Finished(store, model)
         raise error
 
 
-class Kept(NamedTuple):
-    """A run that finished with failures: where its files are, and how to get its model."""
+class Finished(NamedTuple):
+    """A finished run: where its files are, and how to get its model."""
 
     store: Store
-    model: Callable[[], nn.Module]
-
-
-@dataclass(frozen=True)
-class Finished:
-    """A finished run: where its files are, and its model."""
-
-    store: Store
-    model: nn.Module
+    load_model: Callable[[], nn.Module]
 
 
 @dataclass(frozen=True)
@@ -261,17 +254,16 @@ class Run:
 
         Only then does it raise, if a format is missing or the model misses its budget.
         """
-        model, weights = share_model(self.task.model), winner.weights.read()
-        if context.job.delivery_steps or winner.steps:
-            restore_weights(model, weights)
-            weights = dump_weights(model)  # Without what only further fine-tuning would need.
-        restore_weights(in_own_dtypes(model), weights)
+        original, weights = self.task.model, winner.weights.read()
+        if context.job.delivery_steps or winner.steps:  # Without what only more training needs.
+            weights = dump_weights(_restored(share_model(original), weights))
+        load_model = cache(lambda: _restored(in_own_dtypes(share_model(original)), weights))
         card = self.inputs.card(self.task)
         prints = architecture_fingerprint(self.task.model), weights_fingerprint(self.task.model)
         made = provenance(self.inputs.recorded or self.inputs.job, self.task, card, prints[1])
         result = result.model_copy(update={"provenance": made})
         for_loaders = (
-            loader_files(context.job, self.task, model) if "onnx" in result.exports else {}
+            loader_files(context.job, self.task, load_model()) if "onnx" in result.exports else {}
         )
         failures = tuple(failures_of(result, context.job, delivery.failures))
         result = result.model_copy(update={"failures": failures})
@@ -289,7 +281,7 @@ class Run:
                 snippets(context.job, self.task, card, result.exports, bool(for_loaders))
             ),
             "changed": tuple(changed_samples(self.task, changed)),
-            "generations": generations(self.task, model),
+            "generations": () if stays_packed(original) else generations(self.task, load_model()),
             "seconds": round(time.monotonic() - self.started, 1),
         }
         result = result.model_copy(update=remarks)
@@ -308,5 +300,10 @@ class Run:
         # The result goes last: it says that the run is complete.
         for name, content in {**files, RESULT_FILE: result.dump()}.items():
             self.store.write(name, content)
-        require_delivered(result, self.store, lambda: model)
-        return Finished(self.store, model)
+        require_delivered(result, self.store, load_model)
+        return Finished(self.store, load_model)
+
+
+def _restored(model: nn.Module, weights: bytes) -> nn.Module:
+    restore_weights(model, weights)
+    return model

@@ -54,7 +54,7 @@ def reopen(inputs: Inputs, store: Store, tracker: ProgressTracker) -> Finished:
     model = load_model_folder(local_model_folder(store.location), original, False)
     require_delivered(read_result(store), store, lambda: model)
     tracker.finish()
-    return Finished(store, model)
+    return Finished(store, lambda: model)
 
 
 @contextmanager

@@ -63,8 +63,7 @@ class Stored(NamedTuple):
     earlier: list[Attachment]
 
     def write(self, candidate: Candidate, layer: Layer) -> None:
-        tensors = _cloned(self.tensors)  # Training moves some.
-        last, own = self.kind.restore(layer.name, self.facts, tensors, self.earlier)
+        last, own = self.kind.restore(layer.name, self.facts, _cloned(self.tensors), self.earlier)
         Solved(own["weight"], self.offsets, self.earlier).write(candidate, layer)
         last.install(candidate.model)
 
@@ -149,7 +148,8 @@ def _dumped(key: str, layer: Solved | Stored) -> bytes:
 
 
 def _cloned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: each.clone() for name, each in tensors.items()}
+    """Training moves the floats in place. The packed integers, which are nearly all, are shared."""
+    return {name: e.clone() if e.is_floating_point() else e for name, e in tensors.items()}
 
 
 def _bytes(tensors: list[Tensor | None], attachments: list[Attachment]) -> int:
