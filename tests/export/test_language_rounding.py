@@ -120,7 +120,7 @@ def test_layers_that_overflow_the_memory_are_not_solved_again(tmp_path, monkeypa
     monkeypatch.setattr(constraints, "cache_bytes", lambda name: 5000)
     context, solved = context_for(save_decoder(tmp_path)), count_solved(monkeypatch)
     first, again = (context.pool.submit(Build(lowest(context.space))).result() for _ in "12")
-    assert len(solved) == len(set(solved)) == len(context.space.slots)
+    assert len(solved) == len(set(solved)) == sum(e.value < e.full for e in first.policy) > 7
     assert first.files["weights"] == again.files["weights"]
 
 
