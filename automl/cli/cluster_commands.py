@@ -25,7 +25,6 @@ from automl.cli.options import (
 )
 from automl.cli.output import Output, command_output
 from automl.config.goals import goal_sections
-from automl.config.inputs import names_a_model
 
 if TYPE_CHECKING:
     from automl.cluster.state import JobStatus
@@ -134,6 +133,7 @@ def submit(
 ) -> None:
     """Send a search or a sweep to a Ray cluster."""
     from automl.cli.job_text import jobs_command
+    from automl.config.inputs import names_a_model
 
     with command_output(as_json) as output:
         client, given = automl.Client(address), cast(Any, job)

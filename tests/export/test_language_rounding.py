@@ -17,7 +17,7 @@ from automl.export.weights_file import dump_weights
 from automl.methods.gguf import ggml
 from automl.methods.gguf.weights import column_costs, expected_error, rounded_blocks
 from automl.models import precision
-from automl.models.attachments import attachments_of
+from automl.models.attachments import attachments_of, weight_of
 from automl.models.upcasting import Packed
 from automl.repair import constraints
 from automl.runs.storage.store import MemoryStore
@@ -88,8 +88,9 @@ def test_recovery_moves_only_the_scales_and_lowers_the_divergence(tmp_path, expo
     before, after = (evaluator.restore(each.files["weights"]) for each in (built, tuned))
     assert len(dump_weights(before)) == len(dump_weights(after))
     assert evaluator.reward_scores(after).divergence == pytest.approx(tuned.scores.divergence, 1e-3)
+    rounded = {id(weight_of(before, each.target)) for each in attachments_of(before)}
     for old, new in zip(before.parameters(), after.parameters(), strict=True):
-        assert torch.equal(old, new) == (old.ndim == 1)
+        assert torch.equal(old, new) == (id(old) not in rounded)
         assert (old - new).norm() < 0.1 * old.norm()
 
 
