@@ -60,6 +60,7 @@ class Editing:
 
     name = "editing"
     slots = (Slot(name, "edits", (), 1, np.array([0, 1]), np.array([0.0, 1.0])),)
+    attachments = ()
 
     def __init__(self, edits):
         self._edits = edits
