@@ -104,7 +104,7 @@ def test_a_run_stopped_in_every_way_ends_as_one_left_alone(reference, tiny_job, 
 
 def test_resuming_a_finished_run_changes_nothing(reference, tiny_job):
     before = (reference / "result.json").read_bytes()
-    models = [automl.resume(reference).model, search(tiny_job, reference, resume=True).model]
+    models = [automl.resume(reference).model, search(tiny_job, reference, resume=True).load_model()]
     weights = load_file(reference / "model" / "weights.safetensors")
     assert all(model.head.weight.equal(weights["head.weight"]) for model in models)
     assert (reference / "result.json").read_bytes() == before
