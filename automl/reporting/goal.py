@@ -85,6 +85,8 @@ def _within(result: RunResult, allowed: float) -> Finding:
     text += f", give or take {loss_amount(result, margin)}"
     if loss - margin > allowed:
         return Finding("missed", f"{text}, and the goal allows {loss_amount(result, allowed)}.")
+    if _changes_much(result, allowed):
+        return Finding("not proven", f"{text}, but many answers changed: {score_goes(result)}.")
     if max(loss + margin, unseen_loss(result)) <= allowed:
         return Finding("met", f"{text}.")
     if loss >= allowed:
@@ -95,6 +97,13 @@ def _within(result: RunResult, allowed: float) -> Finding:
     how = f"set samples.test={needed}" if held >= needed else f"the test split has {held:,}"
     how = f": {how}" if held else ""
     return Finding("not proven", f"{text}. About {needed:,} samples would do{how}.")
+
+
+def _changes_much(result: RunResult, allowed: float) -> bool:
+    """Without labels, a large share of changed answers may be a loss that the estimate misses."""
+    if result.has_labels or not result.metric.is_share or loss_of(result) != "large":
+        return False
+    return result.metric.drop(result.original.score or 0.0, result.best.score or 0.0) > allowed
 
 
 def _rounded_up(count: float) -> int:

@@ -48,6 +48,7 @@ def timed(share, **more):
         (estimated(0.002, None), "not proven", "no sampling error"),
         (estimated(0.02, 0.005), "missed", "the goal allows 1.00 pt"),
         (estimated(0.002, 0.001, score=0.8), "missed", "loses 7.60 pt"),
+        (estimated(0.002, 0.001, score=0.6, has_labels=False), "not proven", "answers changed"),
         (result_of(WITHIN, metric=PERPLEXITY, before=20, score=20.1, margin=0.05), "met", "0.50%"),
         (timed(0.3), "met", "3.33 times as fast"),
         (timed(0.4), "missed", "2.50 times as fast, and the goal is 3"),
