@@ -19,6 +19,7 @@ class Terminated(nn.Linear):
 @pytest.fixture
 def handlers():
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     yield
     for number, handler in before.items():
@@ -55,7 +56,6 @@ def test_an_interrupt_that_lands_in_a_finaliser_still_stops_the_run(handlers, nu
         Finalised()
         time.sleep(30)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt), sigterm_as_interrupt():
         run()
 

@@ -161,7 +161,8 @@ def test_a_checkpoint_continues_identically(tmp_path):
     assert second.train()["training_iteration"] == 13
 
 
-def test_runs_under_tune_and_restores_from_its_checkpoint(shared_ray, tmp_path):
+def test_runs_under_tune_and_restores_from_its_checkpoint(shared_ray, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNE_DISABLE_SIGINT_HANDLER", "1")  # Tune never takes it away again.
     config = DDPGConfig().environment("Pendulum-v1").debugging(seed=1)
     config.training(warmup_episodes=1, updates_per_episode=2, tau=tune.grid_search([0.3]))
     run = tune.RunConfig(
