@@ -55,7 +55,8 @@ class Regression:
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         wanted = main_output(reference)
         side = side_divergence(outputs, side_outputs(reference))
-        return self.loss(outputs, wanted) + mean_square(wanted) * side
+        # Not `loss`, which a task may change to suit its labels.
+        return self._errors(outputs, wanted).square().mean() + mean_square(wanted) * side
 
     def noisy_loss(self, outputs: Any, batch: Batch | None = None) -> Tensor:
         return noisy_squared_error(main_output(outputs))

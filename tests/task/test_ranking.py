@@ -70,6 +70,13 @@ def test_ndcg_is_scikit_learns_also_with_ties(levels):
     assert metric.result() == pytest.approx(ndcg_score(gains[None], scores.T, k=10), abs=1e-6)
 
 
+@pytest.mark.parametrize("level", [-8.0, 0.0, 8.0])
+def test_the_divergence_is_the_squared_change_of_scores_of_any_sign(level):
+    theirs = level + torch.linspace(-2, 2, 10)[:, None]
+    assert Ranking().divergence(theirs, theirs) == 0
+    assert float(Ranking().divergence(theirs + 0.5, theirs)) == pytest.approx(0.25)
+
+
 def test_the_expected_loss_counts_only_the_order():
     theirs = torch.linspace(-5, 5, 50)[:, None]
     noise = torch.randn(50, 1, generator=torch.Generator().manual_seed(0))
