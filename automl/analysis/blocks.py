@@ -225,6 +225,17 @@ def backward_by_blocks(
         following = given
 
 
+def joined_blocks(
+    blocks: Sequence[Block], room: int, size: Callable[[Sequence[Layer]], float]
+) -> list[Block]:
+    """As few blocks as there is room for, as each costs a dry run."""
+    joined = [blocks[0]]
+    for block in blocks[1:]:
+        fits = size(joined[-1].layers + block.layers) <= room
+        joined.append(joined.pop().joined(block) if fits else block)
+    return joined
+
+
 def one_block(model: nn.Module, layers: Sequence[Layer], samples: Batch) -> list[Block]:
     """The whole model as a chain of one."""
     return [Block(None, None, tuple(layers), largest_activation(model, samples.slice(0, 2)))]

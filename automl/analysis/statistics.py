@@ -1,58 +1,51 @@
 """Calibration statistics: each layer's input moments, and how much its outputs matter."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from automl.analysis.blocks import Block, backward_by_blocks, even_spans, find_blocks
+from automl.analysis.blocks import (
+    Block,
+    find_blocks,
+    joined_blocks,
+    run_between,
+)
 from automl.analysis.calls import (
     FirstReaders,
     LayerCall,
-    LayerInterceptor,
-    output_rows,
     sample_positions,
 )
 from automl.analysis.expert_rows import BlockRows, with_shared_importance
-from automl.analysis.layers import Layer, predicts_tokens
+from automl.analysis.importance import Collector, measure_importance
+from automl.analysis.layers import Layer
 from automl.analysis.padding import real_tokens
-from automl.data.batch import Batch, run_model
-from automl.models.cloning import share_model
-from automl.models.torch_state import seeded
-from automl.task.objective import Objective, noisy_squared_error
-from automl.task.outputs import side_outputs
+from automl.analysis.triangles import ROUNDED_SAVING, Triangles
+from automl.data.batch import Batch
+from automl.task.objective import Objective
 
 BLOCK_COLUMNS = 4608
 """Inputs wider than this (512 channels of a 3x3 kernel) keep block-diagonal moments."""
 
 _STATISTICS_BYTES = 2**30
-"""Blocks are narrowed until the whole model's moments are no larger."""
+"""Larger moments are measured a block at a time and rounded, and narrowed until they fit."""
 _NARROWEST_COLUMNS = 256
 _ROWS_PER_WIDE_COLUMN = 4
 """With fewer rows, the widest blocks are halved: what they would add is mostly noise."""
 _SHRINKAGE = 0.3
 """Of the covariances towards their diagonal, with as many rows as columns."""
+_TOKEN_SHRINKAGE = 3
+"""The same for a language model's. A text's tokens are alike, and other texts differ from these."""
 _AMPLE_ROWS = 8
 _BORROWED_ROWS = 0.1
 """Both for each column. An expert with fewer runs on its block's rows, which count as so many."""
 _EXPERT_RIDGE = 2
 """In mean variances, for an expert with no rows. It halves with a row for each column."""
-_IMPORTANCE_SAMPLES = (32, 256)
-_IMPORTANCE_FLOPS = 2.5e11
-"""A large model gets fewer samples, each of which has many positions."""
-_IMPORTANCE_OUTPUTS = 2048
-"""Each token that a tagger labels counts as a sample, and so many are enough."""
 _EVEN_SHARE = 0.3
 """Of weighted moments, the share in which all tokens count alike, as gradients are noisy."""
-_GRAPH_BYTES = 256 * 2**20
-_GRAPH_BYTES_PER_OUTPUT = 16
-"""About what a backward pass holds for each number that a layer gives."""
-_SQUARED_AT_ONCE = 2**22
 _PANEL = 384
 
 
@@ -109,8 +102,10 @@ def rows_wanted(layer: Layer, per_column: int = 48) -> int:
 
 
 class _MomentSums:
-    def __init__(self, first: Tensor, blocks: Sequence[slice], is_expert: bool = False) -> None:
-        self._shrink = _shrink_to_sphere if is_expert else _shrink
+    def __init__(
+        self, first: Tensor, blocks: Sequence[slice], shrink: Callable[[Tensor, float], None]
+    ) -> None:
+        self._shrink = shrink
         # Sums are taken about the first batch's mean, which keeps them exact enough in float32.
         self._origin = first.mean(1, keepdim=True)
         self._blocks = blocks
@@ -157,7 +152,15 @@ def _shrink(covariances: Tensor, rows: float) -> None:
     A classifier's head often has more inputs than there are samples. On those samples some of its
     inputs then predict the others exactly, and removing them would seem to cost nothing.
     """
-    strength = min(_SHRINKAGE * (covariances.shape[-1] / rows) ** 2, 1.0)
+    _to_diagonal(covariances, min(_SHRINKAGE * (covariances.shape[-1] / rows) ** 2, 1.0))
+
+
+def _shrink_tokens(covariances: Tensor, rows: float) -> None:
+    """Error feedback would move errors into what these texts happen not to vary in."""
+    _to_diagonal(covariances, _TOKEN_SHRINKAGE * covariances.shape[-1] / rows)
+
+
+def _to_diagonal(covariances: Tensor, strength: float) -> None:
     covariances.div_(1 + strength).diagonal(dim1=1, dim2=2).mul_(1 + strength)
 
 
@@ -179,35 +182,34 @@ def _panels(width: int) -> list[tuple[int, int]]:
     return [(start, start + step) for start in range(0, width, step)]
 
 
-class _Collector(LayerInterceptor):
-    @staticmethod
-    def sees(layer: Layer) -> bool:
-        return layer.repairable or layer.kind == "linear"
-
-
 class _AllSeen(BaseException):
     """Ends a pass after its last measured layer, whose outputs may be a whole vocabulary's."""
 
 
-class _MomentCollector(_Collector):
-    def __init__(self, model: nn.Module, layers: Sequence[Layer], batches: Sequence[Batch]) -> None:
-        super().__init__(model, layers)
+class _MomentCollector(Collector):
+    """The moments of one block's layers. `widest` is for other layers, and for experts."""
+
+    def __init__(
+        self, model: nn.Module, block: Block, batches: Sequence[Batch], widest: Sequence[int]
+    ) -> None:
+        super().__init__(model, block.layers)
         self._model, self._batches, self._samples = model, len(batches), sum(map(len, batches))
-        measured = list(filter(self.sees, layers))
+        measured = list(filter(self.sees, block.layers))
         self._last, self._is_borrowing = measured[-1] if measured else None, False
-        # Experts are so many that they would leave the other layers only narrow blocks.
-        self._widest = [_widest_block([e for e in measured if bool(e.expert) == n]) for n in (0, 1)]
-        self._ends_early = all(layer.calls == 1 for layer in measured)
+        self._block, self._widest = block, widest
+        self._ends_early = block.stop is None and all(layer.calls == 1 for layer in measured)
         self._readers, self._calls = FirstReaders(), 0
         self.sums: dict[str, _MomentSums] = {}
         self.first_readers: dict[str, str] = {}
         self.harms: dict[str, Tensor] = {}
         """For the layers whose rows are weighted, those of the positions that are to come."""
 
-    def measure(self, batch: Batch) -> None:
-        self._readers = FirstReaders()
+    def measure(self, batch: Batch, carried: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Returns what the batch carries into the next block."""
+        self._readers, (start, stop) = FirstReaders(), (self._block.start, self._block.stop)
         with suppress(_AllSeen), self:
-            run_model(self._model, batch.inputs)
+            carried = run_between(self._model, batch.inputs, start, carried, stop)
+        return carried if stop else ()
 
     def borrow(self, rows: BlockRows) -> None:
         """Shrinks the moments of experts with few rows towards those that their block's give."""
@@ -233,9 +235,8 @@ class _MomentCollector(_Collector):
             wanted = math.ceil(rows_wanted(layer) / self._batches)
             patches = call.patches(sample_positions(call, wanted, seed=self._calls))
             if layer.name not in self.sums:
-                self.sums[layer.name] = _MomentSums(
-                    patches, self._blocks(layer), bool(layer.expert)
-                )
+                shrink = _shrink_to_sphere if layer.expert else _shrink
+                self.sums[layer.name] = _MomentSums(patches, self._blocks(layer), shrink)
             sums = self.sums[layer.name]
             borrowed = _BORROWED_ROWS * sums.width / patches.shape[1]
             sums.add(patches, borrowed if self._is_borrowing else 1.0)
@@ -254,7 +255,7 @@ class _MomentCollector(_Collector):
         patches = call.patches(positions := sample_positions(call, count, seed=0))
         if name not in self.sums:
             self.first_readers[name] = name
-            self.sums[name] = _MomentSums(patches, self._blocks(call.layer))
+            self.sums[name] = _MomentSums(patches, self._blocks(call.layer), _shrink_tokens)
         harms, energies = harms[positions], torch.linalg.vector_norm(patches[0], dim=1).square()
         even = (harms @ energies / energies.sum().clamp_min(1e-30)).clamp(1e-6, 1)
         self.sums[name].add(patches, harms.lerp(even, _EVEN_SHARE))
@@ -266,39 +267,20 @@ class _MomentCollector(_Collector):
         return column_blocks(layer.columns, layer.kernel, widest)
 
 
-def _widest_block(layers: Sequence[Layer]) -> int:
-    def size(widest: int) -> float:
-        return sum(4 * e.groups * e.columns**2 / math.ceil(e.columns / widest) for e in layers)
-
-    widest = BLOCK_COLUMNS
-    while widest // 2 >= _NARROWEST_COLUMNS and size(widest) > _STATISTICS_BYTES:
-        widest //= 2
-    return widest
+def _moment_bytes(layers: Sequence[Layer], widest: int = BLOCK_COLUMNS) -> float:
+    measured = filter(Collector.sees, layers)
+    return sum(4 * e.groups * e.columns**2 / math.ceil(e.columns / widest) for e in measured)
 
 
-class _GradientCollector(_Collector):
-    def __init__(self, model: nn.Module, layers: Sequence[Layer]) -> None:
-        super().__init__(model, layers)
-        self.squares: dict[str, Tensor] = {}
-        self.by_position: dict[str, list[Tensor]] = {}
-        """For the layers that have a list here, the gradients' squared lengths in each call."""
-
-    def on_layer(self, call: LayerCall) -> Tensor:
-        output, layer, real = call.run(), call.layer, call.real
-
-        def record(gradient: Tensor) -> None:
-            rows = output_rows(layer, gradient, real)
-            pieces = rows.split(max(_SQUARED_AT_ONCE // rows.shape[1], 1))
-            squares = torch.stack([piece.square().sum(0) for piece in pieces]).sum(0)
-            self.squares[layer.name] = self.squares.get(layer.name, 0) + squares
-            if layer.name in self.by_position:
-                lengths = torch.linalg.vector_norm(output_rows(layer, gradient), dim=1)
-                self.by_position[layer.name].append(lengths.square())
-
-        if not torch.is_grad_enabled():
-            return output
-        output.requires_grad_().register_hook(record)
-        return output.clone()  # A later operation may work in place.
+def _widest_blocks(layers: Sequence[Layer], room: int) -> list[int]:
+    """Experts have their own room, as they would leave the other layers only narrow blocks."""
+    found = []
+    for own in ([e for e in layers if bool(e.expert) == are_experts] for are_experts in (0, 1)):
+        widest = BLOCK_COLUMNS
+        while widest // 2 >= _NARROWEST_COLUMNS and _moment_bytes(own, widest) > room:
+            widest //= 2
+        found.append(widest)
+    return found
 
 
 def collect_statistics(
@@ -311,82 +293,45 @@ def collect_statistics(
     padded = next((batch for batch in batches if batch.token_mask is not None), None)
     skips = padded is not None and real_tokens(model, layers, padded) is not None
     importance, harms = (
-        _importance(model, layers, objective, batches, skips) if objective else ({}, {})
+        measure_importance(model, layers, objective, batches, skips) if objective else ({}, {})
     )
     importance = with_shared_importance(importance, layers)
-    collector, rows = _MomentCollector(model, layers, batches), BlockRows(model, layers)
-    collector.harms = harms
-    with torch.no_grad():
-        with rows.recording():
-            for batch in batches:
-                collector.tokens = batch.token_mask if skips else None
-                collector.measure(batch)
-        collector.borrow(rows)
-    moments = {name: sums.finish() for name, sums in collector.sums.items()}
-    statistics = {}
+    moments, statistics = _moments(model, layers, batches, harms, skips), {}
     for layer in layers:
-        if layer.name in collector.first_readers:
-            own = moments[collector.first_readers[layer.name]]
+        if own := moments.get(layer.name):
             unreached = own.mean.new_ones(layer.weight_shape[layer.output_dim])
             found = LayerStatistics(own, importance.get(layer.name, unreached))
             statistics[layer.statistics_key if layer.repairable else f"{layer.name}:tied"] = found
     return statistics
 
 
-def importance_samples(layers: Sequence[Layer]) -> int:
-    """The most samples that calibration backpropagates through."""
-    flops = max(sum(math.prod(layer.weight_shape) * layer.positions for layer in layers), 1)
-    fewest, most = _IMPORTANCE_SAMPLES
-    if layers and layers[-1].kind == "linear":
-        fewest = min(fewest, math.ceil(_IMPORTANCE_OUTPUTS / max(layers[-1].positions, 1)))
-    return min(max(int(_IMPORTANCE_FLOPS / flops), fewest, 2), most)
-
-
-def _importance(
+@torch.no_grad()
+def _moments(
     model: nn.Module,
     layers: Sequence[Layer],
-    objective: Objective,
     batches: Sequence[Batch],
+    harms: dict[str, Tensor],
     skips_padding: bool,
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """By layer, each output's importance and, in a language model, each position's harm."""
-
-    def loss(piece: Batch, outputs: Any) -> Tensor:
-        sides = sum(map(noisy_squared_error, side_outputs(outputs)))
-        return objective.noisy_loss(outputs, piece) + sides
-
-    frozen = share_model(model).requires_grad_(False)
-    affordable = int(_GRAPH_BYTES / max(_graph_bytes(layers), 1))
-    # Going block by block costs another forward pass, so it is for where one sample is too much.
-    blocks = [Block(None, None, (), 1)] if affordable else find_blocks(frozen, layers, batches[0])
-    size = min(max(affordable, 2), 16)
-    blocks = _joined(blocks, _GRAPH_BYTES // size)
-    pieces = [batch.slice(*span) for batch in batches for span in even_spans(len(batch), size)]
-    collector, samples = _GradientCollector(frozen, layers), 0
-    if weighs := predicts_tokens(model, layers):
-        collector.by_position = {e.name: [] for e in layers if e.calls == 1 and e.has_fixed_rows}
-    with seeded(0, next(frozen.parameters()).device):
-        for piece in pieces:
-            collector.tokens = piece.token_mask if skips_padding else None
-            backward_by_blocks(frozen, blocks, piece.inputs, partial(loss, piece), collector)
-            if (samples := samples + len(piece)) >= importance_samples(layers) and not weighs:
-                break
-    harms = {n: torch.cat(e) for n, e in collector.by_position.items() if len(e) == len(pieces)}
-    return (
-        {name: squares / samples for name, squares in collector.squares.items()},
-        {name: own * (own.count_nonzero() / own.sum()) for name, own in harms.items() if own.any()},
-    )
-
-
-def _graph_bytes(layers: Sequence[Layer]) -> float:
-    """What a backward pass through these layers holds for one sample."""
-    return _GRAPH_BYTES_PER_OUTPUT * sum(e.positions * e.weight_shape[e.output_dim] for e in layers)
-
-
-def _joined(blocks: Sequence[Block], room: int) -> list[Block]:
-    """As few blocks as there is room for, as each costs a dry run."""
-    joined = [blocks[0]]
-    for block in blocks[1:]:
-        fits = _graph_bytes(joined[-1].layers + block.layers) <= room
-        joined.append(joined.pop().joined(block) if fits else block)
-    return joined
+) -> dict[str, Moments]:
+    """By layer. Sums are several times as large as what is kept of them, so few exist at once."""
+    blocks = [Block(None, None, tuple(layers), 1)]
+    if _moment_bytes(layers) > _STATISTICS_BYTES and all(e.calls == 1 or e.expert for e in layers):
+        blocks = find_blocks(model, layers, batches[0])
+    is_rounded = len(blocks) > 1
+    widest = _widest_blocks(layers, _STATISTICS_BYTES * (ROUNDED_SAVING if is_rounded else 1))
+    carried: list[Sequence[Tensor]] = [()] * len(batches)
+    found = {}
+    for block in joined_blocks(blocks, _STATISTICS_BYTES // ROUNDED_SAVING, _moment_bytes):
+        collector = _MomentCollector(model, block, batches, widest)
+        collector.harms, rows = harms, BlockRows(model, block.layers)
+        with rows.recording():
+            for number, batch in enumerate(batches):
+                collector.tokens = batch.token_mask if skips_padding else None
+                carried[number] = collector.measure(batch, carried[number])
+        collector.borrow(rows)
+        for name in list(collector.sums):
+            found[name] = own = collector.sums.pop(name).finish()
+            if is_rounded:
+                found[name] = replace(own, covariances=Triangles.rounded(own.covariances))
+        found |= {name: found[first] for name, first in collector.first_readers.items()}
+    return found

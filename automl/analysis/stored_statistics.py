@@ -1,15 +1,13 @@
 """Calibration statistics as they are stored: flat named tensors, with nothing held twice."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from automl.analysis.statistics import LayerStatistics, Moments, Statistics
+from automl.analysis.triangles import Triangles
 
 _LARGE_BYTES = 64 * 2**20
 
@@ -28,8 +26,9 @@ def pack_statistics(statistics: Statistics) -> dict[str, Tensor]:
             tensors[f"{name}/moments_of"] = torch.tensor([*holder.encode()], dtype=torch.uint8)
             continue
         tensors[f"{name}/mean"] = layer.moments.mean
-        for index, covariance in enumerate(layer.moments.covariances):
-            tensors[f"{name}/triangle{index}"] = covariance.masked_select(_lower(covariance))
+        triangles = Triangles.of(layer.moments.covariances)
+        tensors |= {f"{name}/triangle{n}": each for n, each in enumerate(triangles.packed)}
+        tensors |= {f"{name}/deviations{n}": each for n, each in enumerate(triangles.deviations)}
     return tensors
 
 
@@ -51,29 +50,11 @@ def unpack_statistics(tensors: Mapping[str, Tensor]) -> Statistics:
     moments, stay_packed = {}, are_large(tensors)
     for name in names("/mean"):
         mean = tensors[f"{name}/mean"]
-        packed = _Triangles(numbered(f"{name}/triangle"), len(mean))
+        packed = Triangles(numbered(f"{name}/triangle"), len(mean), numbered(f"{name}/deviations"))
         moments[name] = Moments(mean, packed if stay_packed else tuple(packed))
     for name in names("/moments_of"):
         moments[name] = moments[bytes(tensors[f"{name}/moments_of"].tolist()).decode()]
     return {n: LayerStatistics(own, tensors[f"{n}/importance"]) for n, own in moments.items()}
-
-
-@dataclass(frozen=True)
-class _Triangles(Sequence[Tensor]):
-    """Symmetric matrices [group, column, column], held as their lower triangles."""
-
-    packed: Sequence[Tensor]
-    groups: int
-
-    def __len__(self) -> int:
-        return len(self.packed)
-
-    def __getitem__(self, index: Any) -> Any:
-        triangles = self.packed[index]
-        width = math.isqrt(2 * len(triangles) // self.groups)
-        matrices = triangles.new_zeros(self.groups, width, width)
-        matrices.masked_scatter_(_lower(matrices), triangles)
-        return matrices.add_(matrices.tril(-1).mT)
 
 
 class StoredStatistics(Statistics):
@@ -97,7 +78,3 @@ class StoredStatistics(Statistics):
 
     def __len__(self) -> int:
         return len(self._unpacked)
-
-
-def _lower(matrices: Tensor) -> Tensor:
-    return torch.ones_like(matrices, dtype=torch.bool).tril_()

@@ -13,6 +13,7 @@ from automl.methods.method import MethodStats
 from automl.methods.space import Space
 from automl.models.attachments import remove_attachments
 from automl.models.cloning import share_model
+from automl.models.precision import stays_packed
 from automl.repair.cached import CachedRepair
 from automl.repair.candidate import Candidate, Resized, TrainingHooks
 from automl.repair.constraints import CachedConstraints
@@ -107,9 +108,9 @@ class Builder:
             self._cached.repair(candidate)
             self._resized[repair].repair(candidate)
             self._constraints.impose(candidate, constrained)
+        if self._has_large_stats and (sequential or stays_packed(self._original)):
+            self._make_room()
         if sequential:
-            if self._has_large_stats:
-                self._make_room()
             sequential.repair(candidate)
         for change in candidate.after_repair:
             change(candidate.model)
@@ -145,7 +146,7 @@ class Builder:
         return candidate, settled
 
     def _make_room(self) -> None:
-        """Drops what cached repair keeps. The final one needs the most memory, and none of that."""
+        """Drops what cached repair keeps. What follows needs the most memory, and none of that."""
         for each in (self._statistics, self._cached, self._constraints):
             each.release()
 

@@ -235,7 +235,7 @@ def test_importance_is_the_same_block_by_block(make, monkeypatch):
         return {name: each.importance for name, each in found.items()}
 
     expected = importance()
-    monkeypatch.setattr(statistics, "_GRAPH_BYTES", 0)
+    monkeypatch.setattr("automl.analysis.importance._GRAPH_BYTES", 0)
     torch.testing.assert_close(importance(), expected, rtol=1e-3, atol=1e-7)
 
 
@@ -267,3 +267,29 @@ def test_blocks_of_columns_narrow_until_the_statistics_fit(monkeypatch):
     model, batch = nn.Sequential(nn.Linear(600, 2)), Batch(torch.randn(8, 600))
     found = collect_statistics(model, find_layers(model, batch), Regression(), [batch])
     assert [each.shape[-1] for each in found["0"].moments.covariances] == [300, 300]
+
+
+def test_moments_that_are_too_large_are_measured_block_by_block_and_stay_whole(monkeypatch):
+    model, batch = llama(), texts()
+    layers = find_layers(model, batch)
+    expected = collect_statistics(model, layers, None, batch.chunks(4))
+    whole = sum(each.moments.covariances[0].nbytes for each in expected.values())
+    monkeypatch.setattr(statistics, "_STATISTICS_BYTES", whole // 3)
+    monkeypatch.setattr(statistics, "_NARROWEST_COLUMNS", 4)
+    packed = pack_statistics(collect_statistics(model, layers, None, batch.chunks(4)))
+    assert sum(each.nbytes for each in packed.values()) < whole // 3
+    found = unpack_statistics(packed)
+    assert found.keys() == expected.keys()
+    for name, each in expected.items():
+        [own], [wanted] = found[name].moments.covariances, each.moments.covariances
+        torch.testing.assert_close(own, wanted, rtol=0, atol=1e-4 * float(wanted.max()))
+        torch.testing.assert_close(found[name].moments.mean, each.moments.mean)
+
+
+def test_on_few_tokens_a_language_models_correlations_are_hardly_trusted():
+    model, batch = llama(), Batch({"input_ids": torch.randint(40, (2, 8))})
+    layers, name = find_layers(model, batch), "model.layers.1.mlp.up_proj"
+    found = collect_statistics(model, layers, Classification(40, axis=2), [batch])
+    [covariance] = found[name].moments.covariances[0]
+    unexplained = 1 / covariance.inverse().diagonal()
+    assert (unexplained > 0.75 * covariance.diagonal()).all()
