@@ -19,7 +19,7 @@ Kernel = Literal["float", "blocks", "static", "dynamic"]
 """Float; integer weights in blocks; and int8 with fixed ranges, or with each call's own."""
 
 _COPIES, _COPIED_WEIGHTS, _COPIED_WORK, _COPIED_VALUES = 4, 2**20, 2**25, 2**17
-_MERGE_STEPS, _MERGE_PASSES = 52, 8
+_MERGE_STEPS, _MERGE_PASSES = 66, 4
 """As in an exported merge. Texts of several lengths take twice the steps."""
 
 

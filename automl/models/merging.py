@@ -100,7 +100,8 @@ def _untied(sizes: Tensor) -> Tensor:
 
 
 def _lengths(vectors: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(vectors.float(), dim=2).clamp_min(_TINY)
+    """Written out, as ONNX Runtime's own norm takes twice as long."""
+    return (vectors * vectors).sum(2).clamp_min(_TINY**2).sqrt()
 
 
 def _novelty(likeness: Tensor, ranks: Tensor, is_free: Tensor) -> Tensor:
@@ -197,17 +198,23 @@ def _joined(
     """
     staying, leaving, stays, leaves = parts
     own = sizes.gather(1, staying) if stays is None else sizes.gather(1, staying) * stays
+    kept = rows_at(stream, staying)
     if targets is None:
-        return rows_at(stream, staying), own
+        return kept, own
+    # Few tokens are joined, so only their groups are worked out: once for each that leaves.
     others = sizes.gather(1, leaving) if leaves is None else sizes.gather(1, leaving) * leaves
-    others = (_places(staying).mT == targets[:, None]) * others[:, None]
+    others = (targets[..., None] == targets[:, None]) * others[:, None]
     added = others.sum(2)
-    divisors = (totals := own + added).clamp_min(1)
-    own, others = 1 - added / divisors, others / divisors[..., None]
-    hosts, guests = rows_at(stream, staying), rows_at(stream, leaving)
-    means = hosts * own[..., None].to(stream.dtype) + others.to(stream.dtype) @ guests
-    lengths = _lengths(hosts) * own + (others * _lengths(guests)[:, None]).sum(2)
-    return means * (lengths / _lengths(means))[..., None].to(stream.dtype), totals
+    totals = own.gather(1, targets) + added
+    others = others / (divisors := totals.clamp_min(1))[..., None]
+    hosts, guests = rows_at(kept, targets).float(), rows_at(stream, leaving).float()
+    hosts = hosts * (1 - added / divisors)[..., None]
+    means = hosts + (others @ guests).float()
+    lengths = _lengths(hosts) + (others * _lengths(guests)[:, None]).sum(2)
+    groups = (means * (lengths / _lengths(means))[..., None]).to(stream.dtype)
+    rows = _places(staying).expand_as(staying)
+    rows = rows.scatter(1, targets, (_places(leaving) + staying.shape[1]).expand_as(targets))
+    return rows_at(torch.cat([kept, groups], 1), rows), own.scatter(1, targets, totals)
 
 
 def _homes(parts: _Parts, targets: Tensor, homes: Tensor | None, count: int) -> Tensor:

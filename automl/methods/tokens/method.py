@@ -210,10 +210,10 @@ def _write(stack: Stack, shares: dict[str, int], plan: Plan) -> None:
         if _READ_ONLY < share < WHOLE:
             plan.merges[row := block.rows[0]] = True
             is_exact = before > count and not stack.is_masked
-            pairs = (before - count if is_exact else most_leaving(whole, left - share)) * count
+            leaving = before - count if is_exact else most_leaving(whole, left - share)
             width, left = plan.sizes[row, 1], share
-            compared = before**2 if stack.rule.restores else pairs
-            plan.merge_flops += stack.sequences * (compared + pairs) * width
+            compared = before**2 if stack.rule.restores else leaving * count
+            plan.merge_flops += stack.sequences * (compared + leaving**2) * width
 
 
 def _edit(stack: Stack, shares: dict[str, int], style: _Style) -> Merge:
