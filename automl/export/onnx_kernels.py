@@ -4,6 +4,7 @@ Each kernel is a module that takes over a layer's `forward` while the model is t
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from automl.methods.quantisation.activations import DynamicActivation
 from automl.methods.quantisation.onnx_ops import PackedGrid, unpacked
 from automl.models.attachments import attachments_of
 from automl.models.edits import Factorised
+from automl.models.patches import is_patchwise
 
 ROW_BLOCK = 32
 """A row with one step is filled up to whole blocks of at least so many weights."""
@@ -45,20 +47,21 @@ def use_kernels(model: nn.Module, *, n_bit: bool) -> None:
     }
     users: dict[PackedGrid, list[Any]] = {}
     for module in model.modules():
-        if _is_plain(module) and parametrize.is_parametrized(module, "weight"):
+        is_suited = _is_plain(module) or (module in dynamic and is_patchwise(module))
+        if is_suited and parametrize.is_parametrized(module, "weight"):
             form = module.get_submodule("parametrizations.weight.0")
             if isinstance(form, PackedGrid) and form.mask is None:
                 users.setdefault(form, []).append(module)
     for form, modules in users.items():
         quantisers = [dynamic[each] for each in modules if each in dynamic]
-        is_multiplied = any(isinstance(each, nn.Linear) for each in modules)
+        is_multiplied = not all(isinstance(each, nn.Embedding) for each in modules)
         kernel: _DynamicInt8 | _NBit
         is_plain_table = not is_multiplied and form.indices.bits == MAX_BITS
         if (quantisers or is_plain_table) and _has_row_steps(form):
             kernel = _DynamicInt8(form, is_table=len(quantisers) < len(modules))
             for each in quantisers:
                 each.mode = "off"
-        elif (
+        elif len(form.shape) == 2 and (
             (n_bit or not is_multiplied) and form.smoothing is None and (block := _block_size(form))
         ):
             kernel = _NBit(form, block, is_multiplied)
@@ -83,12 +86,40 @@ def _forward(module: Any, input: Tensor) -> Tensor:
     kernel: _DynamicInt8 | _NBit = module.kernel
     if isinstance(module, nn.Embedding):
         return kernel.look_up(input)
-    outputs = kernel.multiply(input)
-    return outputs if module.bias is None else outputs + module.bias
+    is_convolution = isinstance(module, nn.Conv2d)
+    rows = _patches(input, *module.stride) if is_convolution else input
+    # A symbolic operator takes any width, so that axis would seem free.
+    torch._check(rows.shape[-1] == kernel.columns)
+    outputs = kernel.multiply(rows)
+    outputs = outputs if module.bias is None else outputs + module.bias
+    return outputs.movedim(-1, -3) if is_convolution else outputs
+
+
+def _patches(images: Tensor, height: int, width: int) -> Tensor:
+    """[sample, row, column, the patch's values]. Pixels beyond the last patch are left out.
+
+    In ONNX's own operators, as torch's would fix the size to a whole number of patches.
+    """
+
+    def step(
+        name: str, x: Tensor, shape: Sequence[int], *numbers: Any, **attributes: Any
+    ) -> Tensor:
+        inputs = (x, *map(torch.tensor, numbers))
+        return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=x.dtype, shape=shape)
+
+    count, channels, high, wide = images.shape
+    rows, columns, size = high // height, wide // width, channels * height * width
+    ends = [rows * height, columns * width]
+    x = step("Slice", images, (count, channels, *ends), [0, 0], ends, [2, 3])
+    parted = [channels, rows, height, columns, width]
+    x = step("Reshape", x, (count, *parted), [0, *parted])
+    moved = (count, rows, columns, channels, height, width)
+    x = step("Transpose", x, moved, perm=[0, 2, 4, 1, 3, 5])
+    return step("Reshape", x, (count, rows, columns, size), [0, 0, 0, size])
 
 
 def _has_row_steps(form: PackedGrid) -> bool:
-    return form.range_size in (form.shape[1], form.shape.numel())
+    return form.range_size in (form.shape[1:].numel(), form.shape.numel())
 
 
 def block_size(columns: int, size: int) -> int | None:
@@ -114,7 +145,7 @@ def _by_row(form: PackedGrid, values: Tensor) -> Tensor:
 
 def _row_steps(form: PackedGrid) -> Tensor:
     steps = _by_row(form, form.steps)
-    return steps if form.factors is None else steps.float() * form.factors
+    return steps if form.factors is None else steps.float() * form.factors.flatten(1)
 
 
 class _NBit(nn.Module):
@@ -198,7 +229,8 @@ class _DynamicInt8(nn.Module):
 
     def __init__(self, form: PackedGrid, is_table: bool) -> None:
         super().__init__()
-        codes, self.is_table = form.codes().view(form.shape).to(torch.int8), is_table
+        codes, self.is_table = form.codes().view(form.shape[0], -1).to(torch.int8), is_table
+        self.columns = codes.shape[1]
         self.register_buffer("codes", codes if is_table else codes.T.contiguous())
         self.register_buffer("steps", _row_steps(form)[:, 0].float())
         self.register_buffer("smoothing", form.smoothing)

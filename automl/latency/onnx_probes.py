@@ -71,6 +71,8 @@ class _Graph:
         match op.kind:
             case "linear":
                 return self._linear(op, x)
+            case "conv" if op.kernel == "dynamic":
+                return self._on_patches(op, x)
             case "conv" | "transposed":
                 return self._convolution(op, x)
             case "round":
@@ -174,6 +176,16 @@ class _Graph:
                 return self.add("Gemm", x, weight, self._bias(op), transB=1)
             result = self.add("MatMul", x, self.add("Transpose", weight, perm=[1, 0]))
         return self.add("Add", result, self._bias(op))
+
+    def _on_patches(self, op: Op, x: str) -> str:
+        (count, _, rows, columns), (outputs, channels, height, width) = op.shape, op.weight
+        places = [0, 0], [rows * height, columns * width], [2, 3]
+        x = self.add("Slice", x, *(self.constant(each, np.int64) for each in places))
+        x = self.reshaped(x, (count, channels, rows, height, columns, width))
+        x = self.add("Transpose", x, perm=[0, 2, 4, 1, 3, 5])
+        x = self.reshaped(x, (count, rows, columns, -1))
+        product = self._linear(op._replace(weight=(outputs, channels * height * width)), x)
+        return self.add("Transpose", product, perm=[0, 3, 1, 2])
 
     def _bias(self, op: Op) -> str:
         ones = np.ones(op.weight[0])

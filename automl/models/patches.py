@@ -49,6 +49,14 @@ class Patches(BaseModel):
                 _replace_sizes(module, {grids[0]: grids[1], tuple(old): tuple(new)})
 
 
+def is_patchwise(module: nn.Module) -> bool:
+    """Whether it is a convolution that reads each pixel once, and so a linear layer on patches."""
+    if type(module).forward is not nn.Conv2d.forward or not isinstance(module, nn.Conv2d):
+        return False
+    is_plain = (module.groups, module.padding, module.dilation) == (1, (0, 0), (1, 1))
+    return is_plain and module.kernel_size == module.stride
+
+
 def rows_of(table: Tensor) -> int:
     """For how many tokens it has a row or a number."""
     axis = -2 if table.is_floating_point() else -1

@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 import transformers
-from building import build, evaluator_of
+from building import build, evaluator_of, noise
 from torch import nn
 from torch.utils.data import StackDataset
 
@@ -130,3 +130,23 @@ def test_an_int8_file_gets_the_fast_kernels_and_the_originals_stays_plain(tmp_pa
     assert (fast["Gelu"], fast["MultiHeadAttention"], fast["SkipLayerNormalization"]) == (2, 2, 0)
     assert fast["DynamicQuantizeMatMul"] + fast["MatMulIntegerToFloat"] == 14
     assert (plain["MultiHeadAttention"], plain["Softmax"], plain["IsNaN"]) == (0, 2, 2)
+
+
+@pytest.mark.parametrize("rank", [None, 4])
+def test_patches_of_any_image_go_through_the_int8_product(tmp_path, rank):
+    layers = nn.Conv2d(3, 16, 4, 4), nn.BatchNorm2d(16), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 3)).eval()
+    nn.init.uniform_(layers[1].weight, 0.5, 2)
+    settings = {"compress": ["rank", "bits"], "bits": {"activations": "dynamic", "max": 32}}
+    evaluator = evaluator_of(model, noise(3, 16, 16), export={"formats": ["onnx"]}, **settings)
+    slots = evaluator.workload.space.slots
+    values = [8 if s.rounds else (s.name == "0" and rank) or s.full for s in slots]
+    built, _ = build(evaluator, values)
+    content = Export(Artifact.of(dump_weights(built))).run(evaluator).files["model.onnx"].read()
+    found = kernels(content, tmp_path)
+    assert (found["Conv"], found["DynamicQuantizeMatMul"]) == (0, 3 if rank else 2)
+    session = onnxruntime.InferenceSession(content)
+    for images in (torch.randn(2, 3, 16, 16), torch.randn(1, 3, 22, 35)):
+        [outputs] = session.run(None, {session.get_inputs()[0].name: images.numpy()})
+        with torch.no_grad():
+            torch.testing.assert_close(torch.from_numpy(outputs), built(images), atol=5e-3, rtol=0)

@@ -122,6 +122,17 @@ def test_a_probe_does_its_layers_work_in_both_runtimes(layer, shape, activations
     open_probe(TORCH, planner.probes[times["float"]["ms"][0][0]])()
 
 
+def test_a_probe_of_patches_runs_the_int8_product(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 8, 4, 4))
+    settings = {"compress": ["bits"], "bits": {"activations": "dynamic", "max": 32}}
+    space, task, job = space_of(model, noise(3, 18, 13), **settings)
+    planner = Planner(job, task, space)
+    [(_, times)] = planner.layers()
+    content = onnx_probe(planner.probes[times["dynamic"]["ms"][0][0]])
+    assert open_onnx(content, job.latency.model_dump())()[0].shape == (1, 8, 4, 3)
+    assert not any("Conv" in each for each in kernels_in(content, tmp_path))
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

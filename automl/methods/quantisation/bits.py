@@ -27,6 +27,7 @@ from automl.methods.quantisation.smoothing import SCALES, SCALES_DTYPE, measure_
 from automl.methods.quantisation.weight_method import HARM, LANGUAGE_GROUP, WeightMethod
 from automl.methods.quantisation.weights import GridWeights, GroupWeights
 from automl.models.edits import Factorise
+from automl.models.patches import is_patchwise
 from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
@@ -88,8 +89,9 @@ class Bits(WeightMethod):
         if activations != FLOAT_BITS:
             # An expert's inputs stay in float, as the data may show no range for them.
             called = [layer for layer in layers if not (layer.is_matrix or layer.expert)]
-            called = [layer for layer in called if layer.kind == "linear" or not self._is_dynamic]
-            self._inputs, self._outlets = find_sites(survey_of(task).flow, called)
+            called = [e for e in called if not self._is_dynamic or _is_product(job, task.model, e)]
+            self._inputs, outlets = find_sites(survey_of(task).flow, called)
+            self._outlets = [] if self._is_dynamic else outlets  # Its kernel gives floats.
             self.speed_advice = (
                 "model.pt2 only simulates integers; model.onnx is the one meant to be fast, and "
                 "gains most on large layers."
@@ -108,7 +110,10 @@ class Bits(WeightMethod):
         super().__init__(job, task, layers, slots)
         self._input_rows = [row for row, layer in enumerate(layers) if layer.name in self._inputs]
         self._is_smoothed = np.array(
-            [self._is_dynamic and e.name in self._inputs and e.exclusive for e in self._layers],
+            [
+                self._is_dynamic and e.name in self._inputs and e.exclusive and e.kind == "linear"
+                for e in self._layers
+            ],
             bool,
         )
 
@@ -296,3 +301,12 @@ class Bits(WeightMethod):
             others = f"operations other than {kinds}"
             names = listed([*in_float, others], _FLOAT_LAYERS_SHOWN)
             yield f"Computed in float in model.onnx: {names}."
+
+
+def _is_product(job: Job, model: nn.Module, layer: Layer) -> bool:
+    """Whether it is one matrix product, as the kernel with a range for each call needs.
+
+    Cutting out patches takes time too, so they count only where the search may choose float.
+    """
+    is_offered = job.bits.max == FLOAT_BITS and layer.kernel > 1
+    return layer.kind == "linear" or (is_offered and is_patchwise(model.get_submodule(layer.name)))

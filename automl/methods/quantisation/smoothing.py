@@ -56,7 +56,7 @@ def measure_smoothing(
     `limit` is the weights' greatest integer.
     """
     extremes, readers = _extremes(model, layers, samples), defaultdict[int, list[Layer]](list)
-    for layer in (each for each in layers if each.name in statistics):
+    for layer in (each for each in layers if each.name in statistics and each.kind == "linear"):
         # Layers that read one input share its scales, so that it is rounded once.
         readers[id(statistics[layer.name].moments)].append(layer)
     groups = list(readers.values())
@@ -87,6 +87,7 @@ def _extremes(
 
     def record(name: str, module: nn.Module, args: Any) -> None:
         values, mask = args[0].float(), batch.token_mask
+        values = values.movedim(-3, -1) if isinstance(module, nn.Conv2d) else values
         if mask is not None and values.shape[:-1] == mask.shape:
             values = values * mask.unsqueeze(2)
         count = len(batch) if values.shape[:-1][:1] == (len(batch),) else 1
@@ -103,7 +104,9 @@ def _extremes(
         for batch in samples.slice(0, _SAMPLES).chunks(_BATCH):
             with LayerInterceptor(model, layers, batch.token_mask if skips_padding else None):
                 run_model(model, batch.inputs)
-    found = {e.name: torch.cat(seen[e.name] or [torch.zeros(2, 1, e.columns)], 1) for e in layers}
+    found = {
+        e.name: torch.cat(seen[e.name] or [torch.zeros(2, 1, e.weight_shape[1])], 1) for e in layers
+    }
     return {name: (both[0], both[1]) for name, both in found.items()}
 
 

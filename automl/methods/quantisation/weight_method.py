@@ -184,7 +184,10 @@ class WeightMethod(Method):
 
     @property
     def recorded_settings(self) -> dict[str, Any]:
-        return self._settings.model_dump(exclude={"min", "max", "first_and_last", "bounds", "pins"})
+        searched = {"min", "first_and_last", "bounds", "pins"}
+        # With float on offer there are further slots.
+        searched |= set() if self._settings.max == FLOAT_BITS else {"max"}
+        return self._settings.model_dump(exclude=searched)
 
     def write(self, values: NDArray[np.int64], plan: Plan) -> None:
         plan.bits, weights = values[: len(self._layers)], plan.weights
