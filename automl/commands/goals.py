@@ -1,5 +1,7 @@
 """What a job's goals mean for its model: the formats, and the limits that the search works with."""
 
+import math
+
 from automl.analysis.layers import continues_text
 from automl.analysis.survey import survey_of
 from automl.config.schema import Job
@@ -36,3 +38,11 @@ def with_limits(job: Job, task: Task) -> Job:
     if not is_timed and job.bits.first_and_last == "auto":  # The loss is measured, and not feared.
         settings["bits.first_and_last"] = "search"
     return with_settings(job, settings)
+
+
+def eased_speedup(wanted: float, reached: float, slowing: float) -> float:
+    """The goal, in tenths and below the `wanted` one, of a model that takes `slowing` times as long.
+
+    The clock tells what was `reached`, as a table's own speed-ups may be a little off.
+    """
+    return (math.ceil(10 * min(reached, wanted) / max(slowing, 1)) - 1) / 10

@@ -8,6 +8,7 @@ from functools import partial
 
 from automl.commands.estimates import make_deadline, planned_work
 from automl.commands.finish import Finished, Run, conclude
+from automl.commands.goals import eased_speedup
 from automl.commands.inputs import Inputs
 from automl.commands.pools import SearchPool
 from automl.commands.preflight import require_sound_samples, require_useful_score
@@ -300,10 +301,11 @@ def _with_nearest(result: RunResult, goal: Goal, searched: SearchOutcome) -> Goa
     """If the goal has ruined the model, the goal with the nearest one that is expected not to."""
     if not (excess := ruin_of(result)):
         return goal
-    cost, original = searched.cost_with_less_error(excess), result.original
+    cost, best = searched.cost_with_less_error(excess), result.best
     nearest = {}
-    if goal.speedup and original.latency:
-        nearest["speedup"] = math.floor(10 * original.latency / cost["latency"]) / 10
+    if goal.speedup and best.latency:
+        reached = 1 / best.timing.share if best.timing else goal.speedup
+        nearest["speedup"] = eased_speedup(goal.speedup, reached, cost["latency"] / best.latency)
     if goal.size:
         nearest["size"] = math.ceil(cost["bytes"])
     return goal.model_copy(update={"nearest": nearest})

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import automl
+from automl.commands.goals import eased_speedup
 from automl.config.budget import Budget
 from automl.task.classification import Classification
 from automl.task.embeddings import Embeddings
@@ -130,6 +131,13 @@ def test_a_goal_that_ruins_the_model_is_missed_and_names_a_nearer_one(project):
         automl.compress(*project, size=int(lowest["bytes"]) + 3000, **settings)
     goal = raised.value.result.summary["goal"]
     assert goal["nearest"]["size"] > goal["size"]
+
+
+@pytest.mark.parametrize(
+    ("reached", "slowing", "nearest"), [(4.2, 0.98, 3.9), (4.2, 1.1, 3.6), (3.0, 1.1, 2.7)]
+)
+def test_the_nearest_speedup_is_below_the_one_that_ruined_the_model(reached, slowing, nearest):
+    assert eased_speedup(4, reached, slowing) == nearest
 
 
 @pytest.mark.slow
