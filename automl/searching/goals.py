@@ -29,7 +29,7 @@ from automl.workers.finetune import Finetune
 
 TRIES = 4
 _SIZING = "a closer fit to the goal"
-_LATENCY_ROOM = 0.92
+_LATENCY_ROOM = 0.96
 """A model that takes less than this share of the time that it may is worth making better."""
 _SURPRISE = 1.25
 SAME_SIZE = 1.01
