@@ -41,7 +41,7 @@ def with_limits(job: Job, task: Task) -> Job:
 
 
 def eased_speedup(wanted: float, reached: float, slowing: float) -> float:
-    """The goal, in tenths and below the `wanted` one, of a model that takes `slowing` times as long.
+    """The goal, in tenths and below the `wanted` one, of a model that is `slowing` times slower.
 
     The clock tells what was `reached`, as a table's own speed-ups may be a little off.
     """
