@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from pathlib import Path
 
 from automl.export.onnx import Onnx
 from automl.export.pt2 import Pt2
@@ -85,10 +86,11 @@ def deliver(
 def measure_baseline(context: RunContext, original: Files) -> Baseline | str | None:
     """What ONNX Runtime's own quantiser makes of the original's file, or why that is not known."""
     needed = {Export.kind: 1, ScoreFile.kind: 1, Time.kind: 1}
-    if original.keys() != {Onnx.path} or not context.has_time("the runtime's quantiser", needed):
+    is_whole = {Path(name).suffix for name in original} == {".onnx"}  # No weights lie outside.
+    if not is_whole or not context.has_time("the runtime's quantiser", needed):
         return None
-    quantiser = quantiser_for(context.space.layers)
-    [made] = context.gather([QuantiseOriginal(quantiser, original[Onnx.path])], 0)
+    quantiser = quantiser_for(context.space.layers) if len(original) == 1 else "quantize_dynamic"
+    [made] = context.gather([QuantiseOriginal(quantiser, original)], 0)
     if made is None or made.failures:
         return f"ONNX Runtime's {quantiser} fails on this model, so the report has no baseline."
     files = made.files_of(Onnx.name)
@@ -99,8 +101,8 @@ def measure_baseline(context: RunContext, original: Files) -> Baseline | str | N
     return Baseline(
         quantiser=quantiser,
         **scores.model_dump(include=set(Baseline.model_fields)),
-        bytes=files[Onnx.path].size,
-        original_bytes=original[Onnx.path].size,
+        bytes=sum(file.size for file in files.values()),
+        original_bytes=sum(file.size for file in original.values()),
         speedup=timed.latency[0].original_ms / timed.latency[0].best_ms if timed else None,
     )
 

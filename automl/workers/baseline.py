@@ -16,6 +16,7 @@ from automl.analysis.layers import Layer
 from automl.analysis.tracing import quietly
 from automl.data.batch import Batch, tensors_in
 from automl.export.onnx import Onnx
+from automl.export.registry import Files
 from automl.models.precision import Dtypes, dtypes_of
 from automl.runs.artifacts import Artifact
 from automl.runs.result import Quantiser
@@ -35,28 +36,33 @@ def quantiser_for(layers: Sequence[Layer]) -> Quantiser:
 
 @dataclass(frozen=True)
 class QuantiseOriginal(Work[Exported]):
-    """Quantises the original's ONNX file per channel, as a user would in five lines."""
+    """Quantises the original's ONNX files per channel, as a user would in five lines."""
 
     kind = "baseline"
     result_type = Exported
     uses_device = False
     quantiser: Quantiser
-    original: Artifact
+    original: Files
+
+    def key_parts(self) -> list[Any]:
+        return [self.quantiser, *self.original.values()]
 
     def run(self, evaluator: Evaluator) -> Exported:
         try:
             with TemporaryDirectory(prefix="automl-") as folder, _without_logs():
-                content = self._quantised(evaluator, Path(folder, Onnx.path))
+                files = {
+                    name: Artifact.of(self._quantised(evaluator, file, Path(folder, Onnx.path)))
+                    for name, file in self.original.items()
+                }
         except Exception as error:  # The run does not depend on it, whatever went wrong.
             return Exported(flops=None, failures={Onnx.name: type(error).__name__})
-        files = {Onnx.path: Artifact.of(content)}
         return Exported(flops=None, failures={}, paths={Onnx.name: tuple(files)}, files=files)
 
-    def _quantised(self, evaluator: Evaluator, path: Path) -> bytes:
+    def _quantised(self, evaluator: Evaluator, file: Artifact, path: Path) -> bytes:
         import onnx
         from onnxruntime import quantization as ort
 
-        is_static, content = self.quantiser == "quantize_static", self.original.read()
+        is_static, content = self.quantiser == "quantize_static", file.read()
         # It folds batch norms and widens half-precision weights, but takes seconds.
         if is_static or dtypes_of(evaluator.original) != Dtypes():
             path.write_bytes(content)
@@ -65,6 +71,7 @@ class QuantiseOriginal(Work[Exported]):
         model = onnx.load_from_string(content)
         del content, model.graph.value_info[:]  # It infers its own shapes, and refuses others.
         options = {"DefaultTensorType": onnx.TensorProto.FLOAT, "MatMulConstBOnly": True}
+        options["EnableSubgraph"] = True  # A decoder with a cache has its layers in two branches.
         settings: dict[str, Any] = {"per_channel": True, "extra_options": options}
         if is_static:
             feeds = _feeds(evaluator, model.graph.input)

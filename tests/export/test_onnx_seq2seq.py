@@ -140,3 +140,14 @@ def test_whisper_in_int8_is_scored_and_timed_on_whole_generations(tmp_path):
     assert len(matrices) <= 2 * 10 + 2  # With the head, which is the embedding, and the positions.
     assert "soxr.resample" in result.snippets[0].code
     assert "ORTModelForSpeechSeq2Seq" in result.snippets[1].code
+
+
+@pytest.mark.slow
+def test_a_model_that_generates_has_the_runtimes_quantiser_as_its_baseline(tmp_path):
+    clips, run = write_clips(tmp_path / "clips", range(20)), tmp_path / "run"
+    automl.compress(save_whisper(tmp_path / "whisper"), clips, within=0.5, effort="quick", out=run)
+    baseline = RunResult.parse((run / "result.json").read_bytes(), "result").baseline
+    assert baseline.quantiser == "quantize_dynamic"
+    assert baseline.bytes < baseline.original_bytes
+    assert 0 < baseline.expected_loss < 0.5
+    assert baseline.speedup > 0
