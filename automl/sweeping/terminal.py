@@ -90,18 +90,19 @@ def trials_table(stored: StoredSweep) -> Table:
     measure, finished = stored.record.measure, stored.finished
     metric = fmt.metric_name(finished[0][1].metric) if finished else "score"
     cost = COST_LABELS.get(measure, measure)
-    header = ("trial", "state", cost, "reward\nsamples", "test", "uniform", "from")
-    rows = tuple(_row(each, measure) for each in stored.trials)
+    uniform = any(result.uniform for _, result in finished)
+    header = ("trial", "state", cost, "reward\nsamples", "test", *["uniform"] * uniform, "from")
+    rows = tuple(_row(each, measure, uniform) for each in stored.trials)
     return Table(f"Cost and {metric} of each trial", header, rows, _CAPTION, header.index("test"))
 
 
-def _row(outcome: TrialOutcome, measure: str) -> Row:
+def _row(outcome: TrialOutcome, measure: str, uniform: bool) -> Row:
     trial, result = outcome.trial, outcome.result
     if result is None:
         state = Cell(trial.state, f"at {trial.episodes:,}" if trial.episodes else "")
-        return (Cell(label(outcome)), state, *[Cell(fmt.MISSING)] * 5)
+        return (Cell(label(outcome)), state, *[Cell(fmt.MISSING)] * (4 + uniform))
     metric, original, best = result.metric, result.original, result.best
-    tested = (best.score, result.uniform.score if result.uniform else None)
+    tested = (best.score, *[result.uniform.score if result.uniform else None] * uniform)
     return (
         Cell(label(outcome)),
         Cell(trial.state, "front" if outcome.on_front else ""),
