@@ -93,7 +93,7 @@ class Bits(WeightMethod):
             self._inputs, outlets = find_sites(survey_of(task).flow, called)
             self._outlets = [] if self._is_dynamic else outlets  # Its kernel gives floats.
             self.speed_advice = (
-                "model.pt2 only simulates integers; model.onnx is the one meant to be fast, and "
+                "model.pt2 only simulates integers; ONNX is the format meant to be fast, and "
                 "gains most on large layers."
             )
         self.builds_by_importance = bool(self._inputs)
@@ -300,7 +300,7 @@ class Bits(WeightMethod):
             )
             others = f"operations other than {kinds}"
             names = listed([*in_float, others], _FLOAT_LAYERS_SHOWN)
-            yield f"Computed in float in model.onnx: {names}."
+            yield f"Computed in float in ONNX: {names}."
 
 
 def _is_product(job: Job, model: nn.Module, layer: Layer) -> bool:

@@ -66,4 +66,4 @@ def test_the_notes_name_the_layers_in_float(activations):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(12)))
     space, _, _ = space_of(model, noise(8), **either(activations))
     notes = list(space.method("bits").report_notes(space.policy(([32] * 9 + [8] * 3) * 2)))
-    assert "Computed in float in model.onnx: 0, 1, 2, 3, 4, 5, 6, 7, 8, operations" in notes[-1]
+    assert "Computed in float in ONNX: 0, 1, 2, 3, 4, 5, 6, 7, 8, operations" in notes[-1]

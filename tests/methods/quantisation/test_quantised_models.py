@@ -87,7 +87,7 @@ def test_the_report_shows_bits_and_what_stayed_in_float(applied):
     text = " ".join(str(applied[1]).split())
     assert "Bits a weight" in text
     assert "Stored in float: biases, norms" in text
-    assert "Computed in float in model.onnx" in text
+    assert "Computed in float in ONNX" in text
     assert (applied[0] / "ratios.txt").read_text().endswith("\n8,3,2,5,8,8,8,4,6,8\n")
 
 
