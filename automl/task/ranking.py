@@ -23,6 +23,7 @@ from automl.task.outputs import main_output
 from automl.task.regression import Regression
 
 DEPTH = 10
+_CONTENDERS = 3 * DEPTH
 _NDCG = MetricInfo(
     name="ndcg@10",
     higher_is_better=True,
@@ -67,12 +68,13 @@ class Ranking(Regression):
         return SumMetric(self._sample_scores)
 
     def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor:
-        """The nDCG that is lost if relevance rises evenly with the original's score.
+        """The nDCG that is lost if only the contenders are relevant, by the original's scores.
 
         Two passages that it scores alike then change places at no cost, as on average they do.
+        Counted from a query's worst passage, all the good ones would seem about equally relevant.
         """
         theirs = _scores(reference)
-        gains = theirs - theirs.min()
+        gains = (theirs - theirs.topk(min(_CONTENDERS, len(theirs))).values[-1]).clamp_min(0)
         return _ndcg(theirs, gains) - _ndcg(_scores(outputs), gains)
 
     def _sample_scores(self, outputs: Any, target: Tensor, samples: int) -> Tensor:

@@ -85,6 +85,15 @@ def test_the_expected_loss_counts_only_the_order():
     assert losses[0] == 0 < losses[1] < 0.01 < losses[2] < 0.8 < losses[3]
 
 
+def test_hopeless_passages_do_not_hide_a_loss_among_the_best():
+    theirs, hopeless = torch.linspace(0, 5, 40), torch.full([100], -50.0)
+    mine = theirs + torch.randn(40, generator=torch.Generator().manual_seed(0))
+    alone = float(Ranking().expected_loss(mine, theirs, True))
+    longer = (torch.cat([each, hopeless]) for each in (mine, theirs))
+    assert float(Ranking().expected_loss(*longer, True)) == pytest.approx(alone)
+    assert alone > 0.02
+
+
 @pytest.mark.parametrize("form", ["table", "beir", "trec"])
 def test_the_score_is_the_mean_over_whole_queries(reranker, tmp_path, form):
     data = {
