@@ -46,10 +46,9 @@ def run_by_length(run: Callable[[Any], Any], inputs: Any) -> Any:
     mask = Batch(inputs).token_mask
     if mask is None or not inputs.keys() <= _TOKEN_INPUTS:
         return run(inputs)
-    ends = (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1)
-    order, outputs = ends.argsort(stable=True), []
+    order, outputs = _ends(mask).argsort(stable=True), []
     for rows in order.tensor_split(max(min(len(order) // _FEWEST_IN_A_GROUP, _MOST_GROUPS), 1)):
-        length = max(int(ends[rows].max()), 2)  # A traced model may take no axis of one.
+        length = int(_ends(mask[rows]).max())
         own = run({name: each[rows, :length] for name, each in inputs.items()})
         outputs.append(tree_map_only(Tensor, partial(_padded, length, mask.shape[1]), own))
 
@@ -57,6 +56,20 @@ def run_by_length(run: Callable[[Any], Any], inputs: Any) -> Any:
         return torch.cat(parts)[order.argsort()] if isinstance(parts[0], Tensor) else parts[0]
 
     return tree_map(joined, *outputs)
+
+
+def trimmed(batch: Batch) -> Batch:
+    """The texts, and any targets for each token, without the padding after the longest."""
+    mask = batch.token_mask
+    if mask is None or not batch.inputs.keys() <= _TOKEN_INPUTS:
+        return batch
+    length = int(_ends(mask).max())
+    return batch.map(lambda t: t[:, :length].contiguous() if t.shape[:2] == mask.shape else t)
+
+
+def _ends(mask: Tensor) -> Tensor:
+    """Where each text ends, but not before 2: a traced model may take no axis of one."""
+    return (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1).clamp_min(2)
 
 
 def _padded(length: int, whole: int, output: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import nn
 
 from automl.analysis.layers import Layer, predicts_tokens
 from automl.analysis.matrices import matrix_statistics
+from automl.analysis.padding import trimmed
 from automl.analysis.statistics import collect_statistics
 from automl.config.schema import Repair
 from automl.export.weights_file import weights_artifact
@@ -45,6 +46,7 @@ class Calibrate(Work[WorkResult]):
         is_needed |= predicts_tokens(model, workload.space.layers)
         objective = workload.objective if is_needed or not self.only_to_build else None
         batches = evaluator.calibration.chunks(workload.batch_size)
+        batches = list(map(trimmed, batches)) if evaluator.trims_padding else batches
         with torch.no_grad():
             statistics = collect_statistics(model, workload.space.layers, objective, batches)
             statistics = {

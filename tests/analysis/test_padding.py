@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from automl.analysis.padding import run_by_length, runs_by_length
+from automl.analysis.padding import run_by_length, runs_by_length, trimmed
 from automl.data.batch import Batch
 
 
@@ -41,3 +41,12 @@ def test_outputs_keep_their_order_and_most_padding_is_never_run():
 )
 def test_a_model_that_reads_its_padding_keeps_it(pool):
     assert not runs_by_length(Reader(pool), Batch(texts()))
+
+
+def test_a_trimmed_batch_ends_with_its_longest_text_and_keeps_its_tags():
+    model, inputs = Reader(lambda vectors, mask: (vectors * mask).sum(1)), texts()
+    tags = torch.randint(0, 9, (32, 40))
+    short = trimmed(Batch(inputs, tags))
+    assert short.inputs["input_ids"].shape == (32, 32)
+    assert torch.equal(short.target, tags[:, :32])
+    torch.testing.assert_close(model(**short.inputs), model(**inputs))
