@@ -132,8 +132,9 @@ def unseen_loss(result: RunResult) -> float:
 
 def loss_amount(result: RunResult, loss: float) -> str:
     """A loss in the units of `within`: points of a share, and else a share of the score."""
-    is_in_points = result.metric.is_share and result.metric.counts_answers
-    return fmt.difference(result.metric, loss) if is_in_points else f"{loss:.2%}"
+    metric = result.metric
+    is_in_points = metric.is_share and (metric.counts_answers or not metric.higher_is_better)
+    return fmt.difference(metric, loss) if is_in_points else f"{loss:.2%}"
 
 
 def excess_drop(result: RunResult) -> float:

@@ -33,7 +33,7 @@ class MetricInfo(Part):
     large_drop: float | None = None
     """The least large loss, where the verdict's rule for all scores would misjudge it."""
     counts_answers: bool = True
-    """Whether a share is one of right answers, so that its losses are in points."""
+    """Whether a share is one of right answers. Its losses, as an error rate's, are in points."""
     decibels: tuple[float, float] | None = None
     """For a score in decibels: an exact copy's, and the lowest that still passes for one."""
     closeness: str = ""

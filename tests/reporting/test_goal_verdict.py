@@ -15,6 +15,7 @@ from automl.runs.result import Baseline, ChangedSample, Failure, Goal, Timing
 
 WITHIN = Goal(within=0.01)
 MSE = changed(PERPLEXITY, name="mse")
+ERROR_RATE = changed(ACCURACY, higher_is_better=False, counts_answers=False)
 
 
 def result_of(goal, count=1000, metric=ACCURACY, before=0.876, has_labels=True, **best):
@@ -42,6 +43,7 @@ def timed(share, **more):
     ("result", "status", "words"),
     [
         (estimated(0.004, 0.003), "met", "loses 0.40 pt, give or take 0.30 pt"),
+        (estimated(0.004, 0.003, metric=ERROR_RATE, before=0.08), "met", "loses 0.40 pt"),
         (estimated(0.006, 0.008), "not proven", "About 4,000 samples would do"),
         (estimated(0.0, 0.0, count=40), "not proven", "About 300 samples would do"),
         (estimated(0.012, 0.005), "not proven", "over the goal"),
