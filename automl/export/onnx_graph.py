@@ -59,16 +59,28 @@ def _optimise(model: Any) -> None:
     They take what is close to 0 or 1 for a no-op, and would delete the guard in `x / (y + 1e-8)`.
     """
     from onnxscript import optimizer, rewriter
+    from onnxscript.rewriter.rules.common import slice_split_rule
 
     optimizer.inline(model)
     optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_leaves_weights_compact)
     hidden = {node: node.op_type for node in model.graph.all_nodes() if _changes_by_a_scalar(node)}
     for node in hidden:
         node.op_type = "Hidden"
-    rewriter.rewrite(model)
+    # That rule searches the whole graph at every node, which takes a large one many seconds.
+    rules = [each for each in rewriter._DEFAULT_REWRITE_RULES if each is not slice_split_rule]
+    rewriter.rewrite(model, rules)
+    _keep_constants(model.graph)
     for node, op_type in hidden.items():
         node.op_type = op_type
     optimizer.optimize_ir(model, num_iterations=0)  # Only its tidying.
+
+
+def _keep_constants(graph: Any) -> None:
+    """Rules name a new constant after their input, which pushes any of that name out."""
+    for number, value in enumerate(each for node in graph for each in node.inputs):
+        if value is not None and value.graph is None and value.const_value is not None:
+            value.name = f"{value.name}_{number}"
+            graph.register_initializer(value)
 
 
 def _changes_by_a_scalar(node: Any) -> bool:

@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from operator import attrgetter, getitem
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ _CONVERSIONS = ("to.dtype", "to.device", "to.dtype_layout")
 _SYNONYMS = {
     "__and__.Tensor": "bitwise_and.Tensor",
     "__or__.Tensor": "bitwise_or.Tensor",
+    "detach_.default": "detach.default",
     "view.default": "reshape.default",
 }
 
@@ -39,10 +40,15 @@ def for_translating(program: ExportedProgram) -> ExportedProgram | None:
     if any(map(_mutates, graph.nodes)) and not _remove_writes(graph):
         return None
     _use_synonyms(graph)
-    for node in graph.find_nodes(op="call_function", target=aten.batch_norm.default):
-        _restate_norm(node)
-    for node in graph.find_nodes(op="call_function", target=aten.adaptive_avg_pool2d.default):
-        _restate_pool(node)
+    restatements = {
+        aten.batch_norm.default: _restate_norm,
+        aten.adaptive_avg_pool2d.default: _restate_pool,
+        aten.rsub.Scalar: _restate_subtraction,
+        aten.movedim.int: _restate_move,
+    }
+    for target, restate in restatements.items():
+        for node in graph.find_nodes(op="call_function", target=target):
+            restate(node)
     return _with_graph(_Undecomposed, program, graph)
 
 
@@ -96,7 +102,7 @@ def _use_synonyms(graph: Graph) -> None:
 def _mutates(node: Node) -> bool:
     """Whether it writes in place, or runs a graph of its own that might."""
     if isinstance(node.target, torch._ops.OpOverload):
-        return bool(node.target._schema.is_mutable)
+        return bool(node.target._schema.is_mutable) and _name(node) not in _SYNONYMS
     return node.op == "get_attr"
 
 
@@ -152,6 +158,19 @@ def _restate_norm(node: Node) -> None:
 def _restate_pool(node: Node) -> None:
     if node.args[1] == [1, 1]:
         node.target, node.args = aten.mean.dim, (node.args[0], [-1, -2], True)
+
+
+def _restate_subtraction(node: Node) -> None:
+    if len(node.args) == 2 and not node.kwargs:
+        node.target, node.args = aten.sub.Tensor, node.args[::-1]
+
+
+def _restate_move(node: Node) -> None:
+    tensor, source, destination = cast(tuple[Node, int, int], node.args)
+    order = list(range(rank := node.meta["val"].ndim))
+    if rank:
+        order.insert(destination % rank, order.pop(source))
+        node.target, node.args = aten.permute.default, (tensor, order)
 
 
 def _make_contiguous(node: Node) -> None:

@@ -58,6 +58,33 @@ def test_a_write_in_place_is_dropped_only_where_nothing_can_tell(middle, tmp_pat
     torch.testing.assert_close(outputs, model(images))
 
 
+def with_a_constant(maps, _):
+    return maps * torch.tensor(3.0)
+
+
+def subtracted_from(maps, _):
+    return 1 - maps + (2 - (maps > 0).long())
+
+
+def moved(maps, _):
+    return maps.movedim(-1, -3).movedim(1, 2)
+
+
+def flattened_twice(maps, _):
+    rows = maps.mean(3)
+    return maps + rows.flatten(0, 1).sum() + rows.flatten(1).square().sum(1)[:, None, None, None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("middle", [with_a_constant, subtracted_from, moved, flattened_twice])
+def test_everyday_operations_need_no_further_trace(middle, tmp_path, monkeypatch):
+    model, images = Net(middle).eval(), torch.randn(2, 3, 4, 5)
+    monkeypatch.delattr(onnx_graph, "for_decomposing")
+    Onnx().write(ExportSource(model, [], Batch(images), ExportSettings(free_axes=False)), tmp_path)
+    [outputs] = Onnx().open(tmp_path, torch.device("cpu"), 1)(images)
+    torch.testing.assert_close(outputs, model(images))
+
+
 class NearlyNeutral(nn.Module):
     def __init__(self):
         super().__init__()
