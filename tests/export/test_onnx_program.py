@@ -72,7 +72,7 @@ def moved(maps, _):
 
 def flattened_twice(maps, _):
     rows = maps.mean(3)
-    return maps + rows.flatten(0, 1).sum() + rows.flatten(1).square().sum(1)[:, None, None, None]
+    return maps + rows.flatten(0, 1).sum() + rows.flatten(1).amax(1)[:, None, None, None]
 
 
 @pytest.mark.slow
