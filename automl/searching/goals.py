@@ -207,14 +207,23 @@ class WithinBudget:
         passed = largest_passing(test, first, most, power=1, tries=TRIES, enough=_LATENCY_ROOM)
         if not drafts:
             return None
+        # A miss may have been a busy minute of the machine's, and would cost much accuracy.
+        for latency in sorted(each for each in drafts if passed and each > passed):
+            drafts[latency] = self._timed_again(drafts[latency])
+            if latency_excess(self.context, drafts[latency]) > 1:
+                break
+            passed = latency
         best = drafts[latency := passed or min(drafts)]
         self.limits, levels = limits_at(latency), self.space.levels(best.values)
         return best if self._stops_before(levels, False) else self._build_prior(levels) or best
 
     def _timed_draft(self, levels: Levels) -> Finalist | None:
         draft = self._build_prior(levels, is_draft=True)
-        if draft is None or draft.timing is not None:
+        if draft is None or (draft.timing and latency_excess(self.context, draft) <= 1):
             return draft
+        return self._timed_again(draft)
+
+    def _timed_again(self, draft: Finalist) -> Finalist:
         [measured] = timed(self.context, [draft])
         self.race.update(draft, measured)
         self._built[draft.values, draft.is_draft] = measured

@@ -52,10 +52,11 @@ class Race:
                 self.rivals[finalist.origin] = finalist
 
     def update(self, old: Finalist, new: Finalist) -> None:
-        """Replaces a model by itself, with more known about it."""
-        self.entered = [new if each is old else each for each in self.entered]
+        """Enters a model again, with more known about it."""
+        self.entered = [each for each in self.entered if each is not old]
         self.rivals = {key: new if each is old else each for key, each in self.rivals.items()}
         self._incumbent = new if self._incumbent is old else self._incumbent
+        self.enter([new])
 
     def beats(self, own: Finalist, other: Finalist, errors: float = CLEAR_ERRORS) -> bool:
         """Whether `own` is better by more than so many standard errors.
@@ -74,6 +75,7 @@ class Race:
             if lead < -margin or (lead > margin and own.steps):
                 return lead > 0
         gain = gain_over(self._context, own, other)
+        errors *= not other.is_draft  # A draft only holds the place.
         return gain is not None and gain.share > errors * gain.error
 
 

@@ -18,7 +18,11 @@ _SECONDS = 1.25
 
 
 def timed(context: RunContext, finalists: Sequence[Finalist]) -> list[Finalist]:
-    """Times them in this process, in turns with the original, once the workers are idle."""
+    """Times them in this process, in turns with the original, once the workers are idle.
+
+    Other work on the machine slows a small model more than a large one. So of two timings the one
+    from the quieter moment stands, which is the one in which both models together took less.
+    """
     context.begin(TIMING)
     settings = context.job.latency
     exports = context.gather([Export(None), *(Export(each.weights) for each in finalists)], 0)
@@ -32,7 +36,9 @@ def timed(context: RunContext, finalists: Sequence[Finalist]) -> list[Finalist]:
     clock, result = clock_for(settings.model_dump()), list(finalists)
     measured = timings(runners, context.workload.typical, settings, clock, _SECONDS)
     for index, timing in zip(present, measured, strict=True):
-        result[index] = replace(finalists[index], timing=timing)
+        both = filter(None, (finalists[index].timing, timing))
+        quieter = min(both, key=lambda each: each.original_ms + each.ms)
+        result[index] = replace(finalists[index], timing=quieter)
     return result
 
 

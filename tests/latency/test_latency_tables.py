@@ -141,6 +141,22 @@ def test_a_winner_that_misses_when_measured_is_tightened(
     assert "Measured latency" in str(result)
 
 
+def test_a_busy_spell_of_the_machine_does_not_shrink_the_model(
+    tiny_job, measured, space, tmp_path, monkeypatch
+):
+    latency = table_file(tmp_path, with_known_times(measured, space))
+
+    def delivered(busy_timings):
+        quiet = Timing(original_ms=1, share=0.59, low=0.59, high=0.59)
+        busy = iter([Timing(original_ms=1.1, share=0.8, low=0.8, high=0.8)] * busy_timings)
+        monkeypatch.setattr(timing, "timings", lambda *_: [next(busy, quiet)])
+        brief = {"search": {"episodes": 0}, "progress": False}
+        result = automl.search(tiny_job, latency=latency, **brief, **TIMED)
+        return result.summary["best"]["values"], result.summary["best"]["timing"]["share"]
+
+    assert delivered(2) == delivered(0)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -52,6 +52,13 @@ def test_a_wider_model_gains_on_the_samples_that_episodes_do_not_see(context, fi
     assert context.tracker.best == (16,)
 
 
+def test_a_draft_gives_way_to_a_lead_that_is_not_clear(context, finalists):
+    first = with_divergences(finalists[0], [1.0] * 16)
+    second = with_divergences(finalists[1], [0.5, 1.4] * 8)
+    assert raced(context, first, second).incumbent is first
+    assert raced(context, replace(first, is_draft=True), second).incumbent is second
+
+
 def test_a_lead_on_the_screening_samples_alone_counts_for_nothing(context, finalists):
     prior = with_divergences(finalists[0], [1.0] * 16)
     agent = with_divergences(finalists[1], [0.5] * 8 + [1.0, 1.2] * 4)
