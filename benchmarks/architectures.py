@@ -30,27 +30,10 @@ CORPUS = [
 _TOKENS, _CLASSES, _SAMPLES = 64, 10, 48
 
 
-def build(source: str) -> tuple[nn.Module, Batch]:
-    """The model, and two inputs of the size that it was made for."""
-    library, name = source.split(":")
-    if library == "hf":
-        return _transformer(name)
-    if library == "timm":
-        import timm
-
-        model = timm.create_model(name)
-        return model, Batch(torch.randn(2, *model.pretrained_cfg["input_size"]))
-    import torchvision
-
-    options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-    size = torchvision.models.get_model_weights(name).DEFAULT.transforms().crop_size[0]
-    return torchvision.models.get_model(name, **options), Batch(torch.randn(2, 3, size, size))
-
-
 def _transformer(
-    kind: str, layers: int = 4, width: int = 256, side: int = 224, count: int = 2
+    kind: str, layers: int, width: int, side: int, count: int
 ) -> tuple[nn.Module, Batch]:
-    """The libraries' own classes, by default at the size of BERT-mini."""
+    """The library's own class at this size, and so many inputs."""
     import transformers
 
     sizes: dict[str, Any] = {"num_hidden_layers": layers, "hidden_size": width}
