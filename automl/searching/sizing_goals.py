@@ -28,6 +28,8 @@ _UNSEEN, _MOST_RISK = 10, 0.1
 _OTHER_DATA = 0.25
 """However many samples show a loss, data from another source may lose this share more."""
 _TRADE_OFF_STEP = 3.0
+_MISJUDGED = 10
+"""Drafts skip the probes. One so many times worse than planned has a cut that only seemed free."""
 
 
 class _Sized(WithinBudget):
@@ -76,14 +78,19 @@ class _Sized(WithinBudget):
             scale = near and planner.error(*known[near]) / near
             return self._within(planner, error * (scale or 1.0))
 
-        def test(error: float) -> float | None:
+        def test(error: float, *, probes: bool = not is_draft) -> float | None:
             levels = solve(error)
-            if not (is_draft or self._is_too_dear(levels)):
+            if probes and not self._is_too_dear(levels):
                 levels = planner.probed(lambda: solve(error))
             if self._is_too_dear(levels) or self._stops_before(levels, is_draft):
                 return None
+            at_most = _MISJUDGED * max(planner.error(levels), error)
+            built = self._build_prior(levels, is_draft=is_draft)
+            if not probes and built and (built.scores.divergence or 0.0) > at_most:
+                planner.probed(lambda: levels)
+                return test(error, probes=True)
             known[error] = levels, None
-            return judge(self._build_prior(levels, is_draft=is_draft))
+            return judge(built)
 
         largest_passing(test, first, math.inf, power=1, tries=tries, enough=_ROOM)
 
@@ -135,8 +142,9 @@ class WithinDrop(_Sized):
     def _first(self, planner: Planner) -> None:
         """Drafts find the size. A better repair would only lose less, unless `refine` uses that."""
         planner.fidelity = Fidelity.SCREENED
-        rounded = self._rounded = planner.only_rounded() if self.measure == "latency" else None
+        self._rounded = planner.only_rounded() if self.measure == "latency" else None
         self._resize(planner, self._judged, _FIRST_ERROR, is_draft=True, tries=TRIES + 1)
+        rounded = self._rounded = self._rounded and planner.only_rounded()
         # Sizing may have stepped over it, into layers left in float or into cuts that gain little.
         if rounded and self._given.budget_fraction(rounded) <= 1:
             is_spared = self._is_too_dear(rounded) or self._stops_before(rounded, True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from building import context_of
+from building import context_of, planner_of
 
 import automl
 from automl.runs.work_results import BatchScores
@@ -71,3 +71,13 @@ def test_on_few_samples_a_cut_must_gain_more_than_a_little_over_rounding(tiny_jo
     goal._rounded = whole
     assert goal.prefers(plain, slight)
     assert goal.prefers(bold, plain)
+
+
+def test_a_cut_that_only_seems_free_is_found_out_and_the_others_are_kept(tiny_job):
+    context = context_of(tiny_job, budget={"flops": None, "score_drop": 0.03})
+    goal, planner = make_goal(context, {}), planner_of(context)
+    planner.sensitivity._estimates[0] *= 1e-9
+    goal.begin(planner)
+    best = goal.race.incumbent
+    assert goal.excess(best) <= 1
+    assert context.space.cost(best.values)["flops"] < 0.8 * context.space.original["flops"]
