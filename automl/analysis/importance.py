@@ -1,9 +1,10 @@
 """How much each layer's outputs matter, from backward passes of a loss with random labels."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,21 @@ _GRAPH_BYTES = 256 * 2**20
 _GRAPH_BYTES_PER_OUTPUT = 16
 """About what a backward pass holds for each number that a layer gives."""
 _SQUARED_AT_ONCE = 2**22
+_COUPLED_WIDTHS, _COUPLING_BYTES = (256, 128, 64), 2**28
+"""Outputs are coupled in the widest blocks that fit. The narrowest still hold a usual head."""
+_COUPLING_SHRINKAGE = 20
+"""Towards the diagonal, with as many tokens as a block has outputs."""
+_LEAST_LENGTH = 0.1
+"""Of the mean. Longer gradients count alike, or a few tokens would decide all the couplings."""
+
+
+class Importance(NamedTuple):
+    """What the backward passes show, by layer. Only a language model has the last two."""
+
+    outputs: dict[str, Tensor]
+    positions: dict[str, Tensor]
+    """The harm of an error at each position."""
+    couplings: dict[str, Tensor]
 
 
 class Collector(LayerInterceptor):
@@ -52,6 +68,10 @@ class _GradientCollector(Collector):
         self.squares: dict[str, Tensor] = {}
         self.by_position: dict[str, list[Tensor]] = {}
         """For the layers that have a list here, the gradients' squared lengths in each call."""
+        self.widths: dict[str, int] = {}
+        """For the layers whose outputs' couplings are wanted, those of their blocks."""
+        self._products: dict[str, Tensor] = {}
+        self._tokens = Counter[str]()
 
     def on_layer(self, call: LayerCall) -> Tensor:
         output, layer, real = call.run(), call.layer, call.real
@@ -64,11 +84,42 @@ class _GradientCollector(Collector):
             if layer.name in self.by_position:
                 lengths = torch.linalg.vector_norm(output_rows(layer, gradient), dim=1)
                 self.by_position[layer.name].append(lengths.square())
+            if layer.name in self.widths:
+                self._couple(layer.name, rows)
 
         if not torch.is_grad_enabled():
             return output
         output.requires_grad_().register_hook(record)
         return output.clone()  # A later operation may work in place.
+
+    def _couple(self, name: str, rows: Tensor) -> None:
+        squares, width = torch.linalg.vector_norm(rows, dim=1).square(), self.widths[name]
+        lengths = squares.lerp(squares.mean(), _LEAST_LENGTH).sqrt().clamp_min(1e-30)
+        blocks = (rows / lengths.unsqueeze(1)).view(len(rows), -1, width).transpose(0, 1)
+        if name not in self._products:
+            self._products[name] = rows.new_zeros(len(blocks), width, width)
+        self._products[name].baddbmm_(blocks.mT, blocks)
+        self._tokens[name] += len(rows)
+
+    def couplings(self) -> dict[str, Tensor]:
+        """It can be asked for once. The shrinkage is far more than half precision loses."""
+        found = {}
+        for name, tokens in self._tokens.items():
+            products = self._products.pop(name)
+            strength = _COUPLING_SHRINKAGE * self.widths[name] / tokens
+            products.diagonal(dim1=1, dim2=2).mul_(1 + strength)
+            found[name] = products.bfloat16()
+        return found
+
+
+def _coupled_widths(layers: Sequence[Layer]) -> dict[str, int]:
+    outputs = {each.name: each.weight_shape[0] for each in layers if each.kind == "linear"}
+    fitting = (n for n in _COUPLED_WIDTHS if 4 * n * sum(outputs.values()) <= _COUPLING_BYTES)
+    widest = next(fitting, _COUPLED_WIDTHS[-1])
+    return {
+        name: next(n for n in range(widest, 0, -1) if count % n == 0)
+        for name, count in outputs.items()
+    }
 
 
 def _importance_samples(layers: Sequence[Layer]) -> int:
@@ -86,9 +137,7 @@ def measure_importance(
     objective: Objective,
     batches: Sequence[Batch],
     skips_padding: bool,
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """By layer, each output's importance and, in a language model, each position's harm."""
-
+) -> Importance:
     def loss(piece: Batch, outputs: Any) -> Tensor:
         sides = sum(map(noisy_squared_error, side_outputs(outputs)))
         return objective.noisy_loss(outputs, piece) + sides
@@ -103,6 +152,8 @@ def measure_importance(
     collector, samples = _GradientCollector(frozen, layers), 0
     if weighs := predicts_tokens(model, layers):
         collector.by_position = {e.name: [] for e in layers if e.calls == 1 and e.has_fixed_rows}
+        inner = [e for e in layers[:-1] if e.name in collector.by_position and not e.expert]
+        collector.widths = _coupled_widths(inner)
     with seeded(0, next(frozen.parameters()).device):
         for piece in pieces:
             collector.tokens = piece.token_mask if skips_padding else None
@@ -110,9 +161,10 @@ def measure_importance(
             if (samples := samples + len(piece)) >= _importance_samples(layers) and not weighs:
                 break
     harms = {n: torch.cat(e) for n, e in collector.by_position.items() if len(e) == len(pieces)}
-    return (
+    return Importance(
         {name: squares / samples for name, squares in collector.squares.items()},
         {name: own * (own.count_nonzero() / own.sum()) for name, own in harms.items() if own.any()},
+        collector.couplings(),
     )
 
 

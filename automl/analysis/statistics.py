@@ -77,6 +77,9 @@ class LayerStatistics:
     moments: Moments
     importance: Tensor
     """For each output, the divergence that a unit of squared error in it causes."""
+    couplings: Tensor | None = None
+    """[block, output, output], in a language model's blocks: that information for pairs of
+    neighbouring outputs, up to a factor."""
 
 
 Statistics = Mapping[str, LayerStatistics]
@@ -292,15 +295,17 @@ def collect_statistics(
     """
     padded = next((batch for batch in batches if batch.token_mask is not None), None)
     skips = padded is not None and real_tokens(model, layers, padded) is not None
-    importance, harms = (
-        measure_importance(model, layers, objective, batches, skips) if objective else ({}, {})
+    importance, harms, couplings = (
+        measure_importance(model, layers, objective, batches, skips) if objective else ({}, {}, {})
     )
     importance = with_shared_importance(importance, layers)
     moments, statistics = _moments(model, layers, batches, harms, skips), {}
     for layer in layers:
         if own := moments.get(layer.name):
             unreached = own.mean.new_ones(layer.weight_shape[layer.output_dim])
-            found = LayerStatistics(own, importance.get(layer.name, unreached))
+            found = LayerStatistics(
+                own, importance.get(layer.name, unreached), couplings.get(layer.name)
+            )
             statistics[layer.statistics_key if layer.repairable else f"{layer.name}:tied"] = found
     return statistics
 

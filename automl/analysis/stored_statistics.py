@@ -22,6 +22,8 @@ def pack_statistics(statistics: Statistics) -> dict[str, Tensor]:
     tensors, holders = {}, dict[int, str]()
     for name, layer in statistics.items():
         tensors[f"{name}/importance"] = layer.importance
+        if layer.couplings is not None:
+            tensors[f"{name}/couplings"] = layer.couplings
         if (holder := holders.setdefault(id(layer.moments), name)) != name:
             tensors[f"{name}/moments_of"] = torch.tensor([*holder.encode()], dtype=torch.uint8)
             continue
@@ -54,7 +56,10 @@ def unpack_statistics(tensors: Mapping[str, Tensor]) -> Statistics:
         moments[name] = Moments(mean, packed if stay_packed else tuple(packed))
     for name in names("/moments_of"):
         moments[name] = moments[bytes(tensors[f"{name}/moments_of"].tolist()).decode()]
-    return {n: LayerStatistics(own, tensors[f"{n}/importance"]) for n, own in moments.items()}
+    return {
+        n: LayerStatistics(own, tensors[f"{n}/importance"], tensors.get(f"{n}/couplings"))
+        for n, own in moments.items()
+    }
 
 
 class StoredStatistics(Statistics):

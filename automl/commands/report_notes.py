@@ -155,6 +155,11 @@ def _model_notes(model: nn.Module, space: Space, values: Sequence[int]) -> Itera
             "Weight norm, spectral norm, pruning hooks or parametrisations were folded into plain "
             f"weights: {listed(folded)}. The model no longer has them."
         )
+    if values and space.equalises:
+        yield (
+            "Channels may have been scaled between norms and layers, to round them better. An "
+            "adapter that was trained on the original needs repair.equalise=false."
+        )
     if values:
         yield from space.inherited.report_notes(space.plan(values))
 

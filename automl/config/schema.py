@@ -66,6 +66,8 @@ class RepairSettings(Section):
     """The kind of repair."""
     reconstruct: NonNegativeInt = 0
     """Passes of gradient reconstruction that `sequential` repair gives every later branch."""
+    equalise: bool = True
+    """Scales a language model's channels for rounding. The original's adapters then do not fit."""
 
 
 class DdpgSettings(Section):

@@ -17,6 +17,7 @@ from automl.models.precision import stays_packed
 from automl.repair.cached import CachedRepair
 from automl.repair.candidate import Candidate, Resized, TrainingHooks
 from automl.repair.constraints import CachedConstraints
+from automl.repair.equalising import Equaliser, measure_scales
 from automl.repair.resized import ResizedRepair
 from automl.repair.sequential import THOROUGH, SequentialRepair
 from automl.runs.policy import Policy
@@ -24,7 +25,7 @@ from automl.runs.policy import Policy
 CalibrationStats = Mapping[str, Tensor]
 """The layers' statistics and every method's own, in one flat mapping that can be stored."""
 
-_STATISTICS = "statistics"
+_STATISTICS, _SCALES = "statistics", "equalising"
 _FEW_SAMPLES = 64
 """For what a method or the cheap repair measures on a candidate itself."""
 _KEPT_REPAIRS = 2
@@ -36,6 +37,8 @@ def calibration_stats(
 ) -> CalibrationStats:
     """Runs every method's calibration, and packs the results with the layers' statistics."""
     parts = {method.name: method.calibrate(model, statistics, samples) for method in space.methods}
+    if space.equalises:
+        parts[_SCALES] = measure_scales(model, space.layers, statistics, samples.slice(0, 1))
     return {
         f"{owner}/{key}": tensor
         for owner, tensors in {_STATISTICS: pack_statistics(statistics), **parts}.items()
@@ -70,6 +73,7 @@ class Builder:
         self._original, self._space = original, space
         stats = load_stats()
         self._method_stats = {method.name: stats_of(stats, method.name) for method in space.methods}
+        self._equaliser = Equaliser(stats_of(stats, _SCALES))
         self._has_large_stats = are_large(stats)
         del stats
         self._statistics = statistics = StoredStatistics(
@@ -143,6 +147,8 @@ class Builder:
             for choice in method.apply(choices, candidate, self._method_stats[method.name])
         )
         self._space.inherited.apply(candidate)
+        if candidate.is_repaired:
+            self._equaliser.apply(candidate)
         return candidate, settled
 
     def _make_room(self) -> None:

@@ -136,6 +136,8 @@ class Method(ABC):
     is_guided = False
     """Whether it rounds a language model's weights. The moments are then weighted by each token's
     harm, so `errors` are divergences that need no probes, and a refit would add little."""
+    equalises = False
+    """Whether a language model's channels are to be scaled before it rounds them."""
     slots: Sequence[Slot]
     """Its decisions, in the order in which an episode takes them."""
 

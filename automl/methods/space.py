@@ -93,6 +93,12 @@ class Space:
         """Whether all its methods are. No layer then depends on what the others get."""
         return all(method.is_guided for method in self.methods)
 
+    @property
+    def equalises(self) -> bool:
+        """Whether channels are scaled. A refit, or levels that the model came with, forbid that."""
+        is_wanted = any(method.equalises for method in self.methods)
+        return is_wanted and self.is_guided and not self.inherited.names
+
     def method(self, name: str) -> Method:
         return next(method for method in self.methods if method.name == name)
 

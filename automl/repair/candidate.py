@@ -29,6 +29,19 @@ class LayerFit:
     """Whether the model may be delivered, so that a better result is worth more time."""
     mask: Tensor | None = None
     """Shaped as `weight`: the weights that an earlier constraint left free to be non-zero."""
+    couplings: Tensor | None = None
+    """As in `LayerStatistics`, where they are known."""
+
+
+class Scales(NamedTuple):
+    """What a linear layer's columns are multiplied by, and its rows divided by."""
+
+    columns: Tensor | None = None
+    rows: Tensor | None = None
+
+    def applied(self, weight: Tensor) -> Tensor:
+        weight = weight if self.columns is None else weight * self.columns.to(weight.device)
+        return weight if self.rows is None else weight / self.rows.to(weight.device).unsqueeze(1)
 
 
 class Constraint(Protocol):
@@ -80,6 +93,8 @@ class Candidate:
     """The original indices left on each cut dimension of each named tensor."""
     constraints: dict[str, list[Constraint]] = field(default_factory=dict)
     """By the name of the layer, in the order in which they are imposed."""
+    scales: dict[str, Scales] = field(default_factory=dict)
+    """Of the equalised layers, which get them when their constraints are imposed."""
     edits: list[Edit] = field(default_factory=list)
     """The structural edits made to this candidate, without any that the original came with."""
     resized: Resized | None = None

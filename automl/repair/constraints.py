@@ -18,7 +18,7 @@ from automl.models.attachments import mask_among
 from automl.models.offloading import offloading_device
 from automl.models.precision import is_large, stays_packed
 from automl.models.torch_state import torch_threads
-from automl.repair.candidate import Blocks, Candidate, LayerFit
+from automl.repair.candidate import Blocks, Candidate, LayerFit, Scales
 from automl.repair.least_squares import damped, kept_columns, norm_scale
 from automl.repair.solved import Kinds, Solved, SolvedLayers, Stored
 
@@ -28,7 +28,12 @@ _TIED_DAMPING = 0.3
 
 @torch.no_grad()
 def imposed(
-    candidate: Candidate, layer: Layer, blocks: Blocks, mean: Tensor | None, thorough: bool = False
+    candidate: Candidate,
+    layer: Layer,
+    blocks: Blocks,
+    mean: Tensor | None,
+    thorough: bool = False,
+    couplings: Tensor | None = None,
 ) -> Solved:
     """The layer under its constraints, imposed in turn. The candidate is not changed.
 
@@ -38,8 +43,10 @@ def imposed(
     # Offloaded weights are in host memory, and their moments on the GPU.
     weight = weight.to(blocks[0][1].device) if blocks else weight
     groups = 1 if mean is None else len(mean)
-    free = weight.flatten(1).unflatten(0, (groups, -1))
-    fit = LayerFit(layer, free, blocks, norm_scale(candidate.model, layer), thorough)
+    scales = candidate.scales.get(layer.name, Scales())
+    free = scales.applied(weight).flatten(1).unflatten(0, (groups, -1))
+    by_norm = norm_scale(candidate.model, layer)
+    fit = LayerFit(layer, free, blocks, by_norm, thorough, couplings=couplings)
     attachments = []
     for constraint in candidate.constraints[layer.name]:
         bound, attachment = constraint.impose(fit)
@@ -104,8 +111,16 @@ class CachedConstraints:
             return imposed(candidate, layer, blocks, None)
         if layer.inputs_of is None or layer.inputs_of not in self._statistics:
             return imposed(candidate, layer, (), None)
-        moments = _remaining(self._statistics[layer.inputs_of].moments, candidate, layer)
-        return imposed(candidate, layer, moments.blocks(layer.has_intercept), moments.mean)
+        own = self._statistics[layer.inputs_of]
+        scales = candidate.scales.get(layer.name, Scales())
+        moments = _divided(_remaining(own.moments, candidate, layer), scales.columns)
+        is_whole = layer.origin is None and candidate.kept_outputs(layer) is None
+        couplings = own.couplings.float() if is_whole and own.couplings is not None else None
+        if couplings is not None and scales.rows is not None:
+            rows = scales.rows.to(couplings.device).view(len(couplings), -1, 1)
+            couplings = couplings * rows * rows.mT
+        blocks = moments.blocks(layer.has_intercept)
+        return imposed(candidate, layer, blocks, moments.mean, couplings=couplings)
 
 
 def _key(candidate: Candidate, layer: Layer) -> str:
@@ -130,6 +145,15 @@ def _side_by_side(
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def _divided(moments: Moments, scales: Tensor | None) -> Moments:
+    """The moments of the inputs divided by these scales."""
+    if scales is None:
+        return moments
+    scales, blocks = scales.to(moments.mean.device), moments.blocks(centred=True)
+    covariances = tuple((each / scales[own]).div_(scales[own, None]) for own, each in blocks)
+    return Moments(moments.mean / scales, covariances)
 
 
 def _remaining(moments: Moments, candidate: Candidate, layer: Layer) -> Moments:

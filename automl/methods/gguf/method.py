@@ -56,6 +56,7 @@ class TensorTypes(Method):
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         self._tensors, self._feedback = layers, job.bits.feedback
+        self.equalises = job.repair.equalise
         self._is_matrix = np.array([layer.is_matrix for layer in layers])
         called = [layer for layer in layers if not layer.is_matrix]
         self._types = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise, starmap
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from automl.methods.gguf.ggml import (
     rescaled,
     types_for,
 )
+from automl.methods.quantisation.row_feedback import round_in_turns
 from automl.models.attachments import Attachment, TrainingStep
 from automl.repair.candidate import Blocks, LayerFit
 from automl.repair.least_squares import regression_factor
@@ -99,19 +101,37 @@ class GgufRounding:
 
     def impose(self, fit: LayerFit) -> tuple[Tensor, GgufWeights]:
         kind = types_for(fit.weight.shape[-1])[self.size]
-        blocks = rounded_blocks(kind, fit.weight[0], fit.blocks, feedback=self.feedback)
+        blocks = rounded_blocks(
+            kind, fit.weight[0], fit.blocks, fit.couplings, feedback=self.feedback
+        )
         bound = dequantise(kind, blocks).to(fit.weight.device).unsqueeze(0)
         return bound, GgufWeights(fit.layer.name, kind, blocks)
 
 
-def rounded_blocks(kind: TensorType, weights: Tensor, moments: Blocks, *, feedback: bool) -> Tensor:
+def rounded_blocks(
+    kind: TensorType,
+    weights: Tensor,
+    moments: Blocks,
+    couplings: Tensor | None = None,
+    *,
+    feedback: bool,
+) -> Tensor:
     """Quantises by llama.cpp, with the inputs' second moments as its importance matrix."""
     if not moments:
         return quantise(kind, weights, None)
     if not feedback:
         return quantise(kind, weights, _importance(column_costs(moments, 1, feedback=False)))
-    runs = _runs(moments, kind.block)
-    return torch.cat([each.round(kind, weights[:, run]) for run, each in runs], 1)
+    runs, made = list(_runs(moments, kind.block)), list[Tensor]()
+
+    def round_rows(_: object, wanted: Tensor) -> Tensor:
+        blocks, values = zip(*(each.round(kind, wanted[:, run]) for run, each in runs), strict=True)
+        made.append(torch.cat(blocks, 1))
+        return torch.cat(values, 1)
+
+    if couplings is None:
+        return torch.cat([each.round(kind, weights[:, run])[0] for run, each in runs], 1)
+    places = round_in_turns(weights, couplings, round_rows)
+    return torch.cat(made)[places.cpu()]
 
 
 def column_costs(moments: Blocks, block: int, *, feedback: bool) -> Tensor:
@@ -168,14 +188,25 @@ class _Feedback:
         pivots = self._upper.view(len(order), size, -1, size).diagonal(dim1=0, dim2=2)
         self.costs = pivots.square().sum(1).T.flatten()[columns.argsort()]
 
-    def round(self, kind: TensorType, weights: Tensor) -> Tensor:
-        size, upper, costs = kind.block, self._upper, self.costs.split(kind.block)
+    def round(self, kind: TensorType, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The blocks, and the weights that they stand for."""
+        size, costs = kind.block, self.costs.split(kind.block)
         errors, blocks = weights.index_select(1, self._columns).float(), {}
-        for step, index in enumerate(self._order):
+        values = torch.empty_like(errors)
+        for step, (index, shares) in enumerate(zip(self._order, self._shares, strict=True)):
             done, own = slice(step * size), slice(step * size, (step + 1) * size)
-            pivot = upper[own, own]
-            shares = torch.linalg.solve_triangular(pivot, upper[done, own], upper=True, left=False)
             moved = torch.addmm(errors[:, own], errors[:, done], shares)
             blocks[index] = quantise(kind, moved, _importance(costs[index]))
-            errors[:, own] -= dequantise(kind, blocks[index]).to(errors.device)
-        return torch.cat([blocks[index] for index in sorted(blocks)], 1)
+            rounded = values.split(size, 1)[index].copy_(dequantise(kind, blocks[index]))
+            errors[:, own] -= rounded
+        return torch.cat([blocks[index] for index in sorted(blocks)], 1), values
+
+    @cached_property
+    def _shares(self) -> list[Tensor]:
+        """For each block in turn, how much of the earlier ones' errors it takes."""
+        upper, size = self._upper, len(self._upper) // len(self._order)
+        owns = (slice(start, start + size) for start in range(0, len(upper), size))
+        return [
+            torch.linalg.solve_triangular(upper[e, e], upper[: e.start, e], upper=True, left=False)
+            for e in owns
+        ]

@@ -20,6 +20,7 @@ from automl.methods.quantisation.levels import (
     from_ranges,
     in_ranges,
 )
+from automl.methods.quantisation.row_feedback import round_in_turns
 from automl.methods.quantisation.weights import (
     CodebookWeights,
     GridWeights,
@@ -151,22 +152,34 @@ class Rounding:
             blocks = [(p, second / columns[p] / columns[p, None]) for p, second in fit.blocks]
             fit = replace(fit, blocks=blocks)
         feedback = [(part, ErrorFeedback(m)) for part, m in fit.blocks if settings.feedback]
-        bound, tables = torch.empty_like(fit.weight, dtype=torch.float32), []
+        bound, rounded_to = torch.empty_like(fit.weight, dtype=torch.float32), list[Levels]()
         latent = torch.empty_like(bound) if self.keeps_latent else None
-        for rows in _pieces(fit.weight, size):
+
+        def round_rows(rows: slice | Tensor, wanted: Tensor) -> Tensor:
             scale = 1.0 if row_scale is None else row_scale.view(len(bound), -1, 1)[:, rows]
             scale = scale if columns is None else scale * columns
-            weights = fit.weight[:, rows].float() * scale
+            weights = wanted.float().reshape(len(bound), -1, shape[-1]) * scale
             piece = replace(fit, weight=weights, mask=_part(fit.mask, rows))
             levels, moved, rounded = self._quantise(piece, size, feedback, effort)
-            torch.div(rounded, scale, out=bound[:, rows])
-            tables.append(levels.table)
+            bound[:, rows] = rounded = rounded / scale
+            rounded_to.append(levels)
             if latent is not None:
                 # A delay trains in float first, which should start from the float weights.
-                latent[:, rows] = (weights if settings.delay else moved) / scale
+                latent[:, rows] = fit.weight[:, rows] if settings.delay else moved / scale
+            return rounded
+
+        places, has_own_rows = None, len(bound) == 1 and shape[-1] % size == 0
+        if has_own_rows and feedback and fit.couplings is not None and not self.is_fine:
+            places = round_in_turns(fit.weight[0], fit.couplings, round_rows)
+        else:
+            for rows in _pieces(fit.weight) if has_own_rows else [slice(None)]:
+                round_rows(rows, fit.weight[:, rows])
+        table = torch.cat([each.table for each in rounded_to])
+        if places is not None:
+            table = table.unflatten(0, (len(places), -1))[places].flatten(0, 1)
         return bound, self._attachment_type(
             target=fit.layer.name,
-            levels=levels.with_table(torch.cat(tables)),
+            levels=rounded_to[0].with_table(table),
             range_size=size,
             norm=None if row_scale is None else fit.layer.norm,
             row_scale=row_scale,
@@ -241,15 +254,13 @@ def _safe(scale: Tensor | None) -> Tensor | None:
     return None if scale is None else torch.where(scale.abs() < 1e-12, 1e-12, scale).float()
 
 
-def _part(mask: Tensor | None, rows: slice) -> Tensor | None:
+def _part(mask: Tensor | None, rows: slice | Tensor) -> Tensor | None:
     return None if mask is None else mask[:, rows]
 
 
-def _pieces(weights: Tensor, size: int) -> list[slice]:
-    """Runs of rows that share no range. Rounding one at a time bounds the memory."""
-    groups, rows, columns = weights.shape
-    if groups > 1 or columns % size:
-        return [slice(None)]
+def _pieces(weights: Tensor) -> list[slice]:
+    """Runs of rows. Rounding one at a time bounds the memory."""
+    _, rows, columns = weights.shape
     step = max(_PIECE_WEIGHTS["cpu" if weights.is_cpu else "cuda"] // columns, _FEWEST_PIECE_ROWS)
     return [slice(start, start + step) for start in range(0, rows, step)]
 

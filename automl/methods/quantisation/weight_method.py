@@ -155,6 +155,7 @@ class WeightMethod(Method):
         self._matrices = [each for each in weights if each.is_matrix]
         settings = without_auto(settings, job, task.model, layers)
         self.is_guided = predicts_tokens(task.model, layers) and not other_slots
+        self.equalises = job.repair.equalise and settings.has_groups
         self._settings, self._layers, self._trains = settings, layers, job.delivery_steps > 0
         self._centres_experts = "hf" in job.export.formats  # Its readers need that.
         wanted = {**{layer.name: (layer.name, None) for layer in layers}, **other_slots}
