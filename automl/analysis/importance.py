@@ -37,9 +37,9 @@ _GRAPH_BYTES = 256 * 2**20
 _GRAPH_BYTES_PER_OUTPUT = 16
 """About what a backward pass holds for each number that a layer gives."""
 _SQUARED_AT_ONCE = 2**22
-_COUPLED_WIDTHS, _COUPLING_BYTES = (256, 128, 64), 2**28
+_COUPLED_WIDTHS, _COUPLING_BYTES = (1024, 512, 256, 128, 64), 2**29
 """Outputs are coupled in the widest blocks that fit. The narrowest still hold a usual head."""
-_COUPLING_SHRINKAGE = 20
+_COUPLING_SHRINKAGE = 10
 """Towards the diagonal, with as many tokens as a block has outputs."""
 _LEAST_LENGTH = 0.1
 """Of the mean. Longer gradients count alike, or a few tokens would decide all the couplings."""
@@ -114,12 +114,14 @@ class _GradientCollector(Collector):
 
 def _coupled_widths(layers: Sequence[Layer]) -> dict[str, int]:
     outputs = {each.name: each.weight_shape[0] for each in layers if each.kind == "linear"}
-    fitting = (n for n in _COUPLED_WIDTHS if 4 * n * sum(outputs.values()) <= _COUPLING_BYTES)
-    widest = next(fitting, _COUPLED_WIDTHS[-1])
-    return {
-        name: next(n for n in range(widest, 0, -1) if count % n == 0)
-        for name, count in outputs.items()
-    }
+    for widest in _COUPLED_WIDTHS:
+        widths = {
+            name: next(n for n in range(widest, 0, -1) if count % n == 0)
+            for name, count in outputs.items()
+        }
+        if 4 * sum(outputs[name] * width for name, width in widths.items()) <= _COUPLING_BYTES:
+            break
+    return widths
 
 
 def _importance_samples(layers: Sequence[Layer]) -> int:
