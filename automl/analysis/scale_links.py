@@ -21,9 +21,12 @@ from automl.data.batch import Batch, run_model, tensors_in
 from automl.models.cloning import share_model
 from automl.models.constants import constant_modules
 from automl.models.edits import is_within
+from automl.models.huggingface import is_language_model
 from automl.models.torch_state import seeded
 
 _SOURCES_TRIED = 8
+_TOKENS = 16
+"""A backward pass through a whole text would take as much memory as a large model's weights."""
 _MOST_ERROR = 1e-3
 _NORM_OFFSETS = (0.0, 1.0)
 
@@ -40,7 +43,9 @@ class Link(NamedTuple):
 
 
 @contextmanager
-def _scaled(model: nn.Module, outputs: Mapping[str, Any], inputs: Mapping[str, Any]) -> Any:
+def _scaled(
+    model: nn.Module, outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]
+) -> Iterator[None]:
     """Multiplies the named modules' outputs, and others' inputs, by these factors."""
     with ExitStack() as hooks:
         for name, factors in outputs.items():
@@ -55,6 +60,7 @@ def _scaled(model: nn.Module, outputs: Mapping[str, Any], inputs: Mapping[str, A
 def find_links(model: nn.Module, layers: Sequence[Layer], sample: Batch) -> list[Link]:
     """The links among these linear layers and the model's norms, in the order of the pass."""
     model, names = share_model(model).requires_grad_(False), {each.name for each in layers}
+    sample = _shortened(sample) if is_language_model(model) else sample
     calls, idle = _calls(model, names, sample)
     sizes = {name: model.get_submodule(name).get_parameter("weight").shape for name in calls}
     given = {name: torch.ones(size[0], requires_grad=True) for name, size in sizes.items()}
@@ -95,6 +101,13 @@ def keeps_outputs(
     with _scaled(model, given, taken):
         after = tensors_in(run_model(model, sample.inputs))
     return all(_agree(*pair) for pair in zip(before, after, strict=True))
+
+
+def _shortened(sample: Batch) -> Batch:
+    """A text's first tokens, if it has nothing but a number for each."""
+    shapes = {each.shape for each in tensors_in(sample.inputs)}
+    is_text = len(shapes) == 1 and len(shapes.pop()) == 2
+    return Batch(sample.inputs).map(lambda each: each[:, :_TOKENS]) if is_text else sample
 
 
 @torch.no_grad()

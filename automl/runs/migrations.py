@@ -108,6 +108,7 @@ def _job_to_format_3(job: _Settings) -> None:
     job.default("workers.threads", 1)
     job.default("data.own_text", 0.0)
     job.default("export.vllm", False)
+    job.default("repair.equalise", False)
     job.remove("search.shortlist", "search.finalists", "repair.screening")
     if job.get("repair.final") in ("quick", "light"):
         job.set("repair.final", "sequential")

@@ -25,6 +25,8 @@ from automl.workers.evaluator import Evaluator
 from automl.workers.work import Work
 
 _CALIBRATION_SAMPLES = 32
+_LARGE_SAMPLE = 2**21
+"""Bytes. Calibration holds all of a batch's activations, but some files take no batch of one."""
 
 
 def quantiser_for(layers: Sequence[Layer]) -> Quantiser:
@@ -90,8 +92,9 @@ class QuantiseOriginal(Work[Exported]):
 def _feeds(evaluator: Evaluator, inputs: Sequence[Any]) -> Iterator[dict[str, Any]]:
     from onnx.helper import tensor_dtype_to_np_dtype
 
-    size = evaluator.workload.job.export.batch_size or 2
     samples = Batch(evaluator.calibration.slice(0, _CALIBRATION_SAMPLES).inputs)
+    is_large = samples.slice(0, 1).nbytes > _LARGE_SAMPLE
+    size = evaluator.workload.job.export.batch_size or (1 if is_large else 2)
     for batch in samples.to(torch.device("cpu")).chunks(size):
         arrays = (each.contiguous().numpy() for each in tensors_in(batch.resized(size).inputs))
         yield {
