@@ -96,7 +96,7 @@ def estimate_search(
     slots, limit = len(workload.space.slots), job.time_limit
     seconds = deadline.seconds_left(planned_work(job, slots)) + bool(workers) * starting_seconds
     if has_allowance:
-        limit = allowance(deadline.seconds(_first_model(slots)))
+        limit = allowance(deadline.seconds(_first_model(slots)), trains=job.training_steps > 0)
     return Estimate(min(seconds, limit or seconds), _peak_bytes(workload, workers))
 
 

@@ -18,11 +18,13 @@ Pieces = Mapping[str, float]
 _RECENT = 15
 _MARGIN = 1.1
 _ALLOWANCE, _TIMES_THE_FIRST = 450, 2
+_WITHOUT_TRAINING = 2 / 3
+"""Of the allowance. Episodes and builds alone gain little from more time."""
 
 
-def allowance(first: float) -> int:
+def allowance(first: float, *, trains: bool = True) -> int:
     """The seconds of a search that sets its own length, if its first model takes so many."""
-    return max(_ALLOWANCE, round(_TIMES_THE_FIRST * first))
+    return round(max(_ALLOWANCE * (1 if trains else _WITHOUT_TRAINING), _TIMES_THE_FIRST * first))
 
 
 class Deadline:
@@ -56,11 +58,18 @@ class Deadline:
         """What there was no time for, in order."""
         self.has_allowance = False
         """Whether the run has no limit, and its effort is to give it one."""
+        self._first = 0
 
     def begin_allowance(self) -> None:
         """Sets the limit that the effort gives, if any, once the first model's time is known."""
         if self.has_allowance:
-            self.limit = self.decide("the allowance", lambda: allowance(self.elapsed))
+            self._first = self.decide("the first model's time", lambda: round(self.elapsed))
+            self.limit = allowance(self._first)
+
+    def leave_out_training(self) -> None:
+        """Shortens that limit, once it is known that no model will be trained."""
+        if self.has_allowance:
+            self.limit = allowance(self._first, trains=False)
 
     @property
     def elapsed(self) -> float:

@@ -95,6 +95,8 @@ def run_stages(
     if job.effort != "quick" and goal.has_choice:
         goal.refine(planner)
     steps = max(job.delivery_steps, _recovery_steps(context, goal, planner))
+    if not steps and context.deadline is not None:
+        context.deadline.leave_out_training()
     work, agent = _round_and_training(goal, steps), None
     goes_on = bool(job.search.episodes and goal.has_choice)
     if goes_on:

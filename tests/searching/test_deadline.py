@@ -65,6 +65,19 @@ def test_a_resume_has_the_time_rates_and_decisions_of_earlier_processes():
     assert deadline(5000, first.clock()).decide("steps", lambda: 9) == 9
 
 
+@pytest.mark.parametrize(("first", "trained", "untrained"), [(100, 450, 300), (400, 800, 800)])
+def test_a_search_that_will_not_train_allows_itself_less_time(first, trained, untrained):
+    clock = Clock(seconds=first)
+    for _ in range(2):  # A resume, however late, comes to the same limits.
+        own = deadline(None, clock)
+        own.has_allowance = True
+        own.begin_allowance()
+        assert own.limit == trained
+        own.leave_out_training()
+        assert own.limit == untrained
+        clock = own.clock().model_copy(update={"seconds": 1000})
+
+
 def test_the_forecast_falls_as_work_is_done_and_keeps_to_the_limit():
     unlimited = deadline(None)
     assert unlimited.seconds_left({"screen": 50}) == 800
