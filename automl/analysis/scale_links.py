@@ -21,12 +21,9 @@ from automl.data.batch import Batch, run_model, tensors_in
 from automl.models.cloning import share_model
 from automl.models.constants import constant_modules
 from automl.models.edits import is_within
-from automl.models.huggingface import is_language_model
 from automl.models.torch_state import seeded
 
 _SOURCES_TRIED = 8
-_TOKENS = 16
-"""A backward pass through a whole text would take as much memory as a large model's weights."""
 _MOST_ERROR = 1e-3
 _NORM_OFFSETS = (0.0, 1.0)
 
@@ -58,10 +55,11 @@ def _scaled(
 
 
 def find_links(model: nn.Module, layers: Sequence[Layer], sample: Batch) -> list[Link]:
-    """The links among these linear layers and the model's norms, in the order of the pass."""
-    model, names = share_model(model).requires_grad_(False), {each.name for each in layers}
-    sample = _shortened(sample) if is_language_model(model) else sample
+    """The links among the model's norms and its layers but the last, in the order of the pass."""
+    model = share_model(model).requires_grad_(False)
+    names = {each.name for each in layers[:-1] if not each.expert}
     calls, idle = _calls(model, names, sample)
+    idle -= {each.name for each in layers}  # Experts that this sample happens not to reach.
     sizes = {name: model.get_submodule(name).get_parameter("weight").shape for name in calls}
     given = {name: torch.ones(size[0], requires_grad=True) for name, size in sizes.items()}
     taken = {name: torch.ones(sizes[name][1], requires_grad=True) for name in names & calls.keys()}
@@ -100,14 +98,10 @@ def keeps_outputs(
     before = tensors_in(run_model(model, sample.inputs))
     with _scaled(model, given, taken):
         after = tensors_in(run_model(model, sample.inputs))
-    return all(_agree(*pair) for pair in zip(before, after, strict=True))
-
-
-def _shortened(sample: Batch) -> Batch:
-    """A text's first tokens, if it has nothing but a number for each."""
-    shapes = {each.shape for each in tensors_in(sample.inputs)}
-    is_text = len(shapes) == 1 and len(shapes.pop()) == 2
-    return Batch(sample.inputs).map(lambda each: each[:, :_TOKENS]) if is_text else sample
+    return all(
+        a.equal(b) or _agree(a.nan_to_num(neginf=0), b.nan_to_num(neginf=0))
+        for a, b in zip(before, after, strict=True)
+    )
 
 
 @torch.no_grad()
@@ -117,9 +111,10 @@ def _calls(model: nn.Module, layers: set[str], sample: Batch) -> tuple[dict[str,
     for _, parameter in model.named_parameters(remove_duplicate=False):
         tied[id(parameter)] += 1
 
-    def record(name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def record(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         weight = module.get_parameter("weight")
-        is_plain = len(args) == 1 and isinstance(output, Tensor) and tied[id(weight)] == 1
+        is_plain = len(args) == 1 and not kwargs and isinstance(output, Tensor)
+        is_plain = is_plain and tied[id(weight)] == 1
         seen[name].append(args[0] if is_plain and output.shape[-1] == len(weight) else None)
 
     watched = {
@@ -130,7 +125,9 @@ def _calls(model: nn.Module, layers: set[str], sample: Batch) -> tuple[dict[str,
     }
     with ExitStack() as hooks:
         for name, module in watched.items():
-            hooks.enter_context(module.register_forward_hook(partial(record, name)))
+            hooks.enter_context(
+                module.register_forward_hook(partial(record, name), with_kwargs=True)
+            )
         run_model(model, sample.inputs)
     linear = {name for name, module in watched.items() if isinstance(module, nn.Linear)}
     wanted = layers | (watched.keys() - linear - set(constant_modules(model)))

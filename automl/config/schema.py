@@ -69,6 +69,10 @@ class RepairSettings(Section):
     equalise: bool = True
     """Scales a language model's channels for rounding. The original's adapters then do not fit."""
 
+    @property
+    def equalises(self) -> bool:
+        return self.equalise and self.final != "none"
+
 
 class DdpgSettings(Section):
     """DDPG's preset, and overrides of its values, which `agents/ddpg/agents.py` gives."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from automl.analysis.layers import Layer
 from automl.analysis.scale_links import Link, find_links, keeps_outputs
 from automl.analysis.statistics import Statistics
-from automl.data.batch import Batch
+from automl.data.batch import Batch, briefly
 from automl.models.precision import dtypes_of
 from automl.repair.candidate import Candidate, Scales
 
@@ -27,8 +27,14 @@ def measure_scales(
     model: nn.Module, layers: Sequence[Layer], statistics: Statistics, sample: Batch
 ) -> dict[str, Tensor]:
     """Each link, and what its source's outputs are to be divided by, as `Equaliser` takes them."""
-    own = [e for e in layers if e.name in statistics and statistics[e.name].couplings is not None]
-    links = find_links(model, own, sample) if own else []
+    if not statistics:
+        return {}
+    sample = briefly(model, sample)
+    links = [
+        each
+        for each in find_links(model, layers, sample)
+        if all(name in statistics for name in each.readers)
+    ]
     scales = [_scales(model, link, statistics) for link in links]
     if not (links and keeps_outputs(model, links, scales, sample)):
         return {}

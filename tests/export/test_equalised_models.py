@@ -6,6 +6,7 @@ import transformers
 from tiny_decoders import disagreement, prepared, ratios, save_decoder, token_ids, written
 
 from automl.analysis.scale_links import find_links, keeps_outputs
+from automl.data.batch import briefly
 
 ATTENTION = {"input_layernorm": "q_proj k_proj v_proj", "v_proj": "o_proj"}
 LLAMA = ATTENTION | {"post_attention_layernorm": "gate_proj up_proj", "up_proj": "down_proj"}
@@ -26,7 +27,7 @@ FAMILIES = {
         },
     ),
     "Starcoder2": ({}, ATTENTION | {"post_attention_layernorm": "c_fc"}),
-    "Mixtral": ({"num_local_experts": 2}, ATTENTION),
+    "Mixtral": ({"num_local_experts": 32}, ATTENTION),
 }
 BITS = {"compress": ["bits"]}
 needs_llama = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
@@ -34,8 +35,8 @@ needs_llama = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="nee
 
 def links_of(job, **sections):
     _, task, space = prepared(job, "hf", **BITS, **sections)
-    layers = [each for each in space.layers[:-1] if not each.expert]
-    return find_links(task.model, layers, task.example), task
+    sample = briefly(task.model, task.example.slice(0, 1))
+    return find_links(task.model, space.layers, sample), task
 
 
 def named(links):

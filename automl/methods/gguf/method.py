@@ -56,7 +56,8 @@ class TensorTypes(Method):
 
     def __init__(self, job: Job, task: Task, layers: Sequence[Layer]) -> None:
         self._tensors, self._feedback = layers, job.bits.feedback
-        self.equalises = job.repair.equalise
+        # A given file may have its own form of a norm, which is copied as it is.
+        self.equalises = job.repair.equalises and not job.export.float_gguf
         self._is_matrix = np.array([layer.is_matrix for layer in layers])
         called = [layer for layer in layers if not layer.is_matrix]
         self._types = {

@@ -124,12 +124,14 @@ def rounded_blocks(
     runs, made = list(_runs(moments, kind.block)), list[Tensor]()
 
     def round_rows(_: object, wanted: Tensor) -> Tensor:
-        blocks, values = zip(*(each.round(kind, wanted[:, run]) for run, each in runs), strict=True)
-        made.append(torch.cat(blocks, 1))
-        return torch.cat(values, 1)
+        values = torch.empty_like(wanted)
+        made.append(
+            torch.cat([e.round(kind, wanted[:, run], values[:, run]) for run, e in runs], 1)
+        )
+        return values
 
     if couplings is None:
-        return torch.cat([each.round(kind, weights[:, run])[0] for run, each in runs], 1)
+        return torch.cat([each.round(kind, weights[:, run]) for run, each in runs], 1)
     places = round_in_turns(weights, couplings, round_rows)
     return torch.cat(made)[places.cpu()]
 
@@ -188,18 +190,18 @@ class _Feedback:
         pivots = self._upper.view(len(order), size, -1, size).diagonal(dim1=0, dim2=2)
         self.costs = pivots.square().sum(1).T.flatten()[columns.argsort()]
 
-    def round(self, kind: TensorType, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The blocks, and the weights that they stand for."""
+    def round(self, kind: TensorType, weights: Tensor, values: Tensor | None = None) -> Tensor:
+        """The blocks. `values` gets the weights that they stand for."""
         size, costs = kind.block, self.costs.split(kind.block)
         errors, blocks = weights.index_select(1, self._columns).float(), {}
-        values = torch.empty_like(errors)
         for step, (index, shares) in enumerate(zip(self._order, self._shares, strict=True)):
             done, own = slice(step * size), slice(step * size, (step + 1) * size)
             moved = torch.addmm(errors[:, own], errors[:, done], shares)
             blocks[index] = quantise(kind, moved, _importance(costs[index]))
-            rounded = values.split(size, 1)[index].copy_(dequantise(kind, blocks[index]))
-            errors[:, own] -= rounded
-        return torch.cat([blocks[index] for index in sorted(blocks)], 1), values
+            errors[:, own] -= (rounded := dequantise(kind, blocks[index]).to(errors.device))
+            if values is not None:
+                values[:, index * size : (index + 1) * size] = rounded
+        return torch.cat([blocks[index] for index in sorted(blocks)], 1)
 
     @cached_property
     def _shares(self) -> list[Tensor]:

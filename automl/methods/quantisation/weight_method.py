@@ -29,6 +29,7 @@ from automl.methods.quantisation.gptq import ErrorFeedback
 from automl.methods.quantisation.levels import in_ranges
 from automl.methods.quantisation.rounding import Rounding
 from automl.methods.quantisation.weights import CodebookWeights
+from automl.models.huggingface import is_language_model
 from automl.repair.candidate import Candidate
 from automl.runs.policy import Choice
 from automl.task.task import Task
@@ -155,7 +156,9 @@ class WeightMethod(Method):
         self._matrices = [each for each in weights if each.is_matrix]
         settings = without_auto(settings, job, task.model, layers)
         self.is_guided = predicts_tokens(task.model, layers) and not other_slots
-        self.equalises = job.repair.equalise and settings.has_groups
+        self.equalises = (
+            job.repair.equalises and settings.has_groups and is_language_model(task.model)
+        )
         self._settings, self._layers, self._trains = settings, layers, job.delivery_steps > 0
         self._centres_experts = "hf" in job.export.formats  # Its readers need that.
         wanted = {**{layer.name: (layer.name, None) for layer in layers}, **other_slots}
