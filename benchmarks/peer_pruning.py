@@ -59,6 +59,13 @@ def pruned(lab: Lab, make: Callable[[], object], is_global: bool, flops: float) 
     return found.eval()
 
 
+def own_model(lab: Lab, flops: float) -> nn.Module:
+    """By widths alone, with no search and no training."""
+    space = lab.budgeted(flops)
+    policy = space.space.policy(space.values(lab.planner.prior(space)))
+    return lab.evaluator.builder.build(policy, "sequential")[0]
+
+
 def fine_tuned(lab: Lab, start: nn.Module, rate: float) -> nn.Module:
     model, workload = copy.deepcopy(start), lab.context.workload
     recipe = Recipe(workload.job.finetune.model_copy(update={"lr": rate}))
@@ -82,10 +89,12 @@ def report_best(lab: Lab, title: str, models: dict[str, nn.Module]) -> nn.Module
 def main() -> None:
     given = parser(__doc__, cifar=True).parse_args()
     with workspace(given.keep) as folder:
-        lab = Lab(cifar_job(given.data, "resnet20", folder))
+        # Without steps of its own, the job would have recovery's optimiser, which these rates ruin.
+        lab = Lab(cifar_job(given.data, "resnet20", folder), [f"finetune.steps={STEPS}"])
         for flops in (0.3, 0.5):
             models = {name: pruned(lab, *how, flops) for name, how in IMPORTANCES.items()}
             best = report_best(lab, "importance", models)
+            report_best(lab, "automl", {"the prior, repaired": own_model(lab, flops)})
         report_best(lab, "learning rate", {str(r): fine_tuned(lab, best, r) for r in RATES})
 
 
