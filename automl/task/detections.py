@@ -119,7 +119,7 @@ class Detections(Regression):
             metric.add(outputs, target, len(target))
             pairs = zip(self.stand_in_target(outputs), self.objects(target), strict=True)
             overlaps += [_matched(*pair)[2] for pair in pairs]
-        if not len(hits := torch.cat(overlaps)):
+        if not len(hits := torch.cat([torch.zeros(0), *(each.cpu() for each in overlaps)])):
             return self
         return replace(self, precision=metric.result(), box_error=1 - float(hits.mean()))
 

@@ -218,18 +218,18 @@ class Evaluator:
 
         `as_given` leaves inputs as the data yields them. `steps` generates with a cache.
         """
-        size = max(self.workload.test_samples // _FEWEST_BATCHES, 2)
-        batches = (batch for whole in self._test_batches() for batch in whole.chunks(size))
-        pairs = (
-            DistillationBatch(
-                batch if as_given else self.place(batch), self._kept_reference((-1, index), batch)
-            )
-            for index, batch in enumerate(batches)
-        )
+        pairs = self._test_pairs(as_given=as_given)
         if runner is None:
             return self._scores(None, pairs, decoder=self._original_decoder)
         steps = steps or partial(RereadingSteps, lambda inputs: stored_output(runner(inputs)))
         return self._scores(runner, pairs, decoder=Decoder(runner, steps))
+
+    def _test_pairs(self, *, as_given: bool = False) -> Iterator[DistillationBatch]:
+        size = max(self.workload.test_samples // _FEWEST_BATCHES, 2)
+        batches = (batch for whole in self._test_batches() for batch in whole.chunks(size))
+        for index, batch in enumerate(batches):
+            reference = self._kept_reference((-1, index), batch)
+            yield DistillationBatch(batch if as_given else self.place(batch), reference)
 
     @property
     def _original_decoder(self) -> Decoder:
@@ -259,12 +259,22 @@ class Evaluator:
         return self.folded(share_model(self.original))
 
     @cached_property
-    def _calibrated(self) -> Objective:
-        """The objective, told by the reward samples' labels how far to trust the original."""
+    def _for_reward(self) -> Objective:
+        return self._calibrated(self._reward_batches(None))
+
+    @cached_property
+    def _for_test(self) -> Objective:
+        """The reward samples may be ones that the model was trained on, and so is right about."""
+        return self._calibrated(self._test_pairs())
+
+    def _calibrated(self, batches: Iterable[DistillationBatch]) -> Objective:
+        """The objective, told by these samples' labels how far to trust the original."""
         objective = self.workload.objective
         if not isinstance(objective, Classification | Detections) or self._reward.target is None:
             return objective
-        return objective.calibrated((own, b.target) for b, own, _ in self._reward_batches(None))
+        return objective.calibrated(
+            (own, b.target) for b, own, _ in batches if b.target is not None
+        )
 
     def _reference(self, batch: Batch) -> Any:
         return self.workload.objective.reference(self._original_outputs(batch), batch)
@@ -326,7 +336,9 @@ class Evaluator:
         is_test = decoder is not None
         objective, count, is_smooth = self.workload.objective, 0, False
         metric, sizes, rows = objective.new_metric(), [], []
-        loss = ExpectedLoss(self._calibrated if by_batch or is_test else objective)
+        loss = ExpectedLoss(
+            self._for_test if is_test else self._for_reward if by_batch else objective
+        )
         answers, kinds = Answers(objective), TextKinds(objective, self.workload.test_kinds)
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         for batch, outputs, reference in by_group(self._ran(runner, training_batches)):

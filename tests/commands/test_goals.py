@@ -6,8 +6,10 @@ import sys
 
 import pytest
 import torch
+from building import evaluator_of
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
 import automl
 from automl.commands.goals import eased_speedup
@@ -69,6 +71,22 @@ def test_the_expected_loss_is_what_a_calibrated_classifier_loses():
     objective = Classification(classes=2).calibrated([(before, labels)])
     assert objective.overconfidence == 2.8
     assert objective.expected_loss(after, before, True) == pytest.approx(float(lost), rel=0.15)
+
+
+def test_labels_that_the_model_learnt_by_heart_do_not_inflate_the_test_loss():
+    torch.manual_seed(0)
+    model = nn.Linear(1, 2, bias=False).requires_grad_(False)
+    model.weight.copy_(torch.tensor([[0.0], [2.8]]))
+    seen, unseen = 3 * torch.randn(400, 1), 3 * torch.randn(4000, 1)
+    labels = (torch.rand(4000) < unseen[:, 0].sigmoid()).long()
+    data = {
+        "train": TensorDataset(seen, (seen[:, 0] > 0).long()),
+        "test": TensorDataset(unseen, labels),
+    }
+    evaluator = evaluator_of(model, data, compress=["bits"], bits={"first_and_last": "search"})
+    scores = evaluator.test_scores(lambda x: model(x + 0.6 * torch.randn_like(x)))
+    # Noise of variance v in the margins loses v / 4 times their density at zero.
+    assert scores.expected_loss == pytest.approx(0.36 / 4 / (3 * (2 * torch.pi) ** 0.5), rel=0.25)
 
 
 def test_an_embedding_loses_nothing_by_a_rotation_and_something_by_noise():
