@@ -24,7 +24,7 @@ from automl.analysis.calls import (
 from automl.analysis.layers import Layer, predicts_tokens
 from automl.data.batch import Batch
 from automl.models.cloning import share_model
-from automl.models.torch_state import seeded
+from automl.models.torch_state import half_precision, seeded
 from automl.task.objective import Objective, noisy_squared_error
 from automl.task.outputs import side_outputs
 
@@ -95,10 +95,12 @@ class _GradientCollector(Collector):
     def _couple(self, name: str, rows: Tensor) -> None:
         squares, width = torch.linalg.vector_norm(rows, dim=1).square(), self.widths[name]
         lengths = squares.lerp(squares.mean(), _LEAST_LENGTH).sqrt().clamp_min(1e-30)
-        blocks = (rows / lengths.unsqueeze(1)).view(len(rows), -1, width).transpose(0, 1)
+        dtype = half_precision(rows.device, on_cpu=True) or rows.dtype
+        units = (rows / lengths.unsqueeze(1)).to(dtype)
+        blocks = units.view(len(rows), -1, width).transpose(0, 1).contiguous()
         if name not in self._products:
             self._products[name] = rows.new_zeros(len(blocks), width, width)
-        self._products[name].baddbmm_(blocks.mT, blocks)
+        self._products[name] += blocks.mT @ blocks
         self._tokens[name] += len(rows)
 
     def couplings(self) -> dict[str, Tensor]:
