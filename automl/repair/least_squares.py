@@ -76,6 +76,12 @@ def solved(factor: Tensor, right: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.mT, half, upper=True).to(right.dtype)
 
 
+def block_shares(upper: Tensor, block: slice) -> Tensor:
+    """How much of each earlier error a block makes up for, given the moments' upper factor."""
+    pivot, earlier = upper[..., block, block], upper[..., : block.start, block]
+    return torch.linalg.solve_triangular(pivot, earlier, upper=True, left=False)
+
+
 def select_columns(matrices: Tensor, indices: Tensor) -> Tensor:
     """As `index_select` along the last axis, which is slow on a CPU."""
     return matrices.gather(2, indices.expand(*matrices.shape[:2], -1))

@@ -20,7 +20,7 @@ from automl.methods.gguf.ggml import (
 from automl.methods.quantisation.row_feedback import round_in_turns
 from automl.models.attachments import Attachment, TrainingStep
 from automl.repair.candidate import Blocks, LayerFit
-from automl.repair.least_squares import regression_factor
+from automl.repair.least_squares import block_shares, regression_factor
 
 _DAMPING = 0.01
 _LEAST_IMPORTANCE = 1e-6
@@ -207,8 +207,4 @@ class _Feedback:
     def _shares(self) -> list[Tensor]:
         """For each block in turn, how much of the earlier ones' errors it takes."""
         upper, size = self._upper, len(self._upper) // len(self._order)
-        owns = (slice(start, start + size) for start in range(0, len(upper), size))
-        return [
-            torch.linalg.solve_triangular(upper[e, e], upper[: e.start, e], upper=True, left=False)
-            for e in owns
-        ]
+        return [block_shares(upper, slice(at, at + size)) for at in range(0, len(upper), size)]

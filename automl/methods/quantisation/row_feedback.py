@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from automl.repair.least_squares import cholesky
+from automl.repair.least_squares import block_shares, cholesky
 
 _TURNS = 8
 """Rows of one turn cannot make up for each other, but each turn sweeps the columns again."""
@@ -37,11 +37,8 @@ def round_in_turns(
     turns, step = [], -(-width // _TURNS)
     for start in range(0, width, step):
         own, done = slice(start, start + step), slice(start)
-        shares = torch.linalg.solve_triangular(
-            upper[:, own, own], upper[:, done, own], upper=True, left=False
-        )
         turns.append(rows := order[:, own].flatten())
         wanted = weights.index_select(0, rows).float().view(blocks, -1, weights.shape[1])
-        moved = torch.baddbmm(wanted, shares.mT, errors[:, done]).flatten(0, 1)
+        moved = torch.baddbmm(wanted, block_shares(upper, own).mT, errors[:, done]).flatten(0, 1)
         errors[:, own] = wanted - rounded(rows, moved).view(wanted.shape)
     return torch.cat(turns).argsort()
