@@ -20,7 +20,7 @@ from automl.methods import registry
 from automl.methods.builder import Builder, calibration_stats
 from automl.methods.cost import CostModel
 from automl.methods.inherited import Inherited
-from automl.methods.method import Slot
+from automl.methods.method import Method, Slot
 from automl.methods.space import Space
 from automl.models.attachments import attachments_of
 from automl.models.cloning import clone_model
@@ -55,12 +55,12 @@ NO_BLOCK = Remove(target="2", leaves="identity")
 REPAIRS = ("none", "cached", "sequential")
 
 
-class Editing:
+class Editing(Method):
     """The least that the builder needs of a method: one slot, whose 0 makes the edits."""
 
     name = "editing"
     slots = (Slot(name, "edits", (), 1, np.array([0, 1]), np.array([0.0, 1.0])),)
-    attachments = ()
+    errors = check = to_ratio = from_ratio = None
 
     def __init__(self, edits):
         self._edits = edits
