@@ -184,10 +184,12 @@ def model_times(
     for start in range(1, max(len(names), 2), _MODELS_AT_ONCE):
         some = names[start : start + _MODELS_AT_ONCE]
         runs = [original, *map(open_named, some)]
-        rounds = [
-            [_fastest(run, clock, _MODEL_MILLISECONDS) for run in runs]
-            for _ in range(_MODEL_ROUNDS)
-        ]
+        rounds: list[list[float]] = []
+        for number in range(_MODEL_ROUNDS):
+            rounds.append([_fastest(run, clock, _MODEL_MILLISECONDS) for run in runs])
+            # A slow call outlasts the brief disturbances that more rounds are for.
+            if number and rounds[-1][0] > _SLOW_MILLISECONDS:
+                break
         reference, *others = np.min(rounds, axis=0).tolist()
         fastest = min(fastest, reference)
         for name, ms in zip(some, others):  # noqa: B905

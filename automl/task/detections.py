@@ -1,12 +1,13 @@
 """Object detection: torchvision's decoded boxes, and the queries of transformers' detectors."""
 
 import inspect
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
-from scipy.optimize import linear_sum_assignment
+from scipy.optimize import linear_sum_assignment, minimize
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -31,6 +32,7 @@ _HIT, _FIRST_STEP = 0.5, 0.475
 """The least overlap that counts. From the second on, a box earns about evenly with its overlap."""
 _BOX_SCALE, _SMALLEST = 0.1, 0.01
 """A move by the first share of a box's size weighs as one nat. No size is below the second."""
+_LEAST_SCORE = 1e-6
 _COMPARED = 10
 """The detections of an image whose masks or keypoints are compared."""
 _MAP = MetricInfo(
@@ -79,6 +81,9 @@ class Detections(Regression):
     precision: float = 1.0
     box_error: float = 0.2
     """The original's score, and one minus the overlap of its hits, where labels show them."""
+    slope: float = 1.0
+    shift: float = 0.0
+    """These two turn the logit of a score into that of being a hit."""
 
     def detected(self, outputs: Any) -> list[Found]:
         return list(outputs)
@@ -106,22 +111,31 @@ class Detections(Regression):
     def expected_loss(self, outputs: Any, reference: Any, has_labels: bool) -> Tensor:
         """The worth of the original's detections that is lost, and all their worth.
 
-        A detection is worth its squared score. A changed score loses its squared change, as in the
-        Brier score, and a moved box what an independent error adds to the box's own.
+        A detection is worth the square of its chance to be a hit. A changed chance loses its
+        squared change, as in the Brier score, and a moved box what an independent error adds to
+        the box's own.
         """
         pairs = zip(self.detected(outputs), self.detected(reference), strict=True)
         return torch.stack([self._lost(*pair) for pair in pairs]).sum(0)
 
     def calibrated(self, labelled: Iterable[tuple[Any, Any]]) -> Self:
-        """With the `precision` and `box_error` of these outputs of the original."""
-        metric, overlaps = self.new_metric(), []
+        """With all that these outputs of the original and their labels show of it."""
+        metric, overlaps, scores, are_hits = self.new_metric(), [], [], []
         for outputs, target in labelled:
             metric.add(outputs, target, len(target))
-            pairs = zip(self.stand_in_target(outputs), self.objects(target), strict=True)
-            overlaps += [_matched(*pair)[2] for pair in pairs]
-        if not len(hits := torch.cat([torch.zeros(0), *(each.cpu() for each in overlaps)])):
+            for found, true in zip(self.detected(outputs), self.objects(target), strict=True):
+                overlaps.append(_matched(_confident(found), true)[2].cpu())
+                scores.append(own := found["scores"].float().cpu())
+                are_hits.append(
+                    torch.zeros_like(own).index_fill(0, _matched(found, true)[0].cpu(), 1)
+                )
+        if not len(hits := torch.cat([torch.zeros(0), *overlaps])):
             return self
-        return replace(self, precision=metric.result(), box_error=1 - float(hits.mean()))
+        slope, shift = _platt_scaling(torch.cat(scores), torch.cat(are_hits))
+        box_error = 1 - float(hits.mean())
+        return replace(
+            self, precision=metric.result(), box_error=box_error, slope=slope, shift=shift
+        )
 
     def divergence(self, outputs: Any, reference: Any, temperature: float = 1.0) -> Tensor:
         """The distance between the two sets of boxes, which may differ in number and order."""
@@ -130,7 +144,8 @@ class Detections(Regression):
 
     def _lost(self, mine: Found, theirs: Found) -> Tensor:
         rows, columns, overlaps = _matched(mine, theirs)
-        now, before = mine["scores"].float(), theirs["scores"].float()
+        logits = (each["scores"].float().logit(_LEAST_SCORE) for each in (mine, theirs))
+        now, before = ((self.slope * each + self.shift).sigmoid() for each in logits)
         added = (self.box_error**2 + (1 - overlaps).square()).sqrt() - self.box_error
         kept = 1 - (added / (1 - _FIRST_STEP - self.box_error)).clamp_max(1)
         worth, shared = before.square().sum(), (now[rows] * before[columns]) @ (1 + kept) / 2
@@ -176,18 +191,23 @@ class Queries(Detections):
         """Of each query's classes and box. Queries are paired first, as some models sort them."""
         (logits, boxes), (wanted, places) = _parts(outputs), _parts(reference)
         with torch.no_grad():
-            costs = torch.cdist(places, boxes)
-            costs += torch.cdist(self._chances(wanted), self._chances(logits))
+            mine, theirs = (
+                (self._rows(each) / temperature).log_softmax(1).view(*each.shape[:2], -1)
+                for each in (logits, wanted)
+            )
+            costs = self._moves(boxes[:, None], wanted, places[:, :, None])
+            costs -= temperature**2 * theirs.exp() @ mine.mT
             orders = [linear_sum_assignment(each.nan_to_num().cpu())[1].tolist() for each in costs]
             order = torch.tensor(orders, device=logits.device)[..., None]
         logits, boxes = logits.take_along_dim(order, 1), boxes.take_along_dim(order, 1)
         classes = kl(self._rows(logits), self._rows(wanted), temperature).sum() * temperature**2
-        moves = ((boxes - places) * self._box_weights(wanted, places)).square().sum() / 2
+        moves = self._moves(boxes[:, :, None], wanted, places[:, :, None]).sum()
         return (classes + moves) / wanted.shape[:2].numel()
 
     def noisy_loss(self, outputs: Any, batch: Batch | None = None) -> Tensor:
         logits, boxes = _parts(outputs)
-        noise = torch.randn_like(boxes) * self._box_weights(logits.detach(), boxes.detach())
+        held = self._chances(logits.detach()).amax(2, keepdim=True)
+        noise = torch.randn_like(boxes) * held / _units(boxes.detach())
         return noisy_kl(self._rows(logits), TEMPERATURE).sum() + (boxes * noise).sum()
 
     def _chances(self, logits: Tensor) -> Tensor:
@@ -199,10 +219,40 @@ class Queries(Detections):
             return logits.flatten(0, 1)
         return functional.pad(logits.reshape(-1, 1), (1, 0))
 
-    def _box_weights(self, logits: Tensor, boxes: Tensor) -> Tensor:
-        """A box counts as much as it holds an object, and its errors as shares of its size."""
-        sizes = boxes[..., 2:].clamp_min(_SMALLEST).repeat(1, 1, 2)
-        return self._chances(logits).amax(2, keepdim=True) / (_BOX_SCALE * sizes)
+    def _moves(self, boxes: Tensor, wanted: Tensor, places: Tensor) -> Tensor:
+        """[image, query, box]: what it costs that a query of the original has each of these boxes.
+
+        A query counts as much as it holds an object. Far moves count only by their logarithm, or
+        one small box that is found elsewhere would outweigh all the others.
+        """
+        squares = ((boxes - places) / _units(places)).square().sum(3)
+        return self._chances(wanted).amax(2, keepdim=True).square() * (squares / 2).log1p()
+
+
+def _units(boxes: Tensor) -> Tensor:
+    """For each of a box's four numbers, the move that weighs as one nat."""
+    sizes = boxes[..., 2:].clamp_min(_SMALLEST)
+    return _BOX_SCALE * torch.cat([sizes, sizes], -1)
+
+
+def _platt_scaling(scores: Tensor, are_hits: Tensor) -> tuple[float, float]:
+    """The slope and shift of the logits that best fit the hits (Platt, 1999).
+
+    DETR is right about half of the boxes that it gives 0.9, and rounding flips just such boxes.
+    A prior holds the fit near the scores themselves where there are few.
+    """
+    logits = scores.logit(_LEAST_SCORE).double()
+
+    def loss(guess: Any) -> float:
+        log_slope, shift = guess
+        fitted = math.exp(log_slope) * logits + shift
+        misfit = functional.binary_cross_entropy_with_logits(
+            fitted, are_hits.double(), reduction="sum"
+        )
+        return float(misfit) + (log_slope**2 + shift**2) / 2
+
+    log_slope, shift = minimize(loss, [0.0, 0.0]).x
+    return math.exp(log_slope), float(shift)
 
 
 class _DecodedPrecision(AveragePrecision):

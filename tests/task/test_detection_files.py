@@ -161,6 +161,27 @@ def test_the_expected_loss_grows_with_moves_and_misses():
     assert 0.001 < moved < 0.01
 
 
+def test_detections_that_labels_show_to_be_wrong_are_worth_little():
+    theirs, true = found((*A, 0.999, 1), (*B, 0.8, 1)), found((*A, 1, 1))
+    objective = Detections().calibrated([([theirs], [true])] * 50)
+    losses = (
+        objective.expected_loss([mine], [theirs], True)
+        for mine in (found((*A, 0.999, 1)), found((*B, 0.8, 1)))
+    )
+    without_wrong, without_right = (float(lost / worth) for lost, worth in losses)
+    assert without_wrong < 0.02
+    assert without_right > 0.98
+
+
+def test_a_small_box_found_elsewhere_weighs_about_as_much_as_a_missed_one():
+    sure, box = torch.tensor([[[5.0, 0]]]), torch.tensor([[[0.1, 0.1, 0.02, 0.02]]])
+    theirs = {"logits": sure, "pred_boxes": box}
+    far, near = ({"logits": sure, "pred_boxes": box + e * torch.eye(4)[0]} for e in (0.7, 2e-4))
+    missed = Queries().divergence(theirs | {"logits": -sure}, theirs)
+    assert missed < Queries().divergence(far, theirs) < 3 * missed
+    assert Queries().divergence(near, theirs) == pytest.approx(0.1**2 / 2, rel=0.03)
+
+
 @pytest.mark.parametrize("has_no_object", [True, False])
 def test_the_order_of_queries_does_not_count(has_no_object):
     torch.manual_seed(0)
