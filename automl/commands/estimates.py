@@ -13,6 +13,7 @@ from automl.config.section import number
 from automl.data.batch import run_model
 from automl.export.weights_file import weight_bytes
 from automl.latency.speedup import Time
+from automl.methods.space import Space
 from automl.models.torch_state import torch_threads
 from automl.runs.state import Clock
 from automl.searching.deadline import Deadline, Pieces, allowance
@@ -28,6 +29,8 @@ _TIMED_FLOPS = 1e10
 _REPAIRING, _SCREENING, _TRAINING, _TIMING = 16, 3, 3.5, 100
 # What does not depend on the number of samples, in seconds.
 _EXPORTING_A_FORMAT, _TIMING_A_FORMAT = 4.0, 4.0
+_LONGEST_TIMING = 120.0
+"""A slow model is timed on fewer calls, and a large language model on fewer tokens."""
 # Measured sizes of processes that hold no model yet, and of a repair's working memory.
 _DRIVER_BYTES, _RAY_BYTES, _WORKER_BYTES = 0.9e9, 0.6e9, 0.45e9
 _ACTIVATION_COPIES, _MOST_REPAIR_BYTES = 12, 0.9e9
@@ -59,7 +62,7 @@ def make_deadline(workload: Workload, limit: float | None, clock: Clock, began: 
         ScoreOnTest.kind: testing,
         ScoreFile.kind: testing,
         Export.kind: _EXPORTING_A_FORMAT * formats,
-        Time.kind: _TIMING_A_FORMAT + _TIMING * one,
+        Time.kind: _TIMING_A_FORMAT + min(_TIMING * one, _LONGEST_TIMING),
     }
     # A goal's report also has the runtime's own quantiser, which takes about as long as an export.
     extra = int(bool(job.budget.within or job.budget.speedup or job.budget.size))
@@ -68,9 +71,9 @@ def make_deadline(workload: Workload, limit: float | None, clock: Clock, began: 
     return Deadline(limit, guesses, ending, clock, began)
 
 
-def planned_work(job: Job, slots: int | None) -> Pieces:
-    """A run's work before its ending, if its first round gains nothing. `slots` is of a search."""
-    if slots is None:
+def planned_work(job: Job, space: Space | None) -> Pieces:
+    """A run's work before its ending, if its first round gains nothing. `space` is a search's."""
+    if space is None:
         repairs = int(bool(job.compress))
         return {Calibrate.kind: repairs, Build.kind: repairs, Finetune.kind: job.training_steps}
     episodes, length = number(job.search.episodes), 4 * number(job.search.lag)
@@ -78,12 +81,14 @@ def planned_work(job: Job, slots: int | None) -> Pieces:
     builds = 2 * (bool(episodes) + -(-episodes // length))
     steps = job.training_steps + finalist_steps(job) * (1 + builds)
     later = {Screen.kind: episodes, Build.kind: builds, Finetune.kind: steps}
-    return _first_model(slots) + Counter(later)
+    return _first_model(space) + Counter(later)
 
 
-def _first_model(slots: int) -> Counter[str]:
+def _first_model(space: Space) -> Counter[str]:
     once = (Calibrate.kind, Export.kind, ScoreOnTest.kind, Build.kind)
-    return Counter(once) + Counter({Screen.kind: min(slots, 48)})
+    return Counter(once) + Counter(
+        {Screen.kind: 0 if space.is_guided else min(len(space.slots), 48)}
+    )
 
 
 def estimate_search(
@@ -93,10 +98,10 @@ def estimate_search(
     job = workload.job
     deadline = make_deadline(workload, job.time_limit, Clock(), time.monotonic())
     deadline.threads = max(local_threads(job), workers * job.workers.threads_each)
-    slots, limit = len(workload.space.slots), job.time_limit
-    seconds = deadline.seconds_left(planned_work(job, slots)) + bool(workers) * starting_seconds
+    space, limit = workload.space, job.time_limit
+    seconds = deadline.seconds_left(planned_work(job, space)) + bool(workers) * starting_seconds
     if has_allowance:
-        limit = allowance(deadline.seconds(_first_model(slots)), trains=job.training_steps > 0)
+        limit = allowance(deadline.seconds(_first_model(space)), trains=job.training_steps > 0)
     return Estimate(min(seconds, limit or seconds), _peak_bytes(workload, workers))
 
 

@@ -33,8 +33,8 @@ class _Amount(NamedTuple):
 
 
 _AMOUNTS = {
-    "quick": _Amount(3.4e12, 48, 96, 16),
-    "standard": _Amount(7.8e12, 48, 256, 16),
+    "quick": _Amount(3.4e12, 64, 96, 16),
+    "standard": _Amount(7.8e12, 64, 256, 16),
     "thorough": _Amount(3.6e13, 192, 1024, 64),
 }
 

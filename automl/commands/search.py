@@ -166,7 +166,7 @@ def _run(
     _begin(search, store)
     deadline = make_deadline(workload, job.time_limit, read_clock(store), tracker.began)
     deadline.has_allowance = sets_own_length(job, search.identity.resolved)
-    tracker.forecast = partial(deadline.seconds_left, planned_work(job, len(workload.space.slots)))
+    tracker.forecast = partial(deadline.seconds_left, planned_work(job, workload.space))
     log = WorkerLog(store, job.cluster.env)
     # A sweep's other trials would disturb the clock.
     is_timed = timed is not None and timed.is_local and shared is None

@@ -104,6 +104,19 @@ def test_every_gguf_type_is_linear_in_its_scales(kind):
 
 
 @needs_llama
+@pytest.mark.parametrize("kind", ggml.TENSOR_TYPES, ids=lambda each: each.name)
+def test_blocks_stand_for_the_same_weights_without_llama_cpp(kind, monkeypatch):
+    blocks = ggml.quantise(kind, torch.randn(4, 512), torch.ones(512))[::2]
+    with_library = ggml._decoder.__wrapped__(kind)
+    monkeypatch.setenv("PATH", "")
+    without = ggml._decoder.__wrapped__(kind)
+    assert with_library.__name__ != without.__name__
+    torch.testing.assert_close(with_library(blocks), without(blocks))
+    with pytest.raises(RuntimeError):
+        with_library(blocks[:, 1:])
+
+
+@needs_llama
 @pytest.mark.parametrize("kind", ggml.types_for(512).values(), ids=lambda each: each.name)
 def test_a_types_expected_error_is_near_what_rounding_leaves(kind):
     torch.manual_seed(0)

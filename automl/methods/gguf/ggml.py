@@ -2,7 +2,7 @@
 
 import ctypes
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +30,10 @@ class TensorType(NamedTuple):
     """The bytes that 256 weights take."""
     scales: tuple[int, ...] = (0,)
     """The bytes of a block at which its float16 scale lies, and any for its offsets."""
+
+    @property
+    def block_bytes(self) -> int:
+        return self.size * self.block // SUPER_BLOCK
 
     @property
     def code(self) -> Any:
@@ -117,13 +121,36 @@ def quantise(kind: TensorType, weights: Tensor, importance: Tensor | None) -> Te
 
 
 def dequantise(kind: TensorType, blocks: Tensor) -> Tensor:
-    """The weights that the blocks stand for. This needs no llama.cpp, so a model loads without."""
-    return torch.from_numpy(gguf_package().dequantize(blocks.cpu().numpy(), kind.code))
+    """The weights that the blocks stand for. A model loads without llama.cpp too, more slowly."""
+    return _decoder(kind)(blocks.cpu())
+
+
+@cache
+def _decoder(kind: TensorType) -> Callable[[Tensor], Tensor]:
+    def by_package(blocks: Tensor) -> Tensor:
+        return torch.from_numpy(gguf_package().dequantize(blocks.numpy(), kind.code))
+
+    try:
+        library = ctypes.CDLL(str(llama_library("ggml-base")))
+        function = library[f"dequantize_row_{kind.name.lower().replace('_k', '_K')}"]
+    except (InputError, OSError, AttributeError):
+        return by_package
+    function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64], None
+
+    def by_library(blocks: Tensor) -> Tensor:
+        each = blocks.contiguous().view(torch.uint8).unflatten(-1, (-1, kind.block_bytes))
+        weights = torch.empty(*each.shape[:-1], kind.block, dtype=torch.float32, device="cpu")
+        function(each.data_ptr(), weights.data_ptr(), weights.numel())
+        return weights.flatten(-2)
+
+    # An older build reads every scale as zero unless its program has filled a table.
+    trial = (torch.arange(kind.size, device="cpu") % 61).to(torch.uint8).unsqueeze(0)
+    return by_library if torch.allclose(by_library(trial), by_package(trial)) else by_package
 
 
 def rescaled(kind: TensorType, blocks: Tensor, factors: Sequence[Tensor | float]) -> Tensor:
     """The blocks with each of their scales multiplied, by one factor or by one for each block."""
-    each = blocks.cpu().view(-1, kind.size * kind.block // SUPER_BLOCK).clone()
+    each = blocks.cpu().view(-1, kind.block_bytes).clone()
     for start, factor in zip(kind.scales, factors, strict=True):
         scales = each.view(torch.float16)[:, start // 2]
         scales.copy_(scales.float() * torch.as_tensor(factor).cpu())
