@@ -2,10 +2,12 @@
 
 import time
 from collections import Counter
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 
+from automl.analysis.calls import LayerInterceptor
 from automl.analysis.counting import count_params
 from automl.analysis.statistics import BLOCK_COLUMNS
 from automl.config.schema import Job
@@ -14,6 +16,7 @@ from automl.data.batch import run_model
 from automl.export.weights_file import weight_bytes
 from automl.latency.speedup import Time
 from automl.methods.space import Space
+from automl.models.precision import is_large
 from automl.models.torch_state import torch_threads
 from automl.runs.state import Clock
 from automl.searching.deadline import Deadline, Pieces, allowance
@@ -111,7 +114,9 @@ def _seconds_per_pass(workload: Workload) -> float:
     flops = max(workload.space.original["flops"], 1)
     size = min(max(int(_TIMED_FLOPS / flops), 2), workload.batch_size)
     batch, times = workload.laid_out(workload.example.resized(size)), []
-    with torch_threads(1):
+    # As all later work does, it multiplies a large half-precision model's layers in that type.
+    layers = workload.space.layers if is_large(workload.model) else ()
+    with torch_threads(1), LayerInterceptor(workload.model, layers) if layers else nullcontext():
         for _ in range(3 if flops < _TIMED_FLOPS else 1):
             began = time.monotonic()
             run_model(workload.model, batch.inputs)

@@ -188,7 +188,7 @@ def model_times(
         for number in range(_MODEL_ROUNDS):
             rounds.append([_fastest(run, clock, _MODEL_MILLISECONDS) for run in runs])
             # A slow call outlasts the brief disturbances that more rounds are for.
-            if number and rounds[-1][0] > _SLOW_MILLISECONDS:
+            if number and min(each[0] for each in rounds) > _SLOW_MILLISECONDS:
                 break
         reference, *others = np.min(rounds, axis=0).tolist()
         fastest = min(fastest, reference)

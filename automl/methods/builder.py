@@ -66,8 +66,9 @@ class Builder:
         load_stats: Callable[[], CalibrationStats],
         samples: Batch,
         reconstruct: int = 0,
+        at_once: int = _FEW_SAMPLES,
     ) -> None:
-        """`reconstruct` is the job's `repair.reconstruct`."""
+        """`reconstruct` is the job's. Memory allows `at_once` samples through the whole model."""
         longer = THOROUGH._replace(joint_passes=reconstruct, reconstructs=True)
         self._config = longer if reconstruct else THOROUGH
         self._original, self._space = original, space
@@ -83,9 +84,10 @@ class Builder:
         kinds = {each.kind: each for method in space.methods for each in method.attachments}
         self._constraints = CachedConstraints(statistics, kinds)
         self._blind_constraints = CachedConstraints({}, kinds)
-        self._samples, self._few_samples = samples, samples.slice(0, _FEW_SAMPLES)
+        self._samples, few = samples, samples.slice(0, _FEW_SAMPLES)
+        self._few_samples = few.slice(0, at_once)
         self._resized = {
-            "cached": ResizedRepair(original, space.layers, self._few_samples),
+            "cached": ResizedRepair(original, space.layers, few),
             "sequential": ResizedRepair(original, space.layers, samples),
         }
         self._sequential = LRUCache[str, SequentialRepair](_KEPT_REPAIRS)

@@ -80,9 +80,10 @@ class CachedConstraints:
     @torch.no_grad()
     def impose(self, candidate: Candidate, layers: Sequence[Layer]) -> list[str]:
         """Returns the keys under which the layers are kept."""
-        if is_large(model := candidate.model):
+        if is_large(model := candidate.model) and layers:
             # The largest needs most memory, so it goes before the others' results have piled up.
-            layers = sorted(layers, key=lambda each: -each.size)
+            largest = max(layers, key=lambda each: each.size)
+            layers = sorted(layers, key=lambda each: each is not largest)
         keys = [_key(candidate, layer) for layer in layers]
         new = [e for e, key in zip(layers, keys, strict=True) if not self._cache.has(key)]
         is_on_cpu = all(each.is_cpu for each in model.parameters()) and not offloading_device()

@@ -120,18 +120,17 @@ class Detections(Regression):
 
     def calibrated(self, labelled: Iterable[tuple[Any, Any]]) -> Self:
         """With all that these outputs of the original and their labels show of it."""
-        metric, overlaps, scores, are_hits = self.new_metric(), [], [], []
+        metric, overlaps, rows = self.new_metric(), [], [torch.zeros(0, 2)]
         for outputs, target in labelled:
             metric.add(outputs, target, len(target))
             for found, true in zip(self.detected(outputs), self.objects(target), strict=True):
                 overlaps.append(_matched(_confident(found), true)[2].cpu())
-                scores.append(own := found["scores"].float().cpu())
-                are_hits.append(
-                    torch.zeros_like(own).index_fill(0, _matched(found, true)[0].cpu(), 1)
-                )
+                if "iscrowd" not in true or not true["iscrowd"].any():  # A box in one is no miss.
+                    rows.append(functional.pad(found["scores"].float().cpu()[:, None], (0, 1)))
+                    rows[-1][_matched(found, true)[0].cpu(), 1] = 1
         if not len(hits := torch.cat([torch.zeros(0), *overlaps])):
             return self
-        slope, shift = _platt_scaling(torch.cat(scores), torch.cat(are_hits))
+        slope, shift = _platt_scaling(*torch.cat(rows).T)
         box_error = 1 - float(hits.mean())
         return replace(
             self, precision=metric.result(), box_error=box_error, slope=slope, shift=shift

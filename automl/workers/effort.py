@@ -20,7 +20,7 @@ Settings = Mapping[str, Any]
 
 # The allowances: for one pass over each kind of samples, and for one CPU worker's distillation.
 _CALIBRATION, _SCREENING, _REWARD, _TEST = 4e11, 6e10, 6e11, 1.5e12
-_LANGUAGE_CALIBRATION = 2e12, 12288
+_LANGUAGE_CALIBRATION = 2e12, 10240
 """With the fewest tokens. Each counts by its harm, so a few of them carry most of the moments."""
 _DISTILLATION = 2.5e12
 _RECOVERY = 1e13, 8, 1000

@@ -95,7 +95,8 @@ class Evaluator:
     def builder(self) -> Builder:
         load = partial(_stats_on, self.device, self._stats)
         space, reconstruct = self.workload.space, self.workload.job.repair.reconstruct
-        return Builder(self.original, space, load, self.calibration, reconstruct)
+        at_once = self.workload.repair_samples
+        return Builder(self.original, space, load, self.calibration, reconstruct, at_once)
 
     def release(self) -> None:
         """Frees what only building and screening need. It is made again if they go on."""

@@ -180,7 +180,7 @@ def test_the_amount_follows_the_model_and_the_effort(folder):
     job = inputs_of(folder).job
     quick, standard = (planned_texts(job, e, 135_000_000, 256) for e in ("quick", "standard"))
     large = planned_texts(job, "quick", 1_700_000_000, 256)
-    assert standard["train"] > quick["train"] > large["train"] >= 32
+    assert standard["train"] > quick["train"] > large["train"] >= 40
     assert min(large.values()) >= 8
 
 

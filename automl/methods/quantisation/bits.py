@@ -186,7 +186,8 @@ class Bits(WeightMethod):
         errors, [layer] = super().errors(slot, method_stats), slot.layers
         if slot.name != layer:
             for name in (each.site.name for each in self._outlets if each.layer == layer):
-                harm = method_stats.get(HARM.format(name), 0.0)
+                sharing = sum(each.site.name == name for each in self._outlets)
+                harm = method_stats.get(HARM.format(name), 0.0) / sharing
                 errors += float(harm * method_stats[name][MAX_BITS, 2])
         return errors * (slot.values < FLOAT_BITS)
 
@@ -268,7 +269,7 @@ class Bits(WeightMethod):
         }
         outlets = [o for o in self._outlets if o.layer in bits and o.feeds_only not in bits]
         served = {layer for outlet in outlets for layer in outlet.feeds}
-        return [(outlet.site, MAX_BITS) for outlet in outlets] + [
+        return [(site, MAX_BITS) for site in dict.fromkeys(each.site for each in outlets)] + [
             (site, bits[layer])
             for layer, site in self._inputs.items()
             if layer in bits and not (layer in served and bits[layer] == MAX_BITS)

@@ -53,7 +53,8 @@ def site_emphases(
             Emphasis(importance, axis),
         )
     emphases = {f"{name}:input": each for name, each in inputs.items()}
-    for outlet in (each for each in outlets if each.layer in results):
+    firsts: dict[Site, Outlet] = {}
+    for outlet in (e for e in outlets if e.layer in results and firsts.setdefault(e.site, e) is e):
         harms, axis, _ = results[outlet.layer]
         for reader in outlet.feeds if outlet.is_shortcut else ():
             if reader in inputs and inputs[reader].harms.shape == harms.shape:

@@ -32,7 +32,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Outlet:
-    """A result that is held in 8 bits whenever its layer's input is quantised."""
+    """A result that is held in 8 bits whenever its layer's input is quantised. Two may share it."""
 
     site: Site
     layer: str
@@ -60,7 +60,7 @@ def find_sites(flow: Dataflow, layers: Sequence[Layer]) -> tuple[dict[str, Site]
         for step in flow.uses(flow.stored[layer.weight_name])
         if step.operation in LAYER_OPERATIONS
     }
-    outlets: dict[str, Outlet] = {}
+    outlets: list[Outlet] = []
     for step, layer in calls.items():
         for before, result, is_shortcut in _results(step, layer):
             readers = [calls[reader] for reader in result.readers if reader in calls]
@@ -69,15 +69,17 @@ def find_sites(flow: Dataflow, layers: Sequence[Layer]) -> tuple[dict[str, Site]
             feeds = tuple(r.name for r in readers if r.kind != "linear" and site is not None)
             if site is None and before is not result:
                 site = _site_of(flow, before, set(inputs))
-            if site is not None:
+            # A projection needs its own result on integers, also where the sum stays in float.
+            if site is not None and not (
+                is_shortcut and any(e.site.name == site.name for e in outlets)
+            ):
                 pool = result.only_reader
                 is_pooled = (
                     pool and "max_pool" in pool.operation and "indices" not in pool.operation
                 )
                 pooled = _site_of(flow, pool, set(inputs)) if pool and is_pooled else None
-                outlet = Outlet(site, layer.name, feeds, only, pooled, is_shortcut)
-                outlets.setdefault(site.name, outlet)
-    return inputs, list(outlets.values())
+                outlets.append(Outlet(site, layer.name, feeds, only, pooled, is_shortcut))
+    return inputs, outlets
 
 
 def _results(call: Step, layer: Layer) -> Iterator[tuple[Step, Step, bool]]:

@@ -10,6 +10,7 @@ from building import build, evaluator_of, noise, space_of, weights_in
 from safetensors.torch import load
 from torch import nn
 from torchvision.models.mobilenetv3 import InvertedResidual, InvertedResidualConfig
+from torchvision.models.resnet import BasicBlock
 
 import automl
 from automl.export.weights_file import dump_weights, weight_bytes
@@ -338,6 +339,24 @@ def test_a_resnet_runs_on_integers_from_end_to_end(tmp_path, name, layers, sums)
     )
     assert (counts["QLinearConv"], counts["QLinearAdd"], counts["QGemm"]) == (layers, sums, 1)
     assert counts["Transpose"] <= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rounded", ["1.conv2", "1.downsample.0"])
+def test_either_side_of_a_sum_runs_on_integers_without_the_other(tmp_path, rounded):
+    projection = nn.Sequential(nn.Conv2d(8, 16, 1, 2), nn.BatchNorm2d(16))
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3))
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), BasicBlock(8, 16, 2, projection), *head).eval()
+    bits = {"activations": 8, "min": 8, "max": 32}
+    evaluator = evaluator_of(
+        model, noise(3, 8, 8), compress=["bits"], bits=bits, export={"formats": ["onnx"]}
+    )
+    space = evaluator.workload.space
+    values = [8 if slot.layers == (rounded,) else 32 for slot in space.slots]
+    quantised, counts, distance = exported(evaluator, values, tmp_path)
+    assert counts["QLinearConv"] == 1
+    assert distance < 0.01
+    assert space.cost(values)["bytes"] == weight_bytes(quantised)
 
 
 def test_train_keeps_a_quantised_model_quantised(applied, tiny_job):
