@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 
@@ -41,13 +40,6 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frozen_heap():
-    """Each command collects garbage, and would go through all that any test has imported."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(scope="session")
