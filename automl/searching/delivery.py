@@ -87,7 +87,9 @@ def measure_baseline(context: RunContext, original: Files) -> Baseline | str | N
     """What ONNX Runtime's own quantiser makes of the original's file, or why that is not known."""
     needed = {Export.kind: 1, ScoreFile.kind: 1, Time.kind: 1}
     is_whole = {Path(name).suffix for name in original} == {".onnx"}  # No weights lie outside.
-    if not is_whole or not context.has_time("the runtime's quantiser", needed):
+    # Only the user's own limit is worth a report without it.
+    is_limited = context.job.time_limit is not None
+    if not is_whole or (is_limited and not context.has_time("the runtime's quantiser", needed)):
         return None
     quantiser = quantiser_for(context.space.layers) if len(original) == 1 else "quantize_dynamic"
     [made] = context.gather([QuantiseOriginal(quantiser, original)], 0)

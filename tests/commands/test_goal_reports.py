@@ -3,7 +3,9 @@
 import json
 import logging
 import shlex
+import time
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -14,8 +16,10 @@ from building import context_of
 from tiny_hf import reviews, save_classifier, write_reviews
 
 import automl
+from automl.commands.estimates import make_deadline
 from automl.data.batch import Batch
 from automl.runs.artifacts import Artifact
+from automl.runs.state import Clock
 from automl.searching.delivery import measure_baseline
 from automl.task.embeddings import Embeddings
 from automl.task.regression import Regression
@@ -115,6 +119,16 @@ def test_a_cnn_s_baseline_is_static_and_a_failure_of_it_is_only_a_note(tiny_job,
     assert baseline.quantiser == "quantize_static"
     assert baseline.agreement > 0.9
     assert "no baseline" in measure_baseline(context, {"model.onnx": Artifact.of(b"no model")})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("time_limit", [None, 60])
+def test_only_the_users_own_limit_costs_the_report_its_baseline(tiny_job, time_limit):
+    context = context_of(tiny_job, export={"formats": ["onnx"]}, time_limit=time_limit)
+    original = context.pool.submit(Export()).result().files_of("onnx")
+    passed = make_deadline(context.workload, 60, Clock(), time.monotonic() - 100)
+    baseline = measure_baseline(replace(context, deadline=passed), original)
+    assert (baseline is None) == bool(time_limit)
 
 
 @pytest.mark.parametrize("size", [2, 5, 41])
