@@ -119,7 +119,7 @@ class Detections(Regression):
         return torch.stack([self._lost(*pair) for pair in pairs]).sum(0)
 
     def calibrated(self, labelled: Iterable[tuple[Any, Any]]) -> Self:
-        """With all that these outputs of the original and their labels show of it."""
+        """With `precision`, `box_error`, `slope` and `shift` fitted to the original's outputs."""
         metric, overlaps, rows = self.new_metric(), [], [torch.zeros(0, 2)]
         for outputs, target in labelled:
             metric.add(outputs, target, len(target))

@@ -114,7 +114,7 @@ def quantise(kind: TensorType, weights: Tensor, importance: Tensor | None) -> Te
         raise FloatingPointError("The weights to quantise are not finite.")
     if importance is not None:
         importance = importance.to("cpu", torch.float32).contiguous()
-    blocks = torch.empty(rows, columns * kind.size // SUPER_BLOCK, dtype=torch.uint8)
+    blocks = torch.empty(rows, columns // kind.block * kind.block_bytes, dtype=torch.uint8)
     emphasis = None if importance is None else importance.data_ptr()
     _quantize_chunk()(kind.code, weights.data_ptr(), blocks.data_ptr(), 0, rows, columns, emphasis)
     return blocks

@@ -54,7 +54,9 @@ def site_emphases(
         )
     emphases = {f"{name}:input": each for name, each in inputs.items()}
     firsts: dict[Site, Outlet] = {}
-    for outlet in (e for e in outlets if e.layer in results and firsts.setdefault(e.site, e) is e):
+    for outlet in (each for each in outlets if each.layer in results):
+        firsts.setdefault(outlet.site, outlet)
+    for outlet in firsts.values():
         harms, axis, _ = results[outlet.layer]
         for reader in outlet.feeds if outlet.is_shortcut else ():
             if reader in inputs and inputs[reader].harms.shape == harms.shape:
